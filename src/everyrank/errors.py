@@ -1,0 +1,58 @@
+"""Errors that a user can act on. Each names the file, the cause and the fix."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+
+
+class EveryrankError(Exception):
+    """A fault in the input or the surroundings, shown without a traceback."""
+
+
+class StudyError(EveryrankError):
+    """The study asks for something that cannot be done."""
+
+
+class DataError(EveryrankError):
+    """A source, or something stored from it, cannot be used."""
+
+
+class ShardError(DataError):
+    """A shard is damaged, or is not the one that its manifest describes."""
+
+
+class BadFile(DataError):
+    """One source file cannot become a sample. The message is the reason; callers add the name."""
+
+
+class TrainingError(EveryrankError):
+    """A run cannot go on."""
+
+
+def bullets(lines: Iterable[str]) -> str:
+    return "".join(f"\n  - {line}" for line in lines)
+
+
+def describe(error: BaseException) -> str:
+    """Return a foreign exception as one line."""
+    return " ".join(f"{type(error).__name__}: {error}".split())
+
+
+def require(module: str, extra: str, needed_by: str) -> None:
+    """Refuse early when an optional package is missing, without paying for its import."""
+    if find_spec(module) is None:
+        raise StudyError(
+            f"{needed_by} needs the package {module}, which is not installed. It comes with "
+            f"everyrank's '{extra}' extra; in a checkout: pip install -e '.[{extra}]'"
+        )
+
+
+@contextmanager
+def reported() -> Iterator[None]:
+    """At an entry point, turn our errors into a message and exit status 1."""
+    try:
+        yield
+    except EveryrankError as error:
+        print(f"error: {error}", file=sys.stderr, flush=True)
+        raise SystemExit(1) from None

@@ -1,0 +1,49 @@
+"""Messages and progress as whole lines, which read well in logs and beside other jobs."""
+
+import sys
+import time
+
+from tqdm import tqdm
+
+SECONDS_BETWEEN_LINES = 5.0
+
+
+def say(message: str) -> None:
+    # One write, so that the lines of several ranks do not interleave.
+    sys.stdout.write(message + "\n")
+    sys.stdout.flush()
+
+
+def warn(message: str) -> None:
+    say(f"warning: {message}")
+
+
+class Progress:
+    """Prints a bar with the rate and the time left, every few seconds and at the end."""
+
+    def __init__(
+        self, label: str, total: int | None, unit: str, done: int = 0, shown: bool = True
+    ) -> None:
+        self._label, self._total, self._unit, self._shown = label, total, unit, shown
+        self._done = self._initial = done
+        self._started = self._printed = time.monotonic()
+
+    def advance(self, amount: int = 1, note: str = "") -> None:
+        self._done += amount
+        now = time.monotonic()
+        due = now - self._printed >= SECONDS_BETWEEN_LINES or self._done == self._total
+        if self._shown and due:
+            self._printed = now
+            say(
+                tqdm.format_meter(
+                    self._done,
+                    self._total,
+                    now - self._started,
+                    prefix=self._label,
+                    ascii=True,
+                    unit=self._unit,
+                    unit_scale=self._unit == "B",
+                    postfix=note or None,
+                    initial=self._initial,
+                )
+            )

@@ -1,0 +1,63 @@
+"""One sample to tar members and back, named as WebDataset names them."""
+
+import io
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.lib import format as npy
+
+from everyrank.shards import tar
+
+Sample = dict[str, Any]
+KEY = "__key__"
+
+
+@lru_cache(maxsize=1024)
+def _npy_header(dtype: str, shape: tuple[int, ...]) -> bytes:
+    buffer = io.BytesIO()
+    npy.write_array_header_1_0(buffer, {"descr": dtype, "fortran_order": False, "shape": shape})
+    return buffer.getvalue()
+
+
+@lru_cache(maxsize=1024)
+def _npy_layout(header: bytes) -> tuple[np.dtype[Any], tuple[int, ...]]:
+    shape, _, dtype = npy.read_array_header_1_0(io.BytesIO(header[npy.MAGIC_LEN :]))
+    return dtype, shape
+
+
+def encode(key: int, fields: Sample) -> bytes:
+    """Store arrays as `.npy`, integers as `.cls` and text as `.txt`."""
+    parts = []
+    for field, value in fields.items():
+        if isinstance(value, np.ndarray):
+            suffix, data = "npy", _npy_header(value.dtype.str, value.shape) + value.tobytes()
+        elif isinstance(value, str):
+            suffix, data = "txt", value.encode(errors="backslashreplace")
+        else:
+            suffix, data = "cls", b"%d" % value
+        parts.append(tar.pack(f"{key:010}.{field}.{suffix}", data))
+    return b"".join(parts)
+
+
+def decode(frame: bytes) -> Sample:
+    """Read a frame whose checksum has been verified."""
+    sample: Sample = {}
+    start = 0
+    while start < len(frame):
+        key, field, suffix = frame[start : frame.index(0, start)].decode().split(".")
+        size = int(frame[start + 124 : start + 135], 8)
+        start += tar.BLOCK
+        end = start + size
+        if suffix == "npy":
+            body = start + 10 + int.from_bytes(frame[start + 8 : start + 10], "little")
+            dtype, shape = _npy_layout(frame[start:body])
+            # A copy is writable, as torch wants, and lets go of the frame's padding.
+            sample[field] = np.frombuffer(bytearray(frame[body:end]), dtype).reshape(shape)
+        elif suffix == "txt":
+            sample[field] = frame[start:end].decode()
+        else:
+            sample[field] = int(frame[start:end])
+        start = end + -size % tar.BLOCK
+    sample[KEY] = key
+    return sample

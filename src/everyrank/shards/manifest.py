@@ -1,0 +1,83 @@
+"""What is known about a split's shards, and whether the files still agree with it."""
+
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+
+from everyrank.storage import read_record, write_record
+
+MANIFEST = "manifest.json"
+INDEX = "index.npy"
+DATASET = "dataset.json"
+INDEX_ROW = np.dtype(
+    [
+        ("key", "<u8"),
+        ("offset", "<u8"),
+        ("size", "<u8"),
+        ("shard", "<u4"),
+        ("crc32", "<u4"),
+        ("length", "<u8"),
+    ]
+)
+
+
+@dataclass(frozen=True)
+class Shard:
+    name: str
+    samples: int
+    bytes: int
+    sha256: str
+
+
+@dataclass(frozen=True)
+class Manifest:
+    samples: int
+    unpacked_bytes: int
+    fingerprint: str
+    index_sha256: str
+    shards: list[Shard]
+
+    def write(self, folder: Path) -> None:
+        write_record(folder / MANIFEST, "manifest", asdict(self))
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        record = read_record(folder / MANIFEST, "manifest")
+        return cls(
+            record["samples"],
+            record["unpacked_bytes"],
+            record["fingerprint"],
+            record["index_sha256"],
+            [Shard(**shard) for shard in record["shards"]],
+        )
+
+
+def size_fault(expected: Shard, size: int) -> str | None:
+    if size == expected.bytes:
+        return None
+    if size == 0:
+        return "is empty"
+    change = "is cut short" if size < expected.bytes else "has grown"
+    return f"{change}: it has {size:,} bytes where the manifest says {expected.bytes:,}"
+
+
+def differences(expected: Iterable[Shard], found: dict[str, tuple[int, str]]) -> dict[str, str]:
+    """Return what is wrong with each shard, given the size and sha256 of the files found."""
+    listed = {shard.name: shard for shard in expected}
+    by_content = {shard.sha256: name for name, shard in listed.items()}
+    faults = {name: "is missing" for name in listed if name not in found}
+    for name, (size, sha256) in found.items():
+        if name not in listed:
+            faults[name] = "is extra: the manifest does not list it"
+        elif sha256 == listed[name].sha256:
+            continue
+        elif sha256 in by_content:
+            faults[name] = f"is swapped: it holds what the manifest lists as {by_content[sha256]}"
+        else:
+            faults[name] = (
+                size_fault(listed[name], size)
+                or "has changed bytes: its checksum is not the manifest's"
+            )
+    return dict(sorted(faults.items()))

@@ -1,0 +1,85 @@
+"""Samples shared out over ranks and DataLoader workers, for people's own loops and the audit."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.utils.data import IterableDataset, get_worker_info
+
+from everyrank.shards.codec import Sample
+from everyrank.shards.order import permutation, share
+from everyrank.shards.reader import ShardDataset
+
+
+def worker_place() -> tuple[int, int]:
+    """Return this DataLoader worker's number, and how many workers there are."""
+    worker = get_worker_info()
+    return (worker.id, worker.num_workers) if worker else (0, 1)
+
+
+class ShardStream(IterableDataset[Sample]):
+    """Yields each sample of a split exactly once, across all ranks and their workers.
+
+    Shares differ by one sample at most, whatever the shards' sizes; nothing is repeated to even
+    them out. `rank` and `world_size` default to those of the process group, if there is one.
+    """
+
+    def __init__(
+        self,
+        folder: str | Path,
+        *,
+        shuffle: bool = False,
+        seed: int = 0,
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> None:
+        self.dataset = ShardDataset(folder)
+        self.shuffle, self.seed = shuffle, seed
+        grouped = dist.is_initialized()
+        self.rank = (dist.get_rank() if grouped else 0) if rank is None else rank
+        self.world_size = world_size or (dist.get_world_size() if grouped else 1)
+        if not 0 <= self.rank < self.world_size:
+            raise ValueError(f"rank {self.rank} is outside a world of {self.world_size}")
+        # In shared memory, so that `set_epoch` reaches persistent workers too.
+        self._epoch_and_start = torch.zeros(2, dtype=torch.int64).share_memory_()
+
+    def set_epoch(self, epoch: int, start: int = 0) -> None:
+        """Choose the epoch's order, and skip its first `start` samples without reading them."""
+        self._epoch_and_start.copy_(torch.tensor([epoch, start]))
+
+    def positions(self) -> np.ndarray:
+        """Return the places in the split of this rank's samples, in order."""
+        epoch, start = self._epoch_and_start.tolist()
+        count = len(self.dataset)
+        if self.shuffle:
+            order = permutation(count, self.dataset.manifest.fingerprint, self.seed, epoch)
+            return order[start + self.rank :: self.world_size]
+        order = np.arange(start, count)
+        return order[share(len(order), self.rank, self.world_size)]
+
+    def __len__(self) -> int:
+        return len(self.positions())
+
+    def __iter__(self) -> Iterator[Sample]:
+        positions = self.positions()
+        for position in positions[share(len(positions), *worker_place())]:
+            yield self.dataset[int(position)]
+
+
+def collate(samples: Sequence[Sample]) -> dict[str, Any]:
+    """Make a batch. Arrays of one shape are stacked; ragged ones become a list of tensors."""
+    batch: dict[str, Any] = {}
+    for field in samples[0]:
+        values = [sample[field] for sample in samples]
+        if isinstance(values[0], str):
+            batch[field] = values
+        elif not isinstance(values[0], np.ndarray):
+            batch[field] = torch.tensor(values)
+        elif len({value.shape for value in values}) == 1:
+            batch[field] = torch.from_numpy(np.stack(values))
+        else:
+            batch[field] = [torch.tensor(value) for value in values]
+    return batch

@@ -1,0 +1,1 @@
+"""Users' files to samples, and samples to shards."""

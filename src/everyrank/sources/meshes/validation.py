@@ -1,0 +1,27 @@
+"""What counts as a mesh."""
+
+import numpy as np
+
+from everyrank.errors import BadFile
+from everyrank.shards.codec import Sample
+
+
+def mesh_sample(vertices: np.ndarray, faces: np.ndarray, caption: str) -> Sample:
+    if vertices.dtype.kind not in "fiu" or vertices.ndim not in (2, 3) or vertices.shape[-1] != 3:
+        raise BadFile(f"vertices are {vertices.dtype} {vertices.shape}, not V x 3 or T x V x 3")
+    if not vertices.size or not faces.size:
+        raise BadFile("has no vertices or no faces")
+    if faces.dtype.kind not in "iu" or faces.ndim != 2 or faces.shape[1] < 3:
+        raise BadFile(f"faces are {faces.dtype} {faces.shape}, not rows of three or more integers")
+    if not np.isfinite(vertices).all():
+        raise BadFile("has vertices that are not finite")
+    if faces.min() < 0 or faces.max() >= vertices.shape[-2]:
+        raise BadFile(f"has faces that point outside its {vertices.shape[-2]} vertices")
+    if faces.shape[1] > 3:
+        fan = [(0, corner, corner + 1) for corner in range(1, faces.shape[1] - 1)]
+        faces = faces[:, fan].reshape(-1, 3)
+    return {
+        "vertices": vertices.astype(np.float32, copy=False),
+        "faces": faces.astype(np.int32, copy=False),
+        "caption": caption,
+    }

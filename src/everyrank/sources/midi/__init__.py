@@ -1,0 +1,78 @@
+"""Music: each piece is a sample with its `tokens`."""
+
+import csv
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from everyrank.errors import BadFile
+from everyrank.progress import say
+from everyrank.shards.codec import Sample
+from everyrank.shards.reader import ShardDataset
+from everyrank.sources.base import Item, Rejected, Source, one_sample_each, split_named, split_of_folder
+from everyrank.sources.listing import with_suffix
+from everyrank.sources.midi import scores, smf, tokens
+from everyrank.study.datasets import Midi
+from everyrank.text import open_text
+
+_MIDI = (".mid", ".midi", ".rmi", ".kar")
+_SCORES = (".mxl", ".musicxml", ".xml")
+
+
+def read_notes(path: Path, sustain_pedal: bool = True) -> list[smf.Note]:
+    if path.suffix.lower() in _SCORES:
+        return scores.read_notes(path)
+    return smf.read_notes(path.read_bytes(), sustain_pedal)
+
+
+def _official_split(files: dict[str, Path]) -> dict[str, str | None]:
+    """MAESTRO's split: a CSV file beside the music, with `midi_filename` and `split`."""
+    splits = {}
+    for name, path in with_suffix(files, ".csv").items():
+        with open_text(path) as file:
+            table = csv.DictReader(file)
+            if {"midi_filename", "split"} <= set(table.fieldnames or ()):
+                folder = name.removesuffix(name.rpartition("/")[2])
+                splits |= {
+                    folder + row["midi_filename"]: split_named(row["split"] or "") for row in table
+                }
+    return splits
+
+
+def open_files(dataset: Midi, files: dict[str, Path]) -> Source:
+    tokenizer, official = tokens.new_tokenizer(), _official_split(files)
+    counts = {"notes": 0, "notes_outside_range": 0, "notes_shortened": 0}
+
+    def read(name: str, path: Path) -> Sample:
+        notes = read_notes(path, dataset.sustain_pedal)
+        playable = [note for note in notes if note.pitch in tokens.PIANO_KEYS]
+        if not playable:
+            raise BadFile("has no notes" + (" in the piano's range" if notes else ", drums aside"))
+        ids = np.array(tokens.encode(tokenizer, playable), np.int16)
+        counts["notes"] += len(playable)
+        counts["notes_outside_range"] += len(notes) - len(playable)
+        counts["notes_shortened"] += sum(n.duration > tokens.LONGEST_NOTE_S for n in playable)
+        return {"tokens": ids}
+
+    def items() -> Iterator[Item | Rejected]:
+        yield from one_sample_each(
+            pieces, read, dataset.limits, lambda name: official.get(name) or split_of_folder(name)
+        )
+        say(", ".join(f"{count:,} {what.replace('_', ' ')}" for what, count in counts.items()))
+
+    pieces = with_suffix(files, *_MIDI, *_SCORES)
+    return Source(items(), len(pieces), {"counts": counts, **tokens.describe(tokenizer)})
+
+
+def open_bundled(dataset: Midi) -> Source:
+    from music21 import corpus
+
+    works = sorted(map(Path, corpus.getComposer("bach")))
+    return open_files(dataset, {w.name: w for w in works if re.fullmatch(r"bwv.*\.mxl", w.name)})
+
+
+def describe_training(train: ShardDataset) -> dict[str, Any]:
+    return {"training_tokens": int(train.index["length"].sum())}

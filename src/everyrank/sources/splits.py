@@ -1,0 +1,40 @@
+"""Decides which split each sample falls in."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from everyrank.shards.order import derive_seed, scramble
+from everyrank.study.datasets import SPLITS, Split
+
+UNASSIGNED = len(SPLITS)
+_TRAIN = SPLITS.index("train")
+
+
+def by_ratio(identities: NDArray[np.uint64], split: Split) -> NDArray[np.uint8]:
+    """Shuffle the distinct identities and cut where the shares say, so that equals stay together."""
+    seed = np.uint64(derive_seed("split", split.seed))
+    _, group, sizes = np.unique(
+        scramble(identities ^ seed), return_inverse=True, return_counts=True
+    )
+    ends = np.cumsum([split.shares[name] for name in SPLITS[:-1]]) * len(identities)
+    middles = np.cumsum(sizes) - sizes / 2
+    chosen = np.searchsorted(ends, middles).astype(np.uint8)
+    chosen[:1] = _TRAIN
+    return chosen[group]
+
+
+def has_own_split(given: NDArray[np.uint8]) -> bool:
+    """Whether the source names a training part and a held-out part. One alone is no split."""
+    named = set(np.unique(given).tolist()) - {UNASSIGNED}
+    return _TRAIN in named and len(named) > 1
+
+
+def assign(
+    given: NDArray[np.uint8], identities: NDArray[np.uint64], split: Split
+) -> NDArray[np.uint8]:
+    """Return each sample's place in `SPLITS`: the source's own, or else by ratio."""
+    if not has_own_split(given):
+        return by_ratio(identities, split)
+    chosen, loose = given.copy(), given == UNASSIGNED
+    chosen[loose] = by_ratio(identities[loose], split)
+    return chosen

@@ -1,0 +1,110 @@
+"""Checksums, atomic writes and versioned JSON records."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from everyrank.errors import DataError
+
+Record = dict[str, Any]
+
+# Raise a number only together with a migration in `read_record`: what users stored must open.
+FORMAT_VERSIONS = {
+    "audit": 1,
+    "checkpoint": 1,
+    "dataset": 1,
+    "existing-shards": 1,
+    "manifest": 1,
+    "rank": 1,
+    "result": 1,
+    "steps": 1,
+}
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def digest_of(value: object) -> str:
+    """Hash anything that JSON can hold, whatever the order of its keys."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def flush_to_disk(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replace a file in one move, so that readers see the old text or the new."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+        flush_to_disk(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def scratch_folder(path: Path) -> Iterator[Path]:
+    """Lend an empty folder at a fixed path, clearing what a killed job left there."""
+    remove_folder(path)
+    path.mkdir(parents=True)
+    try:
+        yield path
+    finally:
+        remove_folder(path)
+
+
+@contextmanager
+def replacing_folder(path: Path) -> Iterator[Path]:
+    """Lend an empty folder that takes the place of `path` once the block has succeeded."""
+    with scratch_folder(path.with_name(f".{path.name}.partial")) as scratch:
+        fresh = scratch / "new"
+        fresh.mkdir()
+        yield fresh
+        for written in (*fresh.rglob("*"), fresh):
+            flush_to_disk(written)
+        if path.exists():
+            path.rename(scratch / "old")
+        fresh.rename(path)
+        flush_to_disk(path.parent)
+
+
+def remove_folder(path: Path) -> None:
+    if path.exists():
+        shutil.rmtree(path)
+
+
+def write_record(path: Path, kind: str, record: Record) -> None:
+    header = {"format": f"everyrank-{kind}", "version": FORMAT_VERSIONS[kind]}
+    write_text(path, json.dumps(header | record, indent=1) + "\n")
+
+
+def read_record(path: Path, kind: str) -> Record:
+    fix = "Restore it from a copy, or delete it and run the pipeline again."
+    try:
+        record = json.loads(path.read_bytes())
+    except OSError as error:
+        raise DataError(f"{path}: {error.strerror}. Run the step that writes it.") from error
+    except ValueError as error:
+        raise DataError(f"{path}: damaged JSON ({error}). {fix}") from error
+    if not isinstance(record, dict) or record.get("format") != f"everyrank-{kind}":
+        raise DataError(f"{path}: not an everyrank {kind} record. {fix}")
+    if record.get("version") != FORMAT_VERSIONS[kind]:
+        raise DataError(
+            f"{path}: has format version {record.get('version')}, and this release reads "
+            f"version {FORMAT_VERSIONS[kind]}. Upgrade everyrank."
+        )
+    return record

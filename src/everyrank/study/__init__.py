@@ -1,0 +1,1 @@
+"""The study file: its schema, sweeps and digests. Nothing here imports torch."""

@@ -1,0 +1,45 @@
+"""Where everything below the results folder lives."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Layout:
+    root: Path
+
+    @property
+    def snapshot(self) -> Path:
+        """The study as the pipeline last started it, with all overrides applied."""
+        return self.root / "study.json"
+
+    @property
+    def tables(self) -> Path:
+        return self.root / "tables"
+
+    @property
+    def plots(self) -> Path:
+        return self.root / "plots"
+
+    @property
+    def report(self) -> Path:
+        return self.root / "report.html"
+
+    @property
+    def checksums(self) -> Path:
+        return self.root / "stamps" / "checksums.json"
+
+    def data(self, dataset: str) -> Path:
+        return self.root / "data" / dataset
+
+    def audit(self, dataset: str) -> Path:
+        return self.root / "audits" / f"{dataset}.json"
+
+    def run(self, experiment: str, run: str) -> Path:
+        return self.root / "runs" / experiment / run
+
+    def stamp(self, *parts: str) -> Path:
+        return self.root.joinpath("stamps", *parts[:-1], f"{parts[-1]}.done")
+
+    def log(self, *parts: str) -> Path:
+        return self.root.joinpath("logs", *parts[:-1], f"{parts[-1]}.log")

@@ -1,0 +1,73 @@
+"""Collects everything that is wrong with a study, so that one message can list it all."""
+
+import difflib
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from everyrank.errors import StudyError, bullets
+from everyrank.study.document import KeyPath
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def suggest(word: object, choices: Iterable[str]) -> str:
+    known = list(choices)
+    nearest = difflib.get_close_matches(str(word).lower(), known, n=1, cutoff=0.5)
+    return f"did you mean '{nearest[0]}'?" if nearest else f"choose from {', '.join(known)}"
+
+
+def _follow(schema: type[BaseModel], location: Iterable[str | int]) -> tuple[KeyPath, list[str]]:
+    """Return the keys in pydantic's error location, and those valid beside the last of them."""
+    keys: list[str] = []
+    siblings: list[str] = []
+    block: Any = schema
+    for part in location:
+        if not (isinstance(block, type) and issubclass(block, BaseModel)):
+            break
+        keys.append(str(part))
+        siblings = list(block.model_fields)
+        field = block.model_fields.get(str(part))
+        block = field.annotation if field else None
+    return tuple(keys), siblings
+
+
+class Problems:
+    def __init__(self, origin: str, lines: dict[KeyPath, str]) -> None:
+        self._origin, self._lines = origin, lines
+        self._found: dict[KeyPath, str] = {}
+
+    def add(self, keys: KeyPath, message: str) -> None:
+        swept = (*keys[:2], "sweep", ".".join(keys[2:]))
+        candidates = [swept, *(keys[:length] for length in range(len(keys), 0, -1))]
+        place = next((self._lines[at] for at in candidates if at in self._lines), self._origin)
+        self._found.setdefault(keys, f"{place}: {'.'.join(keys)}: {message}")
+
+    def validate(self, schema: type[Model], given: Any, at: KeyPath) -> Model | None:
+        try:
+            return schema.model_validate(given)
+        except ValidationError as error:
+            for fault in error.errors():
+                keys, siblings = _follow(schema, fault["loc"])
+                self.add((*at, *keys), _explain(fault, siblings))
+            return None
+
+    def raise_any(self) -> None:
+        if self._found:
+            raise StudyError(f"the study cannot run:{bullets(self._found.values())}")
+
+
+def _explain(fault: Any, siblings: list[str]) -> str:
+    match fault["type"]:
+        case "extra_forbidden":
+            return f"unknown key; {suggest(fault['loc'][-1], siblings)}"
+        case "missing":
+            return "is required; add it"
+        case "value_error":
+            return str(fault["ctx"]["error"])
+        case "model_type" | "dict_type":
+            return f"should hold keys and values, not {fault['input']!r}"
+        case "tuple_type" | "list_type":
+            return f"should be a list in [brackets], not {fault['input']!r}"
+    return f"{fault['msg'].removeprefix('Input ')}; found {fault['input']!r}"

@@ -1,0 +1,81 @@
+"""A whole study, validated."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from everyrank.errors import StudyError
+from everyrank.study.datasets import Dataset
+from everyrank.study.experiments import Device, Experiment, Resources
+from everyrank.study.fields import Settings, UserPath
+from everyrank.study.layout import Layout
+
+T = TypeVar("T")
+
+
+class TopLevel(Settings):
+    """Keys at the top of a study file."""
+
+    results: UserPath = Path("results")
+    """Everything is written below this folder."""
+    device: Device = "cpu"
+    """Where experiments train; `--profile gpu` makes it `cuda`."""
+    resources: Resources = Resources()
+    """What every job asks of a cluster, unless its experiment says otherwise."""
+    datasets: dict[str, dict[str, Any]]
+    """Datasets by name."""
+    experiments: dict[str, dict[str, Any]] | None = None
+    """Experiments by name. Without them, a study shards and audits."""
+
+
+@dataclass(frozen=True)
+class Run:
+    experiment: str
+    name: str
+    settings: Experiment
+    swept: dict[str, Any]
+    folder: Path
+
+    @property
+    def label(self) -> str:
+        return f"{self.experiment}/{self.name}"
+
+
+@dataclass(frozen=True)
+class Study:
+    document: dict[str, Any]
+    files: tuple[Path, ...]
+    layout: Layout
+    resources: Resources
+    datasets: dict[str, Dataset]
+    experiments: dict[str, dict[str, Run]]
+
+    @property
+    def runs(self) -> list[Run]:
+        return [run for runs in self.experiments.values() for run in runs.values()]
+
+    def dataset(self, name: str) -> Dataset:
+        return _pick(self.datasets, name, "the study has no dataset")
+
+    def run(self, experiment: str, name: str | None = None) -> Run:
+        runs = _pick(self.experiments, experiment, "the study has no experiment")
+        if name is None and len(runs) > 1:
+            raise StudyError(f"{experiment} is a sweep. Choose with --run: {', '.join(runs)}")
+        return _pick(runs, name or next(iter(runs)), f"{experiment} has no run")
+
+    def starting_run(self, run: Run) -> Run | None:
+        """Return the run of this study that `init_from` names, if it names one."""
+        wanted = run.settings.init_from
+        if wanted is None:
+            return None
+        if str(wanted) in self.experiments:
+            return self.run(str(wanted))
+        if wanted.absolute() == self.layout.run(wanted.parent.name, wanted.name).absolute():
+            return self.experiments.get(wanted.parent.name, {}).get(wanted.name)
+        return None
+
+
+def _pick(choices: dict[str, T], name: str, complaint: str) -> T:
+    if name not in choices:
+        raise StudyError(f"{complaint} '{name}'. Choose from: {', '.join(choices)}")
+    return choices[name]
