@@ -108,3 +108,11 @@ def read_record(path: Path, kind: str) -> Record:
             f"version {FORMAT_VERSIONS[kind]}. Upgrade everyrank."
         )
     return record
+
+
+def differences(before: Record, now: Record) -> list[str]:
+    return [
+        f"{key}: {before.get(key)} then, {now.get(key)} now"
+        for key in sorted(before.keys() | now.keys())
+        if before.get(key) != now.get(key)
+    ]

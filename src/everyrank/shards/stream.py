@@ -63,10 +63,13 @@ class ShardStream(IterableDataset[Sample]):
     def __len__(self) -> int:
         return len(self.positions())
 
-    def __iter__(self) -> Iterator[Sample]:
+    def worker_positions(self) -> Iterator[int]:
+        """Return the part of `positions` that falls to this DataLoader worker."""
         positions = self.positions()
-        for position in positions[share(len(positions), *worker_place())]:
-            yield self.dataset[int(position)]
+        return map(int, positions[share(len(positions), *worker_place())])
+
+    def __iter__(self) -> Iterator[Sample]:
+        return (self.dataset[position] for position in self.worker_positions())
 
 
 def collate(samples: Sequence[Sample]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ import numpy as np
 from everyrank.errors import DataError, bullets
 from everyrank.progress import Progress, say, warn
 from everyrank.shards import codec
-from everyrank.shards.manifest import DATASET, Manifest
+from everyrank.shards.manifest import DATASET, MANIFEST, Manifest
 from everyrank.shards.reader import ShardDataset
 from everyrank.shards.writer import compressor, write_split
 from everyrank.sources import archives, splits
@@ -41,7 +41,8 @@ def shard_dataset(study: Study, name: str) -> None:
 
 def write_dataset(dataset: Dataset, folder: Path, digest: str = "") -> Record:
     """Shard a source into `folder`. What is there stays until its replacement is complete."""
-    if folder.exists() and any(folder.iterdir()) and not (folder / DATASET).exists():
+    # A lone manifest is what an audit of existing shards leaves, before `repack` is turned on.
+    if not (folder / DATASET).exists() and any(p.name != MANIFEST for p in folder.glob("*")):
         raise DataError(f"{folder}: holds files that everyrank did not write. Move them away.")
     kind = import_module(f"everyrank.sources.{dataset.kind}")
     with (

@@ -1,0 +1,1 @@
+"""Evidence that the data is whole and that a run is right."""

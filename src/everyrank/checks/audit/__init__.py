@@ -1,0 +1,46 @@
+"""Reads a whole dataset through DataLoaders on several ranks, and counts every sample."""
+
+from everyrank.checks.audit.existing import audit_existing
+from everyrank.checks.audit.own import audit_own
+from everyrank.checks.verdict import verdict
+from everyrank.errors import ShardError, bullets
+from everyrank.parallel.ranks import Ranks
+from everyrank.progress import say, warn
+from everyrank.sources.listing import is_read_in_place
+from everyrank.storage import Record, write_record
+from everyrank.study.digests import Digests
+from everyrank.study.schema import Study
+
+
+def audit(study: Study, name: str) -> Record | None:
+    """Run this rank's part. The leader stores and returns the record, or raises on any fault."""
+    dataset, ranks = study.dataset(name), Ranks()
+    read = audit_existing if is_read_in_place(dataset) else audit_own
+    findings = read(dataset, study.layout.data(name), ranks)
+    if not ranks.leads:
+        return None
+
+    totals = {key: sum(row[key] for row in findings.ranks) for key in ("batches", "samples")}
+    for row in findings.ranks:
+        counts = ", ".join(f"{row[key]:,} {key}" for key in ("shards", "batches", "samples"))
+        say(f"{name}: rank {row['rank']}: {counts}")
+    say(
+        f"{name}: in total: {findings.shards:,} shards, {totals['batches']:,} batches, "
+        f"{totals['samples']:,} samples"
+    )
+    for warning in findings.warnings:
+        warn(f"{name}: {warning}")
+    whole = "; ".join(findings.damaged) or f"all {findings.shards:,} shards are whole"
+    checks = [verdict("shards_intact", len(findings.damaged), 0, whole), *findings.checks]
+    record = {
+        "digest": Digests(study).audit(name),
+        "ranks": findings.ranks,
+        "checks": checks,
+        "warnings": findings.warnings,
+        "rejected": findings.rejected,
+    }
+    write_record(study.layout.audit(name), "audit", record)
+    faults = findings.damaged + [c["detail"] for c in findings.checks if not c["passed"]]
+    if faults:
+        raise ShardError(f"the audit of {name} failed:{bullets(faults)}\n{findings.fix}")
+    return record

@@ -1,0 +1,1 @@
+"""Starts ranks under torchrun, and sees to it that they end."""

@@ -1,0 +1,54 @@
+"""What every rank does around its work. It imports no torch, so that it can start first."""
+
+import os
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import NoReturn
+
+from everyrank.errors import EveryrankError
+
+_PEER_IS_GONE = ("Connection closed by peer", "Connection reset by peer", "Broken pipe")
+
+
+def when_parent_ends(action: Callable[[], object], parent: int) -> None:
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.1)
+        action()
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _follow_torchrun() -> None:
+    """torchrun gives ranks sessions of their own, so killing it or its group would miss them."""
+    when_parent_ends(lambda: os._exit(1), os.getppid())
+    # Had torchrun died before this rank looked, the parent would be someone else already.
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        address = (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+        socket.create_connection(address, timeout=30).close()
+
+
+def run_as_rank(work: Callable[[], object]) -> NoReturn:
+    """Do the work, under torchrun or plain Python, and exit with a status that tells how it went."""
+    who = f"rank {os.environ['RANK']}: " if "RANK" in os.environ else ""
+    status = 1
+    try:
+        if "TORCHELASTIC_RUN_ID" in os.environ:
+            _follow_torchrun()
+        work()
+        status = 0
+    except EveryrankError as error:
+        sys.stderr.write(f"error: {who}{error}\n")
+    except Exception as error:  # Shown in full, unless it only echoes another rank's failure.
+        if any(sign in str(error) for sign in _PEER_IS_GONE) and isinstance(error, RuntimeError):
+            sys.stderr.write(f"{who}stopping, because another rank has gone\n")
+        else:
+            sys.stderr.write(f"error: {who}{traceback.format_exc()}")
+    sys.stdout.flush()
+    sys.stderr.flush()
+    # An orderly exit would wait on collectives that a failed rank never joins.
+    os._exit(status)

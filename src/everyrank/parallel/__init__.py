@@ -1,0 +1,1 @@
+"""Ranks, the strategies by which they share a step, and tensor-parallel plans."""

@@ -1,0 +1,131 @@
+"""What the training loop asks of a way to share a step among ranks."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from everyrank.parallel import tensors
+from everyrank.parallel.optimizers import build_optimizer
+from everyrank.parallel.ranks import Ranks
+from everyrank.study.experiments import Experiment
+from everyrank.tasks.base import Loss, Objective
+
+Tensors = dict[str, Tensor]
+
+
+class Strategy(ABC):
+    """Owns the distributed model and its optimizer.
+
+    Methods named `whole_*` are collectives: every rank calls them, and the leader gets the result.
+    """
+
+    in_lockstep = True
+    """Whether all ranks have to run equally many passes."""
+    shards_weights = False
+
+    def __init__(self, objective: Objective, ranks: Ranks, settings: Experiment) -> None:
+        self.objective, self.model, self.ranks = objective, objective.model, ranks
+        self.settings = settings
+        if ranks.tensor_size > 1:
+            from everyrank.parallel.plans import split_layers
+
+            split_layers(settings.task, self.model, ranks.mesh["tensor"])
+        self.distribute()
+        self.trainable = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
+        self.optimizer = build_optimizer(self.trainable.values(), settings.optimizer)
+
+    @abstractmethod
+    def distribute(self) -> None:
+        """Spread the model over the data-parallel ranks."""
+
+    @abstractmethod
+    def backward(self, batch: Any, weight: float, last: bool) -> Loss:
+        """Add the gradient of `weight` times the batch's loss; `last` marks this rank's last pass."""
+
+    @abstractmethod
+    def finish_gradients(self) -> None:
+        """Leave in each parameter's `grad` the sum over all ranks' passes."""
+
+    def gradient_norm(self) -> float:
+        """Return the whole gradient's norm, to the bit the same at any data-parallel size."""
+        ranks, counted = self.ranks, []
+        for gradient in (p.grad for p in self.trainable.values() if p.grad is not None):
+            cut = tensors.part_number(gradient)
+            if "tensor" in cut or ranks.tensor_rank == 0:  # Of replicas, one counts.
+                part = tensors.local_part(gradient)
+                counted.append(torch.linalg.vector_norm(part, dtype=torch.float64))
+        norms = torch.stack(counted).tolist() if counted else []
+        if ranks.tensor_size > 1 or self.shards_weights:
+            holders = ranks.size if self.shards_weights else ranks.tensor_size
+            norms = [norm for part in ranks.gather(norms)[:holders] for norm in part]
+        return math.hypot(*norms)
+
+    @torch.no_grad()
+    def update(self, learning_rate: float, gradient_scale: float) -> None:
+        if gradient_scale != 1:
+            for parameter in self.trainable.values():
+                if parameter.grad is not None:
+                    tensors.local_part(parameter.grad).mul_(gradient_scale)
+        for group in self.optimizer.param_groups:
+            group["lr"] = learning_rate
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    @torch.no_grad()
+    def _whole(self, named: Iterable[tuple[str, Tensor]]) -> Tensors:
+        gathered = {}
+        for name, tensor in named:
+            self.ranks.watchdog.beat()
+            full = tensors.whole(tensor)
+            if self.ranks.leads:
+                gathered[name] = full.detach().to("cpu", copy=True).contiguous()
+        return gathered
+
+    def whole_weights(self, trainable_only: bool = False) -> Tensors:
+        """Return a state dict for the plain model. A tied weight stands under each of its names."""
+        named = [
+            (name, parameter)
+            for name, parameter in self.model.named_parameters(remove_duplicate=False)
+            if parameter.requires_grad or not trainable_only
+        ]
+        return self._whole([*named, *tensors.saved_buffers(self.model).items()])
+
+    def whole_gradients(self) -> Tensors:
+        return self._whole((n, p.grad) for n, p in self.trainable.items() if p.grad is not None)
+
+    def whole_optimizer_state(self) -> Tensors:
+        return self._whole(
+            (f"{name}/{key}", value)
+            for name, parameter in self.trainable.items()
+            for key, value in self.optimizer.state.get(parameter, {}).items()
+        )
+
+    def load_optimizer_state(self, state: Tensors) -> None:
+        for path, value in state.items():
+            name, _, key = path.rpartition("/")
+            parameter = self.trainable[name]
+            like = tensors.local_part(parameter) if key == "step" else parameter
+            self.optimizer.state[parameter][key] = tensors.from_whole(value, like)
+
+    def local_parts(self) -> dict[str, tuple[Tensor, dict[str, int]]]:
+        """Return what this rank holds of each weight and buffer, and which part that is."""
+        named = dict(self.model.named_parameters()) | tensors.saved_buffers(self.model)
+        return {
+            name: (tensors.local_part(tensor).detach(), tensors.part_number(tensor))
+            for name, tensor in named.items()
+        }
+
+    def describe_parameters(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "name": name,
+                "global_shape": list(parameter.shape),
+                "local_shape": list(tensors.local_part(parameter).shape),
+                "placement": tensors.placement(parameter),
+            }
+            for name, parameter in self.model.named_parameters()
+        ]

@@ -1,0 +1,1 @@
+"""Tasks: a plain one-device model, its loss and its evaluation. None knows of ranks."""

@@ -1,0 +1,134 @@
+"""`cnn`: an image classifier."""
+
+import math
+from collections import OrderedDict
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from everyrank.errors import StudyError
+from everyrank.shards.codec import KEY
+from everyrank.study.problems import suggest
+from everyrank.tasks.base import Loss, Task
+
+_POOLED_SIDE = 4
+_MISTAKES_KEPT = 12
+_MOST_CLASSES_IN_MATRIX = 100
+
+
+@lru_cache
+def _averaging_matrix(size: int, side: int, device: torch.device) -> Tensor:
+    matrix = torch.zeros(side, size)
+    for cell in range(side):
+        start, stop = cell * size // side, math.ceil((cell + 1) * size / side)
+        matrix[cell, start:stop] = 1 / (stop - start)
+    return matrix.to(device)
+
+
+def adaptive_average_pool(images: Tensor, side: int) -> Tensor:
+    """`nn.AdaptiveAvgPool2d` as matrix products; torch's has no deterministic CUDA backward."""
+    count, channels, height, width = images.shape
+    pixels = images.permute(0, 2, 3, 1)
+    rows = _averaging_matrix(height, side, images.device) @ pixels.reshape(count, height, -1)
+    cells = _averaging_matrix(width, side, images.device) @ rows.view(-1, width, channels)
+    return cells.view(count, side, side, channels).permute(0, 3, 1, 2)
+
+
+class Normalise(nn.Module):
+    """Turns uint8 images, channels last, into standardised floats. The statistics are saved too."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, mean: list[float], std: list[float], channels: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.tensor(mean))
+        self.register_buffer("std", torch.tensor(std))
+        self._channels = channels
+
+    def forward(self, images: Tensor) -> Tensor:
+        scaled = (images / 255 - self.mean) / self.std
+        return scaled.expand(-1, -1, -1, self._channels).permute(0, 3, 1, 2)
+
+
+class SmallCnn(nn.Module):
+    def __init__(self, channels: int, classes: int, dropout: tuple[float, float]) -> None:
+        super().__init__()
+
+        def block(inputs: int, outputs: int, pooled: bool) -> list[nn.Module]:
+            # Pooling before ReLU is the same function, on a quarter of the values.
+            pool = [nn.MaxPool2d(2)] if pooled else []
+            convolution = nn.Conv2d(inputs, outputs, 3, padding=1)
+            return [convolution, nn.BatchNorm2d(outputs), *pool, nn.ReLU()]
+
+        self.features = nn.Sequential(
+            *block(channels, 16, True), *block(16, 32, True), *block(32, 64, False)
+        )
+        self.classifier = nn.Sequential(
+            nn.Dropout(dropout[0]),
+            nn.Linear(64 * _POOLED_SIDE**2, 128),
+            nn.ReLU(),
+            nn.Dropout(dropout[1]),
+            nn.Linear(128, classes),
+        )
+
+    def forward(self, images: Tensor) -> Tensor:
+        pooled = adaptive_average_pool(self.features(images), _POOLED_SIDE)
+        return self.classifier(pooled.flatten(1))
+
+
+def _torchvision_classifier(name: str, classes: int) -> nn.Module:
+    from torchvision import models
+
+    known = models.list_models(module=models)
+    if name not in known:
+        raise StudyError(f"model.architecture: torchvision has no '{name}'; {suggest(name, known)}")
+    single_output = {"aux_logits": False, "init_weights": True}
+    options = single_output if name in ("googlenet", "inception_v3") else {}
+    return models.get_model(name, weights=None, num_classes=classes, **options)
+
+
+class CnnTask(Task):
+    def build_model(self) -> nn.Module:
+        wanted, classes = self.settings.model, len(self.info["classes"])
+        height, width, channels = self.info["shape"]
+        if min(height, width) < 4:
+            raise StudyError(f"cnn needs images of 4 x 4 or more; these are {height} x {width}")
+        if wanted.architecture:
+            channels, network = 3, _torchvision_classifier(wanted.architecture, classes)
+        else:
+            network = SmallCnn(channels, classes, wanted.dropout)
+        normalise = Normalise(self.info["mean"], self.info["std"], channels)
+        return nn.Sequential(OrderedDict(normalise=normalise, network=network))
+
+    def loss(self, model: nn.Module, batch: dict[str, Any]) -> Loss:
+        logits = model(batch["image"]).float()
+        total = functional.cross_entropy(logits, batch["label"], reduction="sum")
+        return Loss(total, {"accuracy": (logits.argmax(1) == batch["label"]).sum()})
+
+    def evaluate(self, model: nn.Module, batch: dict[str, Any]) -> dict[str, Any]:
+        logits, labels = model(batch["image"]).float(), batch["label"]
+        losses, guesses = functional.cross_entropy(logits, labels, reduction="none"), logits.argmax(1)
+        columns = (losses.tolist(), batch[KEY], labels.tolist(), guesses.tolist())
+        return {
+            "loss": losses.sum(),
+            "accuracy": (guesses == labels).sum(),
+            "guesses": list(zip(*columns, strict=True)),
+        }
+
+    def summarise(self, results: dict[str, Any]) -> dict[str, Any]:
+        guesses, classes = results.pop("guesses"), len(self.info["classes"])
+        wrong = sorted((guess for guess in guesses if guess[2] != guess[3]), reverse=True)
+        results["mistakes"] = [
+            {"key": key, "label": label, "guess": guess}
+            for _, key, label, guess in wrong[:_MISTAKES_KEPT]
+        ]
+        if classes <= _MOST_CLASSES_IN_MATRIX:
+            cells = [label * classes + guess for _, _, label, guess in guesses]
+            matrix = np.bincount(cells, minlength=classes**2).reshape(classes, classes)
+            results["confusion"] = matrix.tolist()
+        return results

@@ -1,0 +1,71 @@
+"""The machine: sets it up for repeatable arithmetic, and describes it for the record."""
+
+import os
+import platform
+import shutil
+import subprocess
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+from everyrank import __version__
+from everyrank.parallel.ranks import Ranks
+from everyrank.storage import Record
+from everyrank.study.experiments import Experiment
+
+_LIBRARIES = ("torch", "torchvision", "transformers", "numpy", "safetensors", "miditok")
+
+
+def _cpu_field(name: str) -> str:
+    path = Path("/proc/cpuinfo")
+    for line in path.read_text().splitlines() if path.exists() else ():
+        key, _, value = line.partition(":")
+        if key.strip() == name:
+            return value.strip()
+    return ""
+
+
+def runs_bf16_natively(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    flags = f"{_cpu_field('flags')} {_cpu_field('Features')}".split()
+    return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(flags)
+
+
+def set_up(settings: Experiment, ranks: Ranks) -> str:
+    """Fix threads and kernels, and return the precision that the run will use."""
+    torch.set_num_threads(settings.threads)
+    if settings.strategy == "exact" and (ranks.device.type == "cuda" or settings.threads > 1):
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    if ranks.device.type == "cuda":
+        torch.backends.cudnn.allow_tf32 = False  # fp32 has to mean fp32, for the parity limits.
+    if settings.precision != "auto":
+        return settings.precision
+    return "bf16" if all(ranks.gather(runs_bf16_natively(ranks.device))) else "fp32"
+
+
+def _git_commit() -> str | None:
+    """Return the working directory's commit, with `-dirty` after uncommitted changes."""
+    if shutil.which("git") is None:
+        return None
+    command = ["git", "describe", "--always", "--abbrev=40", "--dirty", "--exclude=*"]
+    return subprocess.run(command, capture_output=True, text=True).stdout.strip() or None
+
+
+def describe(settings: Experiment, ranks: Ranks, precision: str) -> Record:
+    on_gpu = ranks.device.type == "cuda"
+    model = " ".join(filter(None, map(_cpu_field, ("cpu family", "model"))))
+    return {
+        "everyrank": __version__,
+        "git_commit": _git_commit(),
+        "python": platform.python_version(),
+        **{name: version(name) for name in _LIBRARIES},
+        "processor": f"{_cpu_field('model name') or platform.machine()} ({model or 'unknown'})",
+        "instructions": torch.backends.cpu.get_cpu_capability(),
+        "gpu": torch.cuda.get_device_name(ranks.device) if on_gpu else None,
+        "backend": ranks.backend,
+        "threads": settings.threads,
+        "precision": precision,
+    }

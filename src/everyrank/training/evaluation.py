@@ -1,0 +1,46 @@
+"""Scores held-out samples, each once, with the same result on any number of ranks."""
+
+import math
+from typing import Any
+
+import torch
+
+from everyrank.parallel.strategy import Strategy
+from everyrank.progress import Progress
+from everyrank.shards.reader import ShardDataset
+from everyrank.training import batches
+
+
+@torch.no_grad()
+def evaluate(strategy: Strategy, split: ShardDataset) -> dict[str, Any]:
+    ranks, settings, task = strategy.ranks, strategy.settings, strategy.objective.task
+    samples = batches.chosen_samples(split, settings.max_test_samples)
+    rows = batches.lay_out(task, split, samples, training=False)
+    slots = batches.cut(range(len(rows)), settings.test_batch or settings.micro_batch)
+    rounds = range(ranks.data_rank, len(slots) + ranks.data_rank, ranks.data_size)
+    progress = Progress("evaluate", len(rounds) + 1, "batch", shown=ranks.leads)
+    mine = {}
+    strategy.objective.eval()
+    for slot in rounds:
+        ranks.watchdog.beat()
+        # With sharded weights, a rank without a batch still has to lend its part.
+        if slot >= len(slots) and not strategy.shards_weights:
+            break
+        numbers = slots[slot % len(slots)]
+        batches.seed_everything(settings.seed, "evaluate", slot)
+        batch = task.prepare(batches.read_rows(split, rows, numbers), training=False)
+        results = strategy.objective(batches.to_device(batch, ranks.device), evaluating=True)
+        if slot < len(slots):
+            values = {k: v if isinstance(v, list) else float(v) for k, v in results.items()}
+            mine[slot] = (task.count(batch, len(numbers)), values)
+        progress.advance()
+    strategy.objective.train()
+
+    counts, parts = zip(*ranks.gather_slots(mine), strict=True)
+    combined: dict[str, Any] = {}
+    for name, first in parts[0].items():
+        if isinstance(first, list):
+            combined[name] = [entry for part in parts for entry in part[name]]
+        else:
+            combined[name] = math.fsum(part[name] for part in parts) / max(sum(counts), 1)
+    return task.summarise(combined | {"samples": len(samples), "count": sum(counts)})

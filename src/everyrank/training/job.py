@@ -1,0 +1,222 @@
+"""One run on one rank: sets the loop up, resumes it where it may, and stores what it made."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+
+import filelock
+from torch import nn
+
+from everyrank.checks.ledger import Ledger
+from everyrank.checks.parity import Parity
+from everyrank.errors import StudyError, TrainingError, bullets
+from everyrank.parallel.ranks import Ranks
+from everyrank.parallel.strategy import Strategy
+from everyrank.progress import say, warn
+from everyrank.shards.manifest import DATASET
+from everyrank.shards.reader import ShardDataset
+from everyrank.storage import Record, differences, read_record, sha256_of
+from everyrank.study.digests import Digests, resume_digest, source_digest, weights_file
+from everyrank.study.schema import Run, Study
+from everyrank.tasks.base import Objective, Task
+from everyrank.tasks.loading import load_task
+from everyrank.training import checkpoints, environment, records
+from everyrank.training.batches import Timetable, seed_everything
+from everyrank.training.checkpoints import Checkpoint, Checkpoints
+from everyrank.training.history import History
+from everyrank.training.loop import Loop
+from everyrank.training.warm_start import summarise, warm_start
+
+_LOCK_WAIT_S = 45
+
+
+@dataclass(frozen=True)
+class Job:
+    run: Run
+    data: Path
+    starting_weights: Path | None = None
+    digest: str = ""
+    """The rerun digest, by which the tables know a result to be current."""
+
+    @classmethod
+    def from_study(cls, study: Study, run: Run) -> "Job":
+        earlier = study.starting_run(run)
+        start = earlier.folder if earlier else run.settings.init_from
+        data = study.layout.data(run.settings.dataset)
+        return cls(run, data, start and weights_file(start), Digests(study).run(run))
+
+
+def train(job: Job) -> Record | None:
+    """Run this rank's part of a job. The leader returns the result."""
+    settings = job.run.settings
+    dataset = read_record(job.data / DATASET, "dataset")
+    task = load_task(settings, dataset["info"])
+    kind = getattr(
+        import_module(f"everyrank.parallel.{settings.strategy}"), settings.strategy.capitalize()
+    )
+    ranks = Ranks(settings.device, settings.tensor_parallel, settings.stall_timeout)
+    with _alone_in(job.run.folder, ranks), _termination() as terminated, ranks.watchdog:
+        return _train(job, dataset, task, kind, ranks, terminated)
+
+
+def _train(
+    job: Job,
+    dataset: Record,
+    task: Task,
+    kind: type[Strategy],
+    ranks: Ranks,
+    terminated: threading.Event,
+) -> Record | None:
+    run, settings = job.run, job.run.settings
+    precision = environment.set_up(settings, ranks)
+    splits = {name: ShardDataset(job.data / name, settings.cache_mb) for name in dataset["splits"]}
+    timetable = Timetable(task, splits["train"])
+    start_sha256 = job.starting_weights and sha256_of(job.starting_weights)
+    origin: Record = {
+        "settings": settings.model_dump(mode="json"),
+        "data_fingerprint": dataset["fingerprint"],
+        "source_digest": source_digest(settings),
+        "resume_digest": resume_digest(settings, dataset["fingerprint"], start_sha256),
+        "environment": environment.describe(settings, ranks, precision),
+    }
+    store = Checkpoints(
+        run.folder, origin["resume_digest"], settings.keep_checkpoints, settings.resume_from
+    )
+    if ranks.leads:
+        _announce(run, timetable, ranks, precision)
+    found = ranks.from_leader(store.begin() if ranks.leads else None)
+    resumed = checkpoints.load(found) if found else None
+
+    def plain_objective() -> Objective:
+        seed_everything(settings.seed, "first weights")
+        return Objective(task, task.build_model(), ranks.device, precision == "bf16").train()
+
+    objective, init_report = plain_objective(), None
+    if job.starting_weights:
+        init_report = warm_start(objective.model, job.starting_weights, settings.init_partial)
+        if ranks.leads:
+            say(f"init_from {job.starting_weights}:{summarise(init_report)}")
+    if found and resumed:
+        _take_weights(objective.model, found, resumed, origin, timetable, ranks)
+    strategy = kind(objective, ranks, settings)
+    history = History(**resumed.record["history"]) if resumed else History()
+    ledger = Ledger(splits["train"], timetable.samples, ranks)
+    if resumed:
+        strategy.load_optimizer_state(resumed.tensors["optimizer"])
+        ledger.load(resumed.tensors["ledger"])
+
+    resumed_from_step = len(history.steps)
+    loop = Loop(
+        run.label,
+        strategy,
+        splits,
+        timetable,
+        history,
+        ledger,
+        Parity(strategy, plain_objective, precision, history.parity),
+        best_weights=resumed.tensors["best"] if resumed else {},
+        save=lambda step, state: store.save(step, Checkpoint(origin | state.record, state.tensors)),
+        wants_stop=terminated.is_set,
+    )
+    if not loop.run():
+        ranks.gather(None)  # Nobody leaves before the leader has written the checkpoint.
+        raise TrainingError(
+            f"{run.label} was told to stop, and saved step {len(history.steps)}. "
+            "The same command carries on from there."
+        )
+    facts = {
+        "experiment": run.experiment,
+        "run": run.name,
+        "digest": job.digest,
+        "resumed_from_step": resumed_from_step,
+        "data": str(job.data.absolute()),
+        "dataset": dataset["settings"],
+        "starting_weights": job.starting_weights and str(job.starting_weights.absolute()),
+        "init_from": init_report,
+    }
+    result = records.publish(loop, run.folder, facts | origin)
+    if ranks.leads:
+        store.finish()
+    ranks.gather(None)
+    return result
+
+
+def _announce(run: Run, timetable: Timetable, ranks: Ranks, precision: str) -> None:
+    settings = run.settings
+    say(
+        f"{run.label}: {timetable.steps:,} steps; an epoch has {timetable.rows_per_epoch:,} rows in "
+        f"{timetable.steps_per_epoch:,} steps; a step has {settings.global_batch} rows in "
+        f"micro-batches of {settings.micro_batch}; {ranks.data_size} data x {ranks.tensor_size} "
+        f"tensor ranks on {ranks.device.type}, {settings.strategy}, {precision}"
+    )
+    if (busy := len(timetable.step(1).micro_batches)) < ranks.data_size:
+        warn(
+            f"a step has {busy} micro-batches, so {ranks.data_size - busy} of the "
+            f"{ranks.data_size} data-parallel ranks are idle. Lower micro_batch or world_size."
+        )
+
+
+def _take_weights(
+    model: nn.Module,
+    folder: Path,
+    checkpoint: Checkpoint,
+    origin: Record,
+    timetable: Timetable,
+    ranks: Ranks,
+) -> None:
+    """Load a checkpoint's weights, unless it was named by hand and does not fit this run."""
+    then, step = checkpoint.record, len(checkpoint.record["history"]["steps"])
+    before, now = (record["settings"] | record["environment"] for record in (then, origin))
+    # These fix the order of samples and the shape of the optimizer's state.
+    fixed = ("task", "seed", "global_batch", "max_samples")
+    unfit = [key for key in fixed if before[key] != now[key]]
+    unfit += ["optimizer.name"] * (before["optimizer"]["name"] != now["optimizer"]["name"])
+    unfit += ["data"] * (then["data_fingerprint"] != origin["data_fingerprint"])
+    shapes = {name: tensor.shape for name, tensor in checkpoint.tensors["model"].items()}
+    same_rows = before["model"].get("max_seq_len") == now["model"].get("max_seq_len")
+    same_model = same_rows and shapes == {n: t.shape for n, t in model.state_dict().items()}
+    if unfit := unfit + ["model"] * (not same_model):
+        raise StudyError(
+            f"{folder}: was trained with another {', '.join(unfit)}, so this run cannot carry on "
+            "from it. To start from a run's weights alone, use init_from."
+        )
+    if step > timetable.steps:
+        raise StudyError(f"{folder}: is at step {step}, past this run's end. Raise epochs or steps.")
+    model.load_state_dict(checkpoint.tensors["model"])
+    if ranks.leads:
+        say(f"resuming from step {step}: {folder}")
+        changes = differences(before, now)
+        harmless = ("world_size:", "nodes:", "git_commit:", "resume_from:", "checkpoint_every:")
+        if changes := [change for change in changes if not change.startswith(harmless)]:
+            warn(f"since that checkpoint, these have changed:{bullets(changes)}")
+
+
+@contextmanager
+def _termination() -> Iterator[threading.Event]:
+    """Turn SIGTERM and Ctrl-C into a request that the loop honours after the current step."""
+    asked, signals = threading.Event(), (signal.SIGTERM, signal.SIGINT)
+    handlers = [signal.signal(number, lambda *_: asked.set()) for number in signals]
+    try:
+        yield asked
+    finally:
+        for number, handler in zip(signals, handlers, strict=True):
+            signal.signal(number, handler)
+
+
+@contextmanager
+def _alone_in(folder: Path, ranks: Ranks) -> Iterator[None]:
+    if not ranks.leads:
+        yield
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        # The wait covers ranks of a killed job that have yet to notice.
+        lock = filelock.FileLock(folder / ".lock").acquire(timeout=_LOCK_WAIT_S)
+    except filelock.Timeout as error:
+        raise TrainingError(f"{folder}: another job is training here. Wait, or stop it.") from error
+    with lock:
+        yield
