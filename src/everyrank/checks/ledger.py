@@ -53,7 +53,9 @@ class Ledger:
             positions, starts = self._samples, np.zeros_like(self._samples)
             stops = self._lengths[positions].astype(np.int64)
         else:
-            planned = [span for row in range(last.micro_batches[-1].stop) for span in last.rows[row]]
+            planned = [
+                span for row in range(last.micro_batches[-1].stop) for span in last.rows[row]
+            ]
             positions, starts, stops = np.array(planned, np.int64).T
         tally = self.state()["tally"].numpy()
         self._tally[:] = 0

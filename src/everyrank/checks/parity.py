@@ -86,7 +86,9 @@ class Parity:
     def verdicts(self) -> list[Record]:
         if not self._results:
             return []
-        worst = max(self._results, key=lambda result: (math.isnan(result["error"]), result["error"]))
+        worst = max(
+            self._results, key=lambda result: (math.isnan(result["error"]), result["error"])
+        )
         detail = (
             f"over {len(self._results)} steps, the largest relative error is in {worst['where']}, "
             f"at step {worst['step']}"

@@ -73,7 +73,7 @@ def reproduce(folder: Path, world_size: int | None = None, keep: Path | None = N
         data = _find_data(folder, before, Path(temporary))
         command = ["-m", "everyrank.cli", "train-again", *map(os.fspath, (folder, data, target))]
         ranks = world_size or before["world_size"]
-        if launch(command, ranks, settings["device"], settings["tensor_parallel"]):
+        if launch(command, ranks):
             raise TrainingError(f"{folder}: the second run failed; its error is above.")
         after = read_record(target / "result.json", "result")
         for when, result in (("recorded", before), ("now", after)):

@@ -27,13 +27,11 @@ def _environment() -> dict[str, str]:
 def launch(
     command: list[str],
     ranks: int,
-    device: str = "cpu",
-    tensor_parallel: int = 1,
     log: Path | None = None,
 ) -> int:
     """Run a script on `ranks` ranks of this machine, on a free port, and return the exit status."""
-    if ranks < 1 or ranks % tensor_parallel:
-        raise StudyError(f"make the world size ({ranks}) a multiple of {tensor_parallel}")
+    if ranks < 1:
+        raise StudyError(f"a job needs at least one rank, not {ranks}")
     arguments = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", *command]
     with ExitStack() as stack:
         outputs = [sys.stdout.fileno()]
@@ -67,7 +65,9 @@ def launch(
             _write(outputs, line)
         status = torchrun.wait()
         if status < 0:
-            _write(outputs, f"error: torchrun was killed by {signal.Signals(-status).name}\n".encode())
+            _write(
+                outputs, f"error: torchrun was killed by {signal.Signals(-status).name}\n".encode()
+            )
     return 128 - status if status < 0 else status
 
 

@@ -79,7 +79,9 @@ def unpack(path: Path, folder: Path, limits: Limits) -> None:
             with target.open("wb") as file:
                 shutil.copyfileobj(content, file)
     except (ShardError, *_DAMAGE) as error:
-        cause = error if isinstance(error, ShardError) else f"cannot be unpacked ({describe(error)})"
+        cause = (
+            error if isinstance(error, ShardError) else f"cannot be unpacked ({describe(error)})"
+        )
         raise DataError(
             f"{path}: {cause}. Replace the archive, or unpack it yourself and name the folder."
         ) from error

@@ -101,7 +101,7 @@ def _open_source(kind: Any, dataset: Dataset, unpacked: Path) -> Source:
     if isinstance(origin, Download):
         from everyrank.sources.downloads import fetch
 
-        folder = fetch(dataset, origin)
+        folder = fetch(dataset)
         files = {name: folder / name for name in origin.files}
     else:
         files = source_files(origin)

@@ -75,8 +75,11 @@ def _fetch_file(session: requests.Session, urls: list[str], path: Path, sha256: 
     )
 
 
-def fetch(dataset: Dataset, download: Download) -> Path:
-    """Return the folder of the download's verified files, fetching those that are not there."""
+def fetch(dataset: Dataset) -> Path:
+    """Return the folder of a download's verified files, fetching those that are not there."""
+    download = dataset.origin
+    if not isinstance(download, Download):
+        raise DataError(f"{dataset.source}: is not a download, so there is nothing to fetch.")
     folder = cache_folder(dataset)
     folder.mkdir(parents=True, exist_ok=True)
     say(f"{dataset.source}: licence: {download.licence}")

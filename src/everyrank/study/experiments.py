@@ -170,7 +170,9 @@ class Experiment(Settings):
             raise ValueError("on several nodes, world_size has to be a number")
         for key, parts in (("tensor_parallel", self.tensor_parallel), ("nodes", self.nodes)):
             if self.world_size != "auto" and self.world_size % parts:
-                raise ValueError(f"make world_size ({self.world_size}) a multiple of {key} ({parts})")
+                raise ValueError(
+                    f"make world_size ({self.world_size}) a multiple of {key} ({parts})"
+                )
         if self.tensor_parallel > 1:
             self._check_tensor_parallel()
         return self

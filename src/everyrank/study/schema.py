@@ -60,7 +60,9 @@ class Study:
     def run(self, experiment: str, name: str | None = None) -> Run:
         runs = _pick(self.experiments, experiment, "the study has no experiment")
         if name is None and len(runs) > 1:
-            raise StudyError(f"{experiment} is a sweep. Choose with --run: {', '.join(runs)}")
+            raise StudyError(
+                f"{experiment} is a sweep. Name one of its runs too: {', '.join(runs)}"
+            )
         return _pick(runs, name or next(iter(runs)), f"{experiment} has no run")
 
     def starting_run(self, run: Run) -> Run | None:

@@ -112,7 +112,10 @@ class CnnTask(Task):
 
     def evaluate(self, model: nn.Module, batch: dict[str, Any]) -> dict[str, Any]:
         logits, labels = model(batch["image"]).float(), batch["label"]
-        losses, guesses = functional.cross_entropy(logits, labels, reduction="none"), logits.argmax(1)
+        losses, guesses = (
+            functional.cross_entropy(logits, labels, reduction="none"),
+            logits.argmax(1),
+        )
         columns = (losses.tolist(), batch[KEY], labels.tolist(), guesses.tolist())
         return {
             "loss": losses.sum(),

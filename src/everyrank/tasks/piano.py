@@ -21,7 +21,9 @@ _FLASH_CAPABILITY = (8, 0)
 def _after_dropout(probability: float) -> Any:
     # On a block's output rather than inside attention: that keeps the fused kernels, and every
     # tensor-parallel rank draws the mask that one device would.
-    def hook(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+    def hook(module: nn.Module, inputs: Any, output: Any) -> Any:
+        if isinstance(output, tuple):
+            return (hook(module, inputs, output[0]), *output[1:])
         return functional.dropout(output, probability, module.training)
 
     return hook
@@ -61,10 +63,10 @@ class PianoTask(Task):
         config._attn_implementation = self._attention()
         model: Any = LlamaForCausalLM(config)
         if wanted.activation_checkpointing:
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+            model.activation_checkpointing_enable()
         for layer in model.model.layers if wanted.dropout else ():
-            for projection in (layer.self_attn.o_proj, layer.mlp.down_proj):
-                projection.register_forward_hook(_after_dropout(wanted.dropout))
+            for block in (layer.self_attn, layer.mlp):
+                block.register_forward_hook(_after_dropout(wanted.dropout))
         return model
 
     def rows(self, order: Positions, lengths: Positions, training: bool) -> Rows:

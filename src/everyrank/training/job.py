@@ -185,7 +185,9 @@ def _take_weights(
             "from it. To start from a run's weights alone, use init_from."
         )
     if step > timetable.steps:
-        raise StudyError(f"{folder}: is at step {step}, past this run's end. Raise epochs or steps.")
+        raise StudyError(
+            f"{folder}: is at step {step}, past this run's end. Raise epochs or steps."
+        )
     model.load_state_dict(checkpoint.tensors["model"])
     if ranks.leads:
         say(f"resuming from step {step}: {folder}")

@@ -95,7 +95,9 @@ def _count_checks(dataset: Dataset, samples: int, rejected: list[Rejected]) -> l
         checks.append(verdict("members_readable", len(rejected), 0, detail))
     if dataset.expect_samples or not samples:
         detail = f"found {samples:,} samples; expect_samples is {dataset.expect_samples or 'unset'}"
-        checks.append(verdict("expect_samples", abs(samples - (dataset.expect_samples or 1)), 0, detail))
+        checks.append(
+            verdict("expect_samples", abs(samples - (dataset.expect_samples or 1)), 0, detail)
+        )
     return checks
 
 

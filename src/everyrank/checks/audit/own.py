@@ -43,7 +43,8 @@ def _compare_files(stream: ShardStream, ranks: Ranks) -> dict[str, str]:
     folder = stream.dataset.folder
     files = [(name, path) for name, path in existing_shards(folder).items() if path.exists()]
     mine = {
-        name: (path.stat().st_size, sha256_of(path)) for name, path in files[ranks.rank :: ranks.size]
+        name: (path.stat().st_size, sha256_of(path))
+        for name, path in files[ranks.rank :: ranks.size]
     }
     found = {name: facts for part in ranks.gather(mine) for name, facts in part.items()}
     faults = differences(stream.dataset.manifest.shards, found)
@@ -68,7 +69,12 @@ def audit_own(dataset: Dataset, folder: Path, ranks: Ranks) -> Findings:
         np.add.at(seen, [min(key, expected) for key, _, _ in batch if key >= 0], 1)
         progress.advance(len(batch))
 
-    row = {"rank": ranks.rank, "shards": len(shards), "batches": batches, "samples": int(seen.sum())}
+    row = {
+        "rank": ranks.rank,
+        "shards": len(shards),
+        "batches": batches,
+        "samples": int(seen.sum()),
+    }
     for of_rank in ranks.gather(errors):
         damaged = of_rank | damaged
     ranks.add_up(torch.from_numpy(seen))

@@ -82,7 +82,9 @@ def open_pictures(dataset: Images, files: dict[str, Path]) -> Source:
     labels = {name: label for label, name in enumerate(classes)}
     size, channels = _size(dataset, sizes), dataset.channels or (1 if grey else 3)
     if resized := sum(found != size for found in sizes):
-        say(f"scaling and centre-cropping {resized:,} pictures to {size[1]} x {size[0]} (image_size)")
+        say(
+            f"scaling and centre-cropping {resized:,} pictures to {size[1]} x {size[0]} (image_size)"
+        )
 
     def read(name: str, path: Path) -> Sample:
         if (found := class_of[name]) is None:

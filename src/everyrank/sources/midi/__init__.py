@@ -12,7 +12,14 @@ from everyrank.errors import BadFile
 from everyrank.progress import say
 from everyrank.shards.codec import Sample
 from everyrank.shards.reader import ShardDataset
-from everyrank.sources.base import Item, Rejected, Source, one_sample_each, split_named, split_of_folder
+from everyrank.sources.base import (
+    Item,
+    Rejected,
+    Source,
+    one_sample_each,
+    split_named,
+    split_of_folder,
+)
 from everyrank.sources.listing import with_suffix
 from everyrank.sources.midi import scores, smf, tokens
 from everyrank.study.datasets import Midi

@@ -40,5 +40,7 @@ def read_notes(path: Path) -> list[Note]:
                     notes[tied[pitch]] = first._replace(duration=end - first.start)
                 else:
                     tied[pitch] = len(notes)
-                    notes.append(Note(start, end - start, pitch, written.volume.velocity or _VELOCITY))
+                    notes.append(
+                        Note(start, end - start, pitch, written.volume.velocity or _VELOCITY)
+                    )
     return sorted(notes)

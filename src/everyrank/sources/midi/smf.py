@@ -16,6 +16,8 @@ _NOTE_OFF, _NOTE_ON, _CONTROL, _PROGRAM, _PRESSURE = 0x80, 0x90, 0xB0, 0xC0, 0xD
 _META, _TEMPO, _END_OF_TRACK, _SUSTAIN = 0xFF, 0x51, 0x2F, 64
 _SYSTEM_DATA_BYTES = {0xF1: 1, 0xF2: 2, 0xF3: 1}
 _LONGEST_PIECE_S = 24 * 3600
+# A string has died away by then. Many arrangements hold the pedal down for minutes.
+_LONGEST_RING_S = 8.0
 
 
 class Note(NamedTuple):
@@ -102,7 +104,7 @@ class _Player:
         self.notes: list[Note] = []
         self._division, self._uses_pedal, self._now = division, sustain_pedal, 0.0
         self._held: dict[tuple[int, int, int], deque[tuple[float, int]]] = defaultdict(deque)
-        self._ringing: dict[int, list[tuple[float, int, int]]] = {}
+        self._ringing: dict[int, list[Note]] = {}
 
     def _seconds_per_tick(self, tempo: int) -> float:
         if self._division < 0x8000:
@@ -138,17 +140,18 @@ class _Player:
     def _release(self, key: tuple[int, int, int]) -> None:
         if self._held[key]:
             (start, velocity), (_, channel, pitch) = self._held[key].popleft(), key
-            if channel in self._ringing:
-                self._ringing[channel].append((start, pitch, velocity))
-            else:
-                self.notes.append(Note(start, self._now - start, pitch, velocity))
+            note = Note(start, self._now - start, pitch, velocity)
+            self._ringing.get(channel, self.notes).append(note)
 
     def _damp(self, channel: int, only: int | None = None) -> None:
         """End the notes that the pedal holds: all, or those of a key that is struck again."""
         ringing = self._ringing.get(channel, [])
-        ended = [note for note in ringing if only in (None, note[1])]
-        self.notes += [Note(start, self._now - start, *rest) for start, *rest in ended]
-        ringing[:] = [note for note in ringing if only not in (None, note[1])]
+        self.notes += [
+            note._replace(duration=min(self._now - note.start, note.duration + _LONGEST_RING_S))
+            for note in ringing
+            if only in (None, note.pitch)
+        ]
+        ringing[:] = [note for note in ringing if only not in (None, note.pitch)]
 
     def _pedal(self, channel: int, down: bool) -> None:
         if down:

@@ -1,0 +1,30 @@
+# What `make` runs. All of its data comes inside installed packages.
+results: results
+
+datasets:
+  digits: {kind: images, source: mnist-5k}
+  chorales: {kind: midi, source: bach-chorales}
+  shapes: {kind: meshes, source: demo-meshes, shard_samples: 40, audit: {workers: 2, batch: 40}}
+  rows: {kind: table, source: demo-table, split: {train: 1}}
+
+experiments:
+  cnn:
+    task: cnn
+    dataset: digits
+    epochs: 12
+    optimizer: {lr: 2e-3}
+    sweep: {world_size: [1, 2]}  # two runs, one hash
+
+  mlp:
+    task: mlp
+    dataset: rows
+    world_size: 2
+    tensor_parallel: 2
+    epochs: 100
+
+  piano:
+    task: piano
+    dataset: chorales
+    world_size: 2
+    epochs: 3
+    model: {preset: tiny}

@@ -1,0 +1,1 @@
+"""Music from a trained `piano` model, and the n-gram models to measure it against."""

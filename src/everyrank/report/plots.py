@@ -1,0 +1,97 @@
+"""The report's figures."""
+
+import base64
+import io
+from pathlib import Path
+
+import matplotlib
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from everyrank.storage import write_text
+
+matplotlib.rcParams.update(
+    {
+        "axes.spines.right": False,
+        "axes.spines.top": False,
+        "font.size": 9,
+        "svg.hashsalt": "everyrank",
+        "text.parse_math": False,  # A name with dollar signs is still a name.
+    }
+)
+_MOST_POINTS = 400
+_MOST_IN_LEGEND = 8
+_MOST_LABELLED_CLASSES = 20
+_DASHES = ("-", "--", ":", "-.")
+
+
+def _figure(width: float = 4.4, height: float = 2.8) -> Figure:
+    return Figure(figsize=(width, height), layout="constrained")
+
+
+def embed(figure: Figure, path: Path) -> str:
+    """Save a figure as SVG, and return it as an address that a page can hold."""
+    text = io.StringIO()
+    figure.savefig(text, format="svg", metadata={"Date": None})
+    write_text(path, text.getvalue())
+    return "data:image/svg+xml;base64," + base64.b64encode(text.getvalue().encode()).decode()
+
+
+def curves(frame: pd.DataFrame, column: str) -> Figure:
+    """Draw one line for each `group`: the mean over its seeds, in a band from lowest to highest."""
+    figure = _figure()
+    axes = figure.subplots()
+    stride = max(1, -(-frame["step"].nunique() // _MOST_POINTS))
+    for number, (name, group) in enumerate(frame.groupby("group", sort=False)):
+        by_step = group.groupby("step")[column].agg(["mean", "min", "max"]).astype(float)
+        points = by_step.reset_index().groupby(np.arange(len(by_step)) // stride).mean()
+        style = {"marker": "." if len(points) < 30 else "", "linestyle": _DASHES[number % 4]}
+        (line,) = axes.plot(points["step"], points["mean"], label=name, linewidth=1.2, **style)
+        if group["run"].nunique() > 1:
+            band = (points["step"], points["min"], points["max"])
+            axes.fill_between(*band, color=line.get_color(), alpha=0.2, linewidth=0)
+    if 1 < frame["group"].nunique() <= _MOST_IN_LEGEND:
+        axes.legend(frameon=False, fontsize=7)
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    axes.set(xlabel="step" if stride == 1 else f"step (means of {stride})", ylabel=column)
+    return figure
+
+
+def balance(ranks: pd.DataFrame) -> Figure:
+    totals = ranks.groupby("rank")[["compute_s", "wait_s"]].sum()
+    figure = _figure()
+    axes = figure.subplots()
+    axes.bar(totals.index, totals["compute_s"], label="computing")
+    axes.bar(totals.index, totals["wait_s"], bottom=totals["compute_s"], label="waiting")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.set(xlabel="rank", ylabel="seconds")
+    figure.legend(frameon=False, loc="outside upper center", ncols=2)
+    return figure
+
+
+def confusion(matrix: list[list[int]], classes: list[str]) -> Figure:
+    counts, figure = np.array(matrix), _figure(4.4, 3.6)
+    axes = figure.subplots()
+    axes.imshow(counts, cmap="Blues")
+    axes.set(xlabel="predicted", ylabel="true")
+    if len(classes) <= _MOST_LABELLED_CLASSES:
+        names = [name[:14] for name in classes]
+        axes.set_xticks(range(len(names)), names, rotation=90 * (max(map(len, names)) > 2))
+        axes.set_yticks(range(len(names)), names)
+        for true, guess in zip(*np.nonzero(counts), strict=True):
+            colour = "white" if counts[true, guess] > counts.max() / 2 else "black"
+            axes.text(
+                guess, true, counts[true, guess], ha="center", va="center", color=colour, size=6
+            )
+    return figure
+
+
+def piano_roll(notes: list[list[float]]) -> Figure:
+    figure = _figure(6, 2)
+    axes = figure.subplots()
+    starts, durations, pitches, _ = np.array(notes).reshape(-1, 4).T
+    axes.barh(pitches, durations, left=starts, height=0.9, edgecolor="white", linewidth=0.3)
+    axes.set(xlabel="seconds", ylabel="MIDI pitch")
+    return figure

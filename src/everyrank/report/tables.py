@@ -1,0 +1,102 @@
+"""The records of a study as DataFrames."""
+
+import json
+from collections import defaultdict
+from typing import Any
+
+import pandas as pd
+
+from everyrank.checks.evidence import Evidence
+from everyrank.report.summary import summary_rows
+from everyrank.shards.manifest import MANIFEST
+from everyrank.storage import Record, read_record
+from everyrank.study.schema import Run
+
+# The columns that each table has even when it is empty. Tasks and sweeps add more.
+COLUMNS = {
+    "datasets": "dataset split shards samples fingerprint bytes",
+    "rejected": "dataset file reason",
+    "audit": "dataset rank shards batches samples",
+    "runs": "experiment run status path task world_size strategy tensor_parallel device precision "
+    "seed steps resumed_from_step train_loss test_loss test_accuracy samples_per_s parameters "
+    "trainable_parameters weights_sha256",
+    "steps": "experiment run step epoch loss grad_norm lr",
+    "evaluations": "experiment run step epoch",
+    "ranks": "experiment run rank epoch samples loss compute_s wait_s peak_memory_mb",
+    "parameters": "experiment run rank name global_shape local_shape placement",
+    "checks": "subject check passed value limit detail",
+    "summary": "experiment metric n mean std ci_low ci_high",
+}
+Rows = dict[str, list[Record]]
+
+
+def _add_dataset(rows: Rows, evidence: Evidence, name: str) -> None:
+    folder, named = evidence.study.layout.data(name), {"dataset": name}
+    stored, audit = evidence.datasets.get(name, {}), evidence.audits.get(name, {})
+    manifests = {
+        split: read_record(folder / split / MANIFEST, "manifest")
+        for split in stored.get("splits", ())
+        if (folder / split / MANIFEST).exists()
+    }
+    if audit and not stored and (folder / MANIFEST).exists():
+        manifests["all"] = read_record(folder / MANIFEST, "existing-shards")
+    for split, manifest in manifests.items():
+        size = sum(shard["bytes"] for shard in manifest["shards"])
+        counts = {"shards": len(manifest["shards"]), "samples": manifest["samples"], "bytes": size}
+        rows["datasets"].append(
+            named | counts | {"split": split, "fingerprint": manifest["fingerprint"]}
+        )
+    rows["rejected"] += [named | entry for r in (stored, audit) for entry in r.get("rejected", ())]
+    rows["audit"] += [named | entry for entry in audit.get("ranks", ())]
+
+
+def plain(value: Any) -> Any:
+    return json.dumps(value) if isinstance(value, list | dict) else value
+
+
+def _add_run(rows: Rows, evidence: Evidence, run: Run) -> None:
+    named, settings = {"experiment": run.experiment, "run": run.name}, run.settings
+    row = named | {key: plain(value) for key, value in run.swept.items()}
+    row |= {"status": evidence.status(run), "path": str(run.folder)}
+    row |= settings.model_dump(include={"task", "strategy", "tensor_parallel", "device", "seed"})
+    rows["runs"].append(row)
+    if (result := evidence.results.get(run.label)) is None:
+        return
+    row |= {key: result[key] for key in ("world_size", "resumed_from_step", "weights_sha256")}
+    row |= {"precision": result["environment"]["precision"]} | result["metrics"]
+    rows["steps"] += [named | s for s in read_record(run.folder / "steps.json", "steps")["steps"]]
+    for evaluation in result["evaluations"]:
+        numbers = {key: value for key, value in evaluation.items() if not isinstance(value, list)}
+        rows["evaluations"].append(named | numbers)
+    records = [read_record(path, "rank") for path in run.folder.glob("rank*.json")]
+    for record in sorted(records, key=lambda record: record["rank"]):
+        for work in record["epochs"]:
+            loss = work.pop("loss_sum") / work["count"] if work["count"] else None
+            rows["ranks"].append(named | work | {"loss": loss})
+        for parameter in record["parameters"]:
+            shapes = {key: plain(value) for key, value in parameter.items()}
+            rows["parameters"].append(named | {"rank": record["rank"]} | shapes)
+
+
+def _frame(rows: list[Record], first: list[str]) -> pd.DataFrame:
+    columns = list(dict.fromkeys([*first, *(key for row in rows for key in row)]))
+    frame = pd.DataFrame(rows, columns=columns)
+    for column in frame.columns[frame.isna().any() & frame.notna().any()]:
+        # A gap would otherwise turn a column of counts into floats.
+        if all(type(row[column]) is int for row in rows if row.get(column) is not None):
+            frame[column] = frame[column].astype("Int64")
+    return frame
+
+
+def build_tables(evidence: Evidence) -> dict[str, pd.DataFrame]:
+    rows: Rows = defaultdict(list)
+    for name in evidence.study.datasets:
+        _add_dataset(rows, evidence, name)
+    for run in evidence.study.runs:
+        _add_run(rows, evidence, run)
+    rows["checks"] = evidence.checks()
+    rows["summary"] = [{k: plain(v) for k, v in row.items()} for row in summary_rows(evidence)]
+    columns = {table: names.split() for table, names in COLUMNS.items()}
+    swept = [key for run in evidence.study.runs for key in run.swept if key != "seed"]
+    columns["summary"][1:1] = swept
+    return {table: _frame(rows[table], first) for table, first in columns.items()}

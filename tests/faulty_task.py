@@ -1,0 +1,44 @@
+"""A user's task that misbehaves on request."""
+
+import os
+import resource
+import signal
+import time
+from pathlib import Path
+
+from torch import nn
+
+from everyrank import Task
+
+
+class Faulty(Task):
+    """`FAULT=<what>,<rank>,<call>` or `model: {fault: ...}` plants a fault in that call of `loss`."""
+
+    calls = 0
+
+    def build_model(self):
+        return nn.Sequential(nn.Linear(16, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 2))
+
+    def loss(self, model, batch):
+        self.calls += 1
+        loss = nn.functional.cross_entropy(
+            model(batch["features"]), batch["label"], reduction="sum"
+        )
+        what, rank, call = os.environ.get("FAULT", self.settings.model.get("fault", ",,")).split(
+            ","
+        )
+        if (rank, call) != (os.environ.get("RANK"), str(self.calls)):
+            return loss
+        if what == "raise":
+            raise ValueError("the model's own complaint")
+        if what == "hang":
+            Path("hanging").touch()
+            time.sleep(600)
+        if what == "slow":
+            Path("hanging").touch()
+            time.sleep(3)
+        if what == "full":
+            resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500))
+        if what.startswith("SIG"):
+            os.kill(os.getpid(), getattr(signal, what))
+        return loss * 2 if what == "double" else loss

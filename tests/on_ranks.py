@@ -1,0 +1,93 @@
+"""Runs several jobs on the ranks of one launch. A job named after a fault has it planted."""
+
+import os
+import sys
+from contextlib import ExitStack
+from unittest.mock import patch
+
+import torch
+
+from everyrank import EveryrankError, ShardStream, load_study
+from everyrank.checks.audit import audit
+from everyrank.launch.rank import run_as_rank
+from everyrank.parallel.buffers import BufferChanges
+from everyrank.parallel.ddp import Ddp
+from everyrank.parallel.fixed_point import FixedPointSum
+from everyrank.shards.rows import Packed, WholeSamples
+from everyrank.tasks.cnn import CnnTask
+from everyrank.training import step
+from everyrank.training.job import Job, train
+
+RANK = int(os.environ["RANK"])
+
+
+def altered(owner, name, change):
+    original = getattr(owner, name)
+    return patch.object(owner, name, lambda *a, **k: change(original, *a, **k))
+
+
+def drop_a_row(read, split, rows, numbers):
+    return read(split, rows, numbers[1:] if numbers.start == 0 else numbers)
+
+
+def repeat_a_stretch(lookup, rows, row):
+    """Use the start of a piece in place of a later stretch as long, so that counts still add up."""
+    return [s._replace(start=0, stop=s.stop - s.start) for s in lookup(rows, row)]
+
+
+def skip_all_reduce(take, total, ranks, dtype):
+    with patch.object(ranks, "add_up"):
+        return take(total, ranks, dtype)
+
+
+def spoil_loss(factor):
+    def change(loss, task, model, batch):
+        return loss(task, model, batch).total * (factor if RANK == 1 else 1)
+
+    return altered(CnnTask, "loss", change)
+
+
+def drift(apply, changes, number):
+    apply(changes, number)
+    with torch.no_grad():
+        changes._buffers()[-2].add_(RANK * 1e-3)
+
+
+FAULTS = {
+    "dropped_sample": lambda: altered(step, "read_rows", drop_a_row),
+    "repeated_sample": lambda: altered(
+        WholeSamples, "__getitem__", lambda lookup, rows, row: lookup(rows, max(row, 1))
+    ),
+    "repeated_tokens": lambda: altered(Packed, "__getitem__", repeat_a_stretch),
+    "skipped_all_reduce": lambda: altered(FixedPointSum, "take", skip_all_reduce),
+    "sum_for_mean": lambda: altered(
+        Ddp, "backward", lambda run, ddp, batch, weight, last: run(ddp, batch, weight * 2, last)
+    ),
+    "drifting_buffer": lambda: altered(BufferChanges, "apply", drift),
+    "nan_exact": lambda: spoil_loss(float("nan")),
+    "nan_ddp": lambda: spoil_loss(float("nan")),
+    "nan_fsdp": lambda: spoil_loss(float("nan")),
+    "overflow": lambda: spoil_loss(1e12),
+    "audit_drops": lambda: altered(ShardStream, "positions", lambda get, s: get(s)[RANK:]),
+    "audit_repeats": lambda: altered(
+        ShardStream, "positions", lambda get, s: get(s)[[0, *range(len(get(s)))]]
+    ),
+}
+
+
+def main():
+    study = load_study(sys.argv[1])
+    for name in sys.argv[2:]:
+        with ExitStack() as stack:
+            if name in FAULTS:
+                stack.enter_context(FAULTS[name]())
+            try:
+                if name in study.datasets:
+                    audit(study, name)
+                else:
+                    train(Job.from_study(study, study.run(name)))
+            except EveryrankError as error:
+                (study.layout.root / f"{name}.rank{RANK}.error").write_text(str(error))
+
+
+run_as_rank(main)

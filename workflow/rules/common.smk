@@ -1,0 +1,19 @@
+import re
+import sys
+from pathlib import Path
+
+PYTHON = sys.executable
+SCRIPTS = Path(workflow.basedir) / "scripts"
+STUDY = pipeline.layout.snapshot
+
+
+onstart:
+    pipeline.write_snapshot()
+
+
+onsuccess:
+    pipeline.conclude()
+
+
+onerror:
+    pipeline.conclude()

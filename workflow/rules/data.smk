@@ -1,0 +1,33 @@
+for dataset in filter(pipeline.is_downloaded, pipeline.study.datasets):
+
+    rule:
+        name:
+            f"download_{dataset}"
+        output:
+            touch(pipeline.stamp("download", dataset)),
+        log:
+            pipeline.log("download", dataset),
+        localrule: True
+        params:
+            dataset=dataset,
+            files=repr(pipeline.study.datasets[dataset].origin),
+        shell:
+            "{PYTHON:q} {SCRIPTS:q}/download.py {STUDY:q} {params.dataset:q} 2>&1 | tee {log:q}"
+
+
+for dataset in filter(pipeline.is_sharded, pipeline.study.datasets):
+
+    rule:
+        name:
+            f"shard_{dataset}"
+        input:
+            [pipeline.stamp("download", dataset)] if pipeline.is_downloaded(dataset) else [],
+        output:
+            touch(pipeline.stamp("shard", dataset)),
+        log:
+            pipeline.log("shard", dataset),
+        params:
+            dataset=dataset,
+            digest=pipeline.digests.dataset(dataset),
+        shell:
+            "{PYTHON:q} {SCRIPTS:q}/shard.py {STUDY:q} {params.dataset:q} 2>&1 | tee {log:q}"

@@ -1,0 +1,45 @@
+for experiment, runs in pipeline.study.experiments.items():
+
+    rule:
+        name:
+            f"train_{experiment}"
+        input:
+            pipeline.made_from,
+            # The audit has to pass first, but repeating it is no reason to train again.
+            ancient(pipeline.audit_of),
+        output:
+            # Only a stamp: Snakemake deletes outputs, and a run outlives a failed rerun.
+            touch(pipeline.stamp("train", "{experiment}", "{run}")),
+        log:
+            pipeline.log("train", "{experiment}", "{run}"),
+        wildcard_constraints:
+            experiment=re.escape(experiment),
+        threads: pipeline.threads
+        resources:
+            # Not `threads`, which Snakemake lowers to --cores; not a param, which would rerun
+            # `world_size: auto` whenever --cores changes.
+            ranks=pipeline.ranks,
+        params:
+            digest=pipeline.run_digest,
+        shell:
+            "exec {PYTHON:q} {SCRIPTS:q}/launch.py --ranks {resources.ranks} --log {log:q} "
+            "{SCRIPTS:q}/train.py {STUDY:q} {wildcards.experiment:q} {wildcards.run:q}"
+
+    if any(map(pipeline.makes_music, runs.values())):
+
+        rule:
+            name:
+                f"generate_{experiment}"
+            input:
+                pipeline.stamp("train", "{experiment}", "{run}"),
+            output:
+                touch(pipeline.stamp("generate", "{experiment}", "{run}")),
+            log:
+                pipeline.log("generate", "{experiment}", "{run}"),
+            wildcard_constraints:
+                experiment=re.escape(experiment),
+            params:
+                digest=pipeline.music_digest,
+            shell:
+                "{PYTHON:q} {SCRIPTS:q}/generate.py {STUDY:q} {wildcards.experiment:q} "
+                "{wildcards.run:q} 2>&1 | tee {log:q}"
