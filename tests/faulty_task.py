@@ -14,20 +14,21 @@ from everyrank import Task
 class Faulty(Task):
     """`FAULT=<what>,<rank>,<call>` or `model: {fault: ...}` plants a fault in that call of `loss`."""
 
-    calls = 0
+    calls, trained = 0, None
 
     def build_model(self):
         return nn.Sequential(nn.Linear(16, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 2))
 
     def loss(self, model, batch):
-        self.calls += 1
+        self.trained = self.trained or model
+        self.calls += model is self.trained  # The parity check calls this too, with its own model.
         loss = nn.functional.cross_entropy(
             model(batch["features"]), batch["label"], reduction="sum"
         )
         what, rank, call = os.environ.get("FAULT", self.settings.model.get("fault", ",,")).split(
             ","
         )
-        if (rank, call) != (os.environ.get("RANK"), str(self.calls)):
+        if model is not self.trained or (rank, call) != (os.environ.get("RANK"), str(self.calls)):
             return loss
         if what == "raise":
             raise ValueError("the model's own complaint")

@@ -59,9 +59,11 @@ def serve_built_in(monkeypatch, server, name):
 @pytest.mark.parametrize("faults", [[], ["busy", "busy"], ["wrong"], ["cut", "no ranges"]])
 def test_the_file_arrives_whole_and_is_then_cached(server, faults):
     server.faults += faults
-    for _ in range(2):
-        assert (downloads.fetch(table_at(server)) / "t.csv").read_bytes() == BODY
-    assert len(server.requests) == len(faults) + 1
+    assert (downloads.fetch(table_at(server)) / "t.csv").read_bytes() == BODY
+    assert server.faults == []
+    server.requests.clear()
+    assert (downloads.fetch(table_at(server)) / "t.csv").read_bytes() == BODY
+    assert server.requests == []
 
 
 def test_a_cut_transfer_resumes(server):

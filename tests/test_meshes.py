@@ -134,9 +134,16 @@ def test_polygons_are_triangulated_and_missing_textures_ignored(tmp_path):
     (tmp_path / "s").mkdir()
     for name, text in files.items():
         (tmp_path / "s" / name).write_bytes(text.encode())
+    binary = (
+        files["c.ply"].partition(SQUARE_AND_ROOF)[0].replace("ascii", "binary_big_endian").encode()
+    )
+    binary += np.array(SQUARE_AND_ROOF.split(), ">f4").tobytes()
+    for count, *corners in (map(int, line.split()) for line in faces.splitlines()):
+        binary += bytes([count]) + np.array(corners, ">i4").tobytes()
+    (tmp_path / "s/d.ply").write_bytes(binary)
     samples = in_source_order(shard(tmp_path, kind="meshes", source=tmp_path / "s")[1])
-    assert [(len(s["vertices"]), len(s["faces"])) for s in samples] == [(5, 6)] * 3
-    assert [trimesh.Trimesh(s["vertices"], s["faces"]).area for s in samples] == [3] * 3
+    assert [(len(s["vertices"]), len(s["faces"])) for s in samples] == [(5, 6)] * 4
+    assert [trimesh.Trimesh(s["vertices"], s["faces"]).area for s in samples] == [3] * 4
 
 
 def test_cut_and_unsupported_mesh_files_are_rejected(tmp_path):

@@ -34,7 +34,7 @@ def lab(tmp_path_factory):
     datasets = {"songs": {"kind": "midi", "source": write_songs(folder / "songs"), "split": split}}
     datasets["untested"] = datasets["songs"] | {"split": {"train": 1}}
     experiments = {
-        "first": PIANO | {"steps": 120, "evaluate_every": 10, "optimizer": {"lr": 2e-2}},
+        "first": PIANO | {"steps": 300, "evaluate_every": 10, "optimizer": {"lr": 2e-2}},
         "warm": PIANO | {"steps": 1, "init_from": "first", "dataset": "untested"},
     }
     study = sharded_study(folder, datasets, experiments)
@@ -104,19 +104,19 @@ def test_presets_have_their_sizes(lab, preset, millions):
 def test_the_run_opens_in_transformers_and_the_best_weights_are_kept(lab):
     result, folder = result_of(lab, "first"), lab.run("first").folder
     losses = {entry["step"]: entry["validation_loss"] for entry in result["evaluations"]}
-    assert list(losses) == list(range(10, 121, 10))
-    assert result["metrics"]["best_step"] == min(losses, key=losses.get) < 120
+    assert list(losses) == list(range(10, 301, 10))
+    assert result["metrics"]["best_step"] == min(losses, key=losses.get) < 300
     task, split = task_with(lab), ShardDataset(lab.layout.data("songs") / "validation")
     rows = task.rows(np.arange(len(split)), split.index["length"].astype(int), False)
     batch = task.prepare(read_rows(split, rows, range(len(rows))), False)
-    for path, expected in ((folder, losses[120]), (folder / "best", min(losses.values()))):
+    for path, expected in ((folder, losses[300]), (folder / "best", min(losses.values()))):
         loss = task.loss(AutoModelForCausalLM.from_pretrained(path), batch) / task.count(batch, 0)
         assert loss.item() == pytest.approx(expected, rel=1e-4)
 
 
 def test_the_rate_warms_up_and_decays(lab):
     steps = json.loads((lab.run("first").folder / "steps.json").read_text())["steps"]
-    rates = [steps[number - 1]["lr"] for number in (1, 20, 70, 120)]
+    rates = [steps[number - 1]["lr"] for number in (1, 20, 160, 300)]
     assert rates == pytest.approx([1e-3, 2e-2, 1.1e-2, 2e-3])
 
 

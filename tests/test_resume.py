@@ -176,8 +176,7 @@ def test_the_same_command_carries_on_after_snakemakes_group_is_killed(tmp_path, 
     ],
     ids=["looping", "stopped"],
 )
-def test_a_stuck_rank_ends_the_job_and_is_named(tmp_path, monkeypatch, fault, message):
-    monkeypatch.setenv("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "1")
+def test_a_stuck_rank_ends_the_job_and_is_named(tmp_path, fault, message):
     output = train(new_study(tmp_path, stall_timeout=8), 2, fault)
     assert f"no progress for 8 s: {message}" in output
     assert all(line.count("is stuck") <= 1 for line in output.splitlines())

@@ -15,6 +15,8 @@ from everyrank.launch.rank import when_parent_ends
 
 def _environment() -> dict[str, str]:
     defaults = {"TORCH_CPP_LOG_LEVEL": "ERROR", "TOKENIZERS_PARALLELISM": "false"}
+    # After SIGTERM, ranks get this many seconds to finish their step and write a checkpoint.
+    defaults["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = "300"
     # gloo would otherwise listen on whatever the host name resolves to, if it resolves.
     if loopback := [name for _, name in socket.if_nameindex() if name in ("lo", "lo0")]:
         defaults["GLOO_SOCKET_IFNAME"] = loopback[0]

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from miditok import TSD
-from transformers import AutoModelForCausalLM, TopPLogitsWarper
+from transformers import AutoModelForCausalLM, DynamicCache, TopPLogitsWarper
 from transformers.utils import logging
 
 from everyrank.errors import BadFile, DataError, StudyError
@@ -53,9 +53,9 @@ def _continue(
         for kind, followers in _FOLLOWERS.items()
     }
     generator, nucleus = torch.Generator().manual_seed(seed), TopPLogitsWarper(wanted.top_p)
-    cache, unseen = None, ids[-window:]
+    cache, unseen = DynamicCache(), ids[-window:]
     for made in range(wanted.tokens):
-        output = model(input_ids=torch.tensor([unseen]), past_key_values=cache, use_cache=True)
+        output = model(input_ids=torch.tensor([unseen]), cache=cache, use_cache=True)
         logits = output.logits[:, -1].float().masked_fill(barred[kinds[ids[-1]]], -torch.inf)
         if made == 0:  # A prompt is a whole piece, and the model would rightly end it.
             logits[:, kinds.index("EOS")] = -torch.inf
@@ -63,11 +63,11 @@ def _continue(
         ids.append(int(torch.multinomial(odds, 1, generator=generator)))
         if kinds[ids[-1]] == "EOS":
             break
-        cache, unseen = output.past_key_values, ids[-1:]
+        unseen = ids[-1:]
         if (
             cache.get_seq_length() >= window
         ):  # Past what it was trained on: start from the last half.
-            cache, unseen = None, ids[-max(1, window // 2) :]
+            cache, unseen = DynamicCache(), ids[-max(1, window // 2) :]
     return ids
 
 

@@ -39,5 +39,5 @@ def load_tables(results: str | Path = "results") -> dict[str, pd.DataFrame]:
     if not paths:
         raise DataError(f"{results}: has no tables. Run the study, or name its results folder.")
     text = dict.fromkeys(_TEXT_COLUMNS, str)
-    options = {"keep_default_na": False, "na_values": [""], "float_precision": "round_trip"}
+    options = {"keep_default_na": False, "na_values": [""]}
     return {p.stem: _with_text(pd.read_csv(p, dtype=text, **options), _unguarded) for p in paths}

@@ -93,6 +93,8 @@ def members(stream: BinaryIO, largest_member: int, largest_total: int) -> Iterat
                 if size > _LARGEST_EXTENSION:
                     raise ValueError("its extension is too long")
                 data = read(size + -size % BLOCK)[:size]
+                if len(data) < size:
+                    raise ShardError("is cut short inside a tar header")
                 if kind == b"x":
                     extended |= _pax_records(data)
                 elif kind == b"L":

@@ -1,0 +1,34 @@
+"""What the benchmarks share: a study on disk, and the scripts that run it."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+SCRIPTS = Path(__file__).parent.parent / "scripts"
+
+
+def write_study(folder: Path, datasets: dict, experiments: dict) -> Path:
+    path = folder / "study.yaml"
+    study = {"results": folder / "results", "datasets": datasets, "experiments": experiments}
+    path.write_text(json.dumps(study, default=str))
+    return path
+
+
+def command(script: str, *arguments: object, ranks: int | None = None) -> list[str]:
+    launch = [SCRIPTS / "launch.py", "--ranks", ranks] if ranks else []
+    return list(map(str, [sys.executable, *launch, SCRIPTS / f"{script}.py", *arguments]))
+
+
+def run(script: str, *arguments: object, ranks: int | None = None) -> None:
+    done = subprocess.run(command(script, *arguments, ranks=ranks), capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(done.stdout + done.stderr)
+
+
+def run_folder(study: Path, experiment: str) -> Path:
+    return study.parent / "results" / "runs" / experiment / "default"
+
+
+def result(study: Path, experiment: str) -> dict:
+    return json.loads((run_folder(study, experiment) / "result.json").read_text())
