@@ -14,13 +14,17 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[quickstart,dev]'
+	$(BIN)/pip install --constraint constraints.txt --editable '.[quickstart,grpo,dev]'
+	touch $@
+
+$(INSTALLED)-slow: $(INSTALLED)
+	$(BIN)/pip install --constraint constraints.txt --editable '.[slow-tests]'
 	touch $@
 
 test: $(INSTALLED)
 	$(BIN)/pytest tests/ --numprocesses 2 --dist loadfile
 
-test-slow: $(INSTALLED)
+test-slow: $(INSTALLED)-slow
 	$(BIN)/pytest tests/ -m slow
 
 lint: $(INSTALLED)

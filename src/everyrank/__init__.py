@@ -9,6 +9,7 @@ __version__ = "0.1.0"
 _PUBLIC = {
     "EveryrankError": "everyrank.errors",
     "Loss": "everyrank.tasks.base",
+    "Mean": "everyrank.tasks.base",
     "ShardDataset": "everyrank.shards.reader",
     "ShardStream": "everyrank.shards.stream",
     "Task": "everyrank.tasks.base",

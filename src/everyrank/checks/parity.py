@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -35,11 +34,10 @@ class Parity:
     def __init__(
         self,
         strategy: Strategy,
-        plain_objective: Callable[[], Objective],
         precision: str,
         results: list[Record],
     ) -> None:
-        self._strategy, self._plain_objective = strategy, plain_objective
+        self._strategy = strategy
         self._limit, self._results = LIMITS[precision], results
         self._reference: Objective | None = None
         self.seconds = 0.0
@@ -68,9 +66,9 @@ class Parity:
         self, step: int, weights: Tensors, batches: list[Any], count: int
     ) -> tuple[float, Tensors]:
         ranks, seed = self._strategy.ranks, self._strategy.settings.seed
-        reference = self._reference = self._reference or self._plain_objective()
+        reference = self._reference = self._reference or self._strategy.plain_objective()
         reference.zero_grad()
-        reference.model.load_state_dict(weights)
+        reference.model.load_state_dict(weights, strict=False)
         buffers = {n: weights[n] for n, _ in reference.model.named_buffers() if n in weights}
         mean = 0.0
         for slot, batch in enumerate(batches):

@@ -2,7 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,7 +12,6 @@ from torch import Tensor
 from everyrank.parallel import tensors
 from everyrank.parallel.optimizers import build_optimizer
 from everyrank.parallel.ranks import Ranks
-from everyrank.study.experiments import Experiment
 from everyrank.tasks.base import Loss, Objective
 
 Tensors = dict[str, Tensor]
@@ -27,16 +27,24 @@ class Strategy(ABC):
     """Whether all ranks have to run equally many passes."""
     shards_weights = False
 
-    def __init__(self, objective: Objective, ranks: Ranks, settings: Experiment) -> None:
+    def __init__(
+        self, objective: Objective, ranks: Ranks, plain_objective: Callable[[], Objective]
+    ) -> None:
         self.objective, self.model, self.ranks = objective, objective.model, ranks
-        self.settings = settings
+        self.settings = settings = objective.task.settings
+        self.plain_objective = plain_objective
+        self._copy: Objective | None = None
+        self.sizes = {name: p.numel() for name, p in self.model.named_parameters()}
         if ranks.tensor_size > 1:
             from everyrank.parallel.plans import split_layers
 
             split_layers(settings.task, self.model, ranks.mesh["tensor"])
         self.distribute()
         self.trainable = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
-        self.optimizer = build_optimizer(self.trainable.values(), settings.optimizer)
+        self.optimizer = self._build_optimizer()
+
+    def _build_optimizer(self) -> torch.optim.Optimizer:
+        return build_optimizer(self.trainable.values(), self.settings.optimizer)
 
     @abstractmethod
     def distribute(self) -> None:
@@ -75,34 +83,56 @@ class Strategy(ABC):
         self.optimizer.step()
         self.optimizer.zero_grad()
 
-    @torch.no_grad()
-    def _whole(self, named: Iterable[tuple[str, Tensor]]) -> Tensors:
-        gathered = {}
+    def _gathered(self, named: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        return ((name, tensors.whole(tensor.detach())) for name, tensor in named)
+
+    def _at_leader(self, named: Iterable[tuple[str, Tensor]]) -> Tensors:
+        kept = {}
         for name, tensor in named:
             self.ranks.watchdog.beat()
-            full = tensors.whole(tensor)
             if self.ranks.leads:
-                gathered[name] = full.detach().to("cpu", copy=True).contiguous()
-        return gathered
+                kept[name] = tensor.detach().to("cpu", copy=True).contiguous()
+        return kept
 
-    def whole_weights(self, trainable_only: bool = False) -> Tensors:
+    def _weights(self) -> Iterator[tuple[str, Tensor]]:
+        everything = self.objective.task.saves_frozen_weights
+        named = self.model.named_parameters(remove_duplicate=False)
+        yield from self._gathered((n, p) for n, p in named if everything or p.requires_grad)
+        yield from tensors.saved_buffers(self.model).items()
+
+    def whole_weights(self) -> Tensors:
         """Return a state dict for the plain model. A tied weight stands under each of its names."""
-        named = [
-            (name, parameter)
-            for name, parameter in self.model.named_parameters(remove_duplicate=False)
-            if parameter.requires_grad or not trainable_only
-        ]
-        return self._whole([*named, *tensors.saved_buffers(self.model).items()])
+        return self._at_leader(self._weights())
 
     def whole_gradients(self) -> Tensors:
-        return self._whole((n, p.grad) for n, p in self.trainable.items() if p.grad is not None)
+        gradients = ((n, p.grad) for n, p in self.trainable.items() if p.grad is not None)
+        return self._at_leader(self._gathered(gradients))
 
     def whole_optimizer_state(self) -> Tensors:
-        return self._whole(
+        state = (
             (f"{name}/{key}", value)
             for name, parameter in self.trainable.items()
             for key, value in self.optimizer.state.get(parameter, {}).items()
         )
+        return self._at_leader(self._gathered(state))
+
+    @contextmanager
+    def inferring(self) -> Iterator[Objective]:
+        """Lend the model in evaluation mode. Every rank has to enter this.
+
+        Ranks generate for different lengths of time, and sharded weights would make them wait for
+        passes that never come. So a task that generates gets a whole copy, on the device only here.
+        """
+        if not (self.shards_weights and self.objective.task.generates):
+            yield self.objective.eval()
+            self.objective.train()
+            return
+        copy = self._copy = self._copy or self.plain_objective().eval()
+        own = copy.to(self.ranks.device).model.state_dict()
+        for name, tensor in self._weights():
+            own[name].copy_(tensor)
+        yield copy
+        copy.cpu()
 
     def load_optimizer_state(self, state: Tensors) -> None:
         for path, value in state.items():

@@ -23,7 +23,7 @@ from everyrank.study.schema import Run
 
 Tables = dict[str, pd.DataFrame]
 _NOT_CURVES = ("experiment", "run", "group", "step", "epoch", "rows", "count", "lr")
-_NOT_CURVE_ENDINGS = ("_samples", "_count", "_perplexity")
+_NOT_CURVE_ENDINGS = ("_samples", "_count", "_perplexity", "_ci_low", "_ci_high")
 
 
 def _cell(value: Any) -> str:
@@ -94,6 +94,7 @@ def _experiment(evidence: Evidence, tables: Tables, name: str) -> Record:
         "mistakes": list(_mistakes(evidence, run, last.get("test_mistakes", [])))
         if readable
         else [],
+        "examples": pd.DataFrame(last.get("test_examples", [])).replace({True: "yes", False: "no"}),
         "pieces": [
             {"name": file, "notes": piece, "roll": embed(file, plots.piano_roll(piece))}
             for file, piece in pieces.items()

@@ -46,7 +46,7 @@ def group_of(run: Run) -> Record:
 
 
 def _is_summarised(metric: str) -> bool:
-    counts = ("_samples", "_count", "parameters", "steps", "_step")
+    counts = ("_samples", "_count", "parameters", "steps", "_step", "_ci_low", "_ci_high")
     return not metric.endswith(counts)
 
 

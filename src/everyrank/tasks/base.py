@@ -18,11 +18,18 @@ from everyrank.study.experiments import Experiment
 WEIGHTS = "model.safetensors"
 
 
+class Mean(NamedTuple):
+    """A metric with a count of its own."""
+
+    total: Tensor | float
+    terms: int
+
+
 class Loss(NamedTuple):
     total: Tensor
     """The loss summed, not averaged, over what `Task.count` counts."""
     metrics: Mapping[str, Any] = MappingProxyType({})
-    """Further sums. Divided by the step's count, each becomes a column of the `steps` table."""
+    """Columns of the `steps` table: sums to divide by the step's count, or `Mean`s."""
 
 
 class Excerpt(NamedTuple):
@@ -47,6 +54,12 @@ class Task(ABC):
     """What a sample's length is counted in."""
     has_unused_parameters = False
     """Set this if some passes leave trainable weights out."""
+    generates = False
+    """Set this to get `roll_out` called, and a model with whole weights there and in `evaluate`."""
+    evaluates_at_start = False
+    """Set this to score the model before training too."""
+    saves_frozen_weights = True
+    """Clear this if `build_model` restores them, as for a pretrained model with an adapter."""
 
     def __init__(self, settings: Experiment, info: dict[str, Any]) -> None:
         self.settings = settings
@@ -65,6 +78,14 @@ class Task(ABC):
     def make_batch(self, samples: list[Sample], training: bool) -> Any:
         """Return tensors, in any nest of dicts, lists and tuples. Leave the samples unchanged."""
         return collate(samples)
+
+    def roll_out(self, model: nn.Module, batch: Any, step: int) -> Any:
+        """Complete a training batch with the current model's help, without gradients."""
+        return batch
+
+    def advise(self, steps: list[dict[str, Any]]) -> str | None:
+        """After each step, return a warning if the rows of the `steps` table call for one."""
+        return None
 
     def count(self, batch: Any, rows: int) -> int:
         """Return how many terms the loss of a batch of `rows` rows adds up."""
@@ -104,8 +125,16 @@ class Objective(nn.Module):
         self.task, self.model = task, model.to(device)
         self._device_type, self._bf16 = device.type, bf16
 
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self._device_type, torch.bfloat16, enabled=self._bf16)
+
+    @torch.no_grad()
+    def roll_out(self, batch: Any, step: int) -> Any:
+        with self._autocast():
+            return self.task.roll_out(self.model, batch, step)
+
     def forward(self, batch: Any, evaluating: bool = False) -> Any:
-        with torch.autocast(self._device_type, torch.bfloat16, enabled=self._bf16):
+        with self._autocast():
             if evaluating:
                 return self.task.evaluate(self.model, batch)
             return as_loss(self.task.loss(self.model, batch))

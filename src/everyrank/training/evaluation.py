@@ -8,11 +8,16 @@ import torch
 from everyrank.parallel.strategy import Strategy
 from everyrank.progress import Progress
 from everyrank.shards.reader import ShardDataset
+from everyrank.tasks.base import Objective
 from everyrank.training import batches
 
 
-@torch.no_grad()
 def evaluate(strategy: Strategy, split: ShardDataset) -> dict[str, Any]:
+    with torch.no_grad(), strategy.inferring() as objective:
+        return _evaluate(strategy, objective, split)
+
+
+def _evaluate(strategy: Strategy, objective: Objective, split: ShardDataset) -> dict[str, Any]:
     ranks, settings, task = strategy.ranks, strategy.settings, strategy.objective.task
     samples = batches.chosen_samples(split, settings.max_test_samples)
     rows = batches.lay_out(task, split, samples, training=False)
@@ -20,21 +25,20 @@ def evaluate(strategy: Strategy, split: ShardDataset) -> dict[str, Any]:
     rounds = range(ranks.data_rank, len(slots) + ranks.data_rank, ranks.data_size)
     progress = Progress("evaluate", len(rounds) + 1, "batch", shown=ranks.leads)
     mine = {}
-    strategy.objective.eval()
+    lends_weights = strategy.shards_weights and not task.generates
     for slot in rounds:
         ranks.watchdog.beat()
         # With sharded weights, a rank without a batch still has to lend its part.
-        if slot >= len(slots) and not strategy.shards_weights:
+        if slot >= len(slots) and not lends_weights:
             break
         numbers = slots[slot % len(slots)]
         batches.seed_everything(settings.seed, "evaluate", slot)
         batch = task.prepare(batches.read_rows(split, rows, numbers), training=False)
-        results = strategy.objective(batches.to_device(batch, ranks.device), evaluating=True)
+        results = objective(batches.to_device(batch, ranks.device), evaluating=True)
         if slot < len(slots):
             values = {k: v if isinstance(v, list) else float(v) for k, v in results.items()}
             mine[slot] = (task.count(batch, len(numbers)), values)
         progress.advance()
-    strategy.objective.train()
 
     counts, parts = zip(*ranks.gather_slots(mine), strict=True)
     combined: dict[str, Any] = {}

@@ -1,5 +1,6 @@
 """One run on one rank: sets the loop up, resumes it where it may, and stores what it made."""
 
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from torch import nn
 from everyrank.checks.ledger import Ledger
 from everyrank.checks.parity import Parity
 from everyrank.errors import StudyError, TrainingError, bullets
+from everyrank.launch.accelerate import refuse_conflicting_config
 from everyrank.parallel.ranks import Ranks
 from everyrank.parallel.strategy import Strategy
 from everyrank.progress import say, warn
@@ -29,6 +31,7 @@ from everyrank.training.batches import Timetable, seed_everything
 from everyrank.training.checkpoints import Checkpoint, Checkpoints
 from everyrank.training.history import History
 from everyrank.training.loop import Loop
+from everyrank.training.trackers import tracking
 from everyrank.training.warm_start import summarise, warm_start
 
 _LOCK_WAIT_S = 45
@@ -55,9 +58,11 @@ def train(job: Job) -> Record | None:
     settings = job.run.settings
     dataset = read_record(job.data / DATASET, "dataset")
     task = load_task(settings, dataset["info"])
-    kind = getattr(
-        import_module(f"everyrank.parallel.{settings.strategy}"), settings.strategy.capitalize()
-    )
+    refuse_conflicting_config(settings)
+    if settings.strategy.startswith("zero") and settings.device == "cpu":
+        os.environ["DS_ACCELERATOR"] = "cpu"
+    name = settings.strategy.rstrip("23")
+    kind = getattr(import_module(f"everyrank.parallel.{name}"), name.capitalize())
     ranks = Ranks(settings.device, settings.tensor_parallel, settings.stall_timeout)
     with _alone_in(job.run.folder, ranks), _termination() as terminated, ranks.watchdog:
         return _train(job, dataset, task, kind, ranks, terminated)
@@ -91,18 +96,24 @@ def _train(
     found = ranks.from_leader(store.begin() if ranks.leads else None)
     resumed = checkpoints.load(found) if found else None
 
+    init_report: dict[str, list[str]] = {}
+
     def plain_objective() -> Objective:
         seed_everything(settings.seed, "first weights")
-        return Objective(task, task.build_model(), ranks.device, precision == "bf16").train()
+        model = task.build_model()
+        if start := job.starting_weights:
+            init_report.update(
+                warm_start(model, start, settings.init_partial, task.saves_frozen_weights)
+            )
+        ranks.watchdog.beat()
+        return Objective(task, model, ranks.device, precision == "bf16").train()
 
-    objective, init_report = plain_objective(), None
-    if job.starting_weights:
-        init_report = warm_start(objective.model, job.starting_weights, settings.init_partial)
-        if ranks.leads:
-            say(f"init_from {job.starting_weights}:{summarise(init_report)}")
+    objective = plain_objective()
+    if init_report and ranks.leads:
+        say(f"init_from {job.starting_weights}:{summarise(init_report)}")
     if found and resumed:
         _take_weights(objective.model, found, resumed, origin, timetable, ranks)
-    strategy = kind(objective, ranks, settings)
+    strategy = kind(objective, ranks, plain_objective)
     history = History(**resumed.record["history"]) if resumed else History()
     ledger = Ledger(splits["train"], timetable.samples, ranks)
     if resumed:
@@ -117,12 +128,14 @@ def _train(
         timetable,
         history,
         ledger,
-        Parity(strategy, plain_objective, precision, history.parity),
+        Parity(strategy, precision, history.parity),
         best_weights=resumed.tensors["best"] if resumed else {},
         save=lambda step, state: store.save(step, Checkpoint(origin | state.record, state.tensors)),
         wants_stop=terminated.is_set,
     )
-    if not loop.run():
+    with tracking(run, resumed_from_step, ranks.leads) as track:
+        finished = loop.run(track)
+    if not finished:
         ranks.gather(None)  # Nobody leaves before the leader has written the checkpoint.
         raise TrainingError(
             f"{run.label} was told to stop, and saved step {len(history.steps)}. "
@@ -178,7 +191,9 @@ def _take_weights(
     unfit += ["data"] * (then["data_fingerprint"] != origin["data_fingerprint"])
     shapes = {name: tensor.shape for name, tensor in checkpoint.tensors["model"].items()}
     same_rows = before["model"].get("max_seq_len") == now["model"].get("max_seq_len")
-    same_model = same_rows and shapes == {n: t.shape for n, t in model.state_dict().items()}
+    own = model.state_dict(keep_vars=True)
+    needed = {n: t.shape for n, t in own.items() if t.requires_grad or n in shapes}
+    same_model = same_rows and shapes == needed
     if unfit := unfit + ["model"] * (not same_model):
         raise StudyError(
             f"{folder}: was trained with another {', '.join(unfit)}, so this run cannot carry on "
@@ -188,7 +203,7 @@ def _take_weights(
         raise StudyError(
             f"{folder}: is at step {step}, past this run's end. Raise epochs or steps."
         )
-    model.load_state_dict(checkpoint.tensors["model"])
+    model.load_state_dict(checkpoint.tensors["model"], strict=False)
     if ranks.leads:
         say(f"resuming from step {step}: {folder}")
         changes = differences(before, now)

@@ -10,14 +10,15 @@ from torch import Tensor
 from everyrank.checks.ledger import Ledger
 from everyrank.checks.parity import Parity
 from everyrank.parallel.strategy import Strategy
-from everyrank.progress import Progress, say
+from everyrank.progress import Progress, say, warn
 from everyrank.shards.reader import ShardDataset
 from everyrank.storage import Record
-from everyrank.training.batches import Step, Timetable
+from everyrank.training.batches import Timetable
 from everyrank.training.checkpoints import Checkpoint
 from everyrank.training.evaluation import evaluate
 from everyrank.training.history import History, WorkLog
 from everyrank.training.step import Stepper
+from everyrank.training.trackers import Track
 
 
 @dataclass
@@ -33,13 +34,16 @@ class Loop:
     save: Callable[[int, Checkpoint], None]
     wants_stop: Callable[[], bool]
 
-    def run(self) -> bool:
+    def run(self, track: Track) -> bool:
         """Train to the last step and return True, or checkpoint and return False when told to."""
         ranks, settings, history = self.strategy.ranks, self.strategy.settings, self.history
         done, steps = len(history.steps), self.timetable.steps
         stepper = Stepper(self.strategy, self.splits["train"], steps, self.ledger, self.parity)
         work = WorkLog(ranks, history)
         progress = Progress(self.label, steps, "step", done, shown=ranks.leads)
+        task = self.strategy.objective.task
+        if done == 0 and task.evaluates_at_start:
+            track(0, self._evaluate(0, 0))
         for number in range(done + 1, steps + 1):
             started, waited = time.perf_counter() - self.parity.seconds, ranks.waited_s
             step = self.timetable.step(number)
@@ -48,14 +52,18 @@ class Loop:
             work.add(outcome, seconds, ranks.waited_s - waited)
             history.training_s += seconds
             history.steps.append(outcome.record)
-            progress.advance(note=f"loss {outcome.record['loss']:.4f}")
+            track(number, outcome.record)
+            shown = "reward" if "reward" in outcome.record else "loss"
+            progress.advance(note=f"{shown} {outcome.record[shown]:.4f}")
+            if ranks.leads and (advice := task.advise(history.steps)):
+                warn(f"{self.label}: {advice}")
 
             if step.ends_epoch:
                 history.epochs.append(self.ledger.close_epoch(step))
             every = settings.evaluate_every
             due = step.ends_epoch if every is None else every and number % every == 0
             if due or number == steps:
-                self._evaluate(step)
+                track(number, self._evaluate(number, step.epoch))
             if outcome.stop or number == steps or number % settings.checkpoint_every == 0:
                 work.settle()
                 self._checkpoint(number)
@@ -63,7 +71,7 @@ class Loop:
                 return False
         return True
 
-    def _evaluate(self, step: Step) -> None:
+    def _evaluate(self, step: int, epoch: int) -> Record:
         history = self.history
         results: Record = {
             f"{name}_{key}": value
@@ -72,18 +80,19 @@ class Loop:
             for key, value in evaluate(self.strategy, split).items()
         }
         if not results:
-            return
+            return {}
         # Lists, such as a confusion matrix, are kept for the latest evaluation only.
         history.evaluations[-1:] = [numbers_of(entry) for entry in history.evaluations[-1:]]
-        history.evaluations.append({"step": step.number, "epoch": step.epoch} | results)
+        history.evaluations.append({"step": step, "epoch": epoch} | results)
         if self.strategy.ranks.leads:
             shown = (f"{key} {value:.4f}" for key, value in results.items() if type(value) is float)
-            say(f"{self.label}: epoch {step.epoch}, step {step.number}: {', '.join(shown)}")
+            say(f"{self.label}: epoch {epoch}, step {step}: {', '.join(shown)}")
         loss = results.get("validation_loss", results.get("test_loss"))
         to_beat = history.best["loss"] if history.best else math.inf
         if self.strategy.settings.keep_best and loss is not None and loss < to_beat:
-            history.best = {"step": step.number, "loss": loss}
+            history.best = {"step": step, "loss": loss}
             self.best_weights = self.strategy.whole_weights()
+        return numbers_of(results)
 
     def _checkpoint(self, number: int) -> None:
         tensors = {

@@ -20,20 +20,21 @@ from everyrank.training.loop import Loop, numbers_of
 
 
 def _metrics(loop: Loop) -> Record:
-    history, model = loop.history, loop.strategy.model
+    history, sizes = loop.history, loop.strategy.sizes
     last_epoch = [step for step in history.steps if step["epoch"] == history.steps[-1]["epoch"]]
     loss_sum = math.fsum(step["loss"] * step["count"] for step in last_epoch)
     metrics = {
         "steps": len(history.steps),
         "train_loss": loss_sum / sum(step["count"] for step in last_epoch),
         "samples_per_s": sum(step["rows"] for step in history.steps) / history.training_s,
-        "parameters": sum(parameter.numel() for parameter in model.parameters()),
-        "trainable_parameters": sum(p.numel() for p in loop.strategy.trainable.values()),
+        "parameters": sum(sizes.values()),
+        "trainable_parameters": sum(sizes[name] for name in loop.strategy.trainable),
     }
     if loop.strategy.objective.task.unit == "tokens":
         metrics["tokens_per_s"] = sum(step["count"] for step in history.steps) / history.training_s
-    for evaluation in history.evaluations[-1:]:
-        metrics |= {k: v for k, v in numbers_of(evaluation).items() if k not in ("step", "epoch")}
+    for evaluation in (*history.evaluations[:1], *history.evaluations[-1:]):
+        numbers, prefix = numbers_of(evaluation), "" if evaluation["step"] else "initial_"
+        metrics |= {prefix + k: v for k, v in numbers.items() if k not in ("step", "epoch")}
     return metrics | {f"best_{key}": value for key, value in (history.best or {}).items()}
 
 
@@ -41,9 +42,9 @@ def _move_in(fresh: Path, folder: Path) -> None:
     """Swap the old run's files for the new. `result.json` leaves first and comes last."""
     for path in fresh.rglob("*"):
         flush_to_disk(path)
-    for stale in (folder / "result.json", *folder.glob("rank*.json")):
+    for stale in (folder / "result.json", *folder.glob("rank*.json"), *folder.glob("adapter_*")):
         stale.unlink(missing_ok=True)
-    for name in ("best", "samples"):
+    for name in ("best", "samples", "merged"):
         remove_folder(folder / name)
     for path in sorted(fresh.iterdir(), key=lambda path: path.name == "result.json"):
         if path.is_dir():

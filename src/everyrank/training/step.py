@@ -1,7 +1,8 @@
 """One step: prepare each micro-batch alone, add up the counts, then compute the losses."""
 
 import math
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,8 +15,10 @@ from everyrank.parallel.optimizers import learning_rate
 from everyrank.parallel.strategy import Strategy
 from everyrank.shards.reader import ShardDataset
 from everyrank.storage import Record
-from everyrank.tasks.base import Row
+from everyrank.tasks.base import Loss, Mean, Row
 from everyrank.training.batches import Step, read_rows, seed_everything, to_device
+
+Sums = dict[str, Mean]
 
 
 @dataclass
@@ -23,6 +26,7 @@ class MicroBatch:
     slot: int
     """Its place in the step."""
     rows: list[Row]
+    """Empty for a filler, whose pass has no weight and leaves no trace."""
     batch: Any
     count: int
 
@@ -38,6 +42,22 @@ class Outcome:
     """Whether any rank has been asked to stop."""
 
 
+@torch.no_grad()
+def _sums(loss: Loss, count: int) -> Sums:
+    values = {"loss": loss.total, **loss.metrics}
+    means = {name: v if isinstance(v, Mean) else Mean(v, count) for name, v in values.items()}
+    return {name: Mean(float(total), int(terms)) for name, (total, terms) in means.items()}
+
+
+def _means(parts: list[Sums]) -> dict[str, float]:
+    means = {}
+    for name in sorted({name for part in parts for name in part}):
+        totals, terms = zip(*(part[name] for part in parts if name in part), strict=True)
+        # `fsum` rounds once, so the order of the terms does not matter.
+        means[name] = math.fsum(totals) / max(1, sum(terms))
+    return means
+
+
 class Stepper:
     def __init__(
         self, strategy: Strategy, split: ShardDataset, steps: int, ledger: Ledger, parity: Parity
@@ -48,52 +68,57 @@ class Stepper:
         self._task = strategy.objective.task
         self._buffers = BufferChanges(strategy.model, strategy.ranks)
 
-    def _prepare(self, step: Step, slot: int) -> MicroBatch:
-        self._ranks.watchdog.beat()
-        rows = read_rows(self._split, step.rows, step.micro_batches[slot])
-        seed_everything(self._settings.seed, step.number, slot, "prepare")
-        batch = self._task.prepare(rows, training=True)
-        return MicroBatch(slot, rows, batch, self._task.count(batch, len(rows)))
+    def _prepare(self, step: Step) -> list[MicroBatch]:
+        """Return this rank's micro-batches, and a filler where ranks have to keep in step."""
+        ranks, task, total = self._ranks, self._task, len(step.micro_batches)
+        slots = range(ranks.data_rank, total, ranks.data_size)
+        needs_filler = self._strategy.in_lockstep and len(slots) * ranks.data_size < total
+        prepared = []
+        with self._strategy.inferring() if task.generates else nullcontext() as whole:
+            for slot in slots or [0] * needs_filler:
+                ranks.watchdog.beat()
+                rows = read_rows(self._split, step.rows, step.micro_batches[slot])
+                seed_everything(self._settings.seed, step.number, slot, "prepare")
+                batch = task.prepare(rows, training=True)
+                if whole is not None:
+                    batch = whole.roll_out(to_device(batch, ranks.device), step.number)
+                prepared.append(MicroBatch(slot, rows, batch, task.count(batch, len(rows))))
+        filler = [replace(prepared[0], rows=[], count=0)] if needs_filler else []
+        return prepared[: len(slots)] + filler
 
-    def _passes(self, step: Step, mine: list[MicroBatch], count: int) -> dict[int, dict[str, Any]]:
+    def _passes(self, step: Step, passes: list[MicroBatch], count: int) -> dict[int, Sums]:
         """Run this rank's micro-batches, and return the sums of each."""
-        ranks, strategy = self._ranks, self._strategy
-        passes = [(micro, True) for micro in mine]
-        if strategy.in_lockstep and len(mine) * ranks.data_size < len(step.micro_batches):
-            passes.append((mine[0] if mine else self._prepare(step, 0), False))
-        step_rows, sums = sum(map(len, step.micro_batches)), {}
-        for number, (micro, counts) in enumerate(passes, 1):
-            ranks.watchdog.beat()
-            batch = to_device(micro.batch, ranks.device)
+        step_rows, losses = sum(map(len, step.micro_batches)), {}
+        for micro in passes:
+            self._ranks.watchdog.beat()
+            batch = to_device(micro.batch, self._ranks.device)
             seed_everything(self._settings.seed, step.number, micro.slot, "loss")
-            loss = strategy.backward(batch, counts / count, last=number == len(passes))
-            self._buffers.collect(counts * len(micro.rows) / step_rows)
-            if counts:
+            weight = 1 / count if micro.rows else 0.0
+            loss = self._strategy.backward(batch, weight, last=micro is passes[-1])
+            self._buffers.collect(len(micro.rows) / step_rows)
+            if micro.rows:
                 self._ledger.record(micro.rows)
-                sums[micro.slot] = {"loss": loss.total, **loss.metrics}
-        strategy.finish_gradients()
-        with torch.no_grad():
-            return {slot: {k: float(v) for k, v in part.items()} for slot, part in sums.items()}
+                losses[micro.slot] = (loss, micro.count)
+        self._strategy.finish_gradients()
+        return {slot: _sums(*pair) for slot, pair in losses.items()}
 
     def run(self, step: Step, wants_stop: bool) -> Outcome:
         ranks, strategy = self._ranks, self._strategy
-        slots = range(ranks.data_rank, len(step.micro_batches), ranks.data_size)
-        mine = [self._prepare(step, slot) for slot in slots]
+        passes = self._prepare(step)
+        mine = [micro for micro in passes if micro.rows]
         own_count = sum(micro.count for micro in mine)
         count = max(1, int(ranks.add_up(torch.tensor(own_count))))
 
-        own_sums = self._passes(step, mine, count)
+        own_sums = self._passes(step, passes, count)
         gathered = ranks.gather((own_sums if ranks.tensor_rank == 0 else {}, wants_stop))
         sums = [part for of_rank, _ in gathered for part in of_rank.values()]
         norm = strategy.gradient_norm()
-        if not math.isfinite(norm + sum(part["loss"] for part in sums)):
+        if not math.isfinite(norm + sum(part["loss"].total for part in sums)):
             raise TrainingError(
                 f"step {step.number}: the loss or the gradient is not finite, or overflows. Lower "
                 "optimizer.lr or scale the inputs. Earlier checkpoints are untouched."
             )
-        # `fsum` rounds once, so the order of the terms does not matter.
-        names = sorted({name for part in sums for name in part})
-        means = {name: math.fsum(part.get(name, 0) for part in sums) / count for name in names}
+        means = _means(sums)
         self._parity.check(step.number, {m.slot: m.batch for m in mine}, count, means["loss"])
 
         rate = learning_rate(self._settings, step.number, self._steps)
@@ -106,6 +131,6 @@ class Stepper:
             record | {"count": count} | means,
             own_rows=sum(len(micro.rows) for micro in mine),
             own_count=own_count,
-            own_loss_sum=sum(part["loss"] for part in own_sums.values()),
+            own_loss_sum=sum(float(part["loss"].total) for part in own_sums.values()),
             stop=any(stop for _, stop in gathered),
         )

@@ -29,7 +29,9 @@ def summarise(report: dict[str, list[str]]) -> str:
     )
 
 
-def warm_start(model: nn.Module, path: Path, allow_partial: bool) -> dict[str, list[str]]:
+def warm_start(
+    model: nn.Module, path: Path, allow_partial: bool, needs_frozen: bool = True
+) -> dict[str, list[str]]:
     """Return the names that were loaded, missing, unexpected and of another shape."""
     try:
         stored = load_file(path)
@@ -42,6 +44,8 @@ def warm_start(model: nn.Module, path: Path, allow_partial: bool) -> dict[str, l
     given = {_own_name(name, known): tensor for name, tensor in stored.items()}
     loaded = {n: t for n, t in given.items() if n in own and own[n].shape == t.shape}
     filled = {id(own[name]) for name in loaded}  # A tied weight needs only one of its names.
+    if not needs_frozen:
+        filled |= {id(weight) for weight in model.parameters() if not weight.requires_grad}
     report = {
         "loaded": sorted(loaded),
         "missing": sorted(n for n, t in own.items() if n not in given and id(t) not in filled),

@@ -1,0 +1,135 @@
+"""`zero2` and `zero3`: DeepSpeed shards gradients and optimizer state, and at stage 3 weights."""
+
+import math
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from everyrank.parallel.strategy import Strategy, Tensors
+from everyrank.tasks.base import Loss
+
+# DeepSpeed compiles its kernels with the ninja that was installed beside this Python.
+os.environ["PATH"] += os.pathsep + os.path.dirname(sys.executable)  # noqa: PTH120
+
+import deepspeed
+from deepspeed import utils as shards
+
+_BUCKET = 25_000_000
+
+
+class Zero(Strategy):
+    def distribute(self) -> None:
+        """DeepSpeed needs the optimizer too, so all happens in `_build_optimizer`."""
+
+    def _build_optimizer(self) -> torch.optim.Optimizer:
+        settings, optimizer = self.settings, super()._build_optimizer()
+        stage = int(settings.strategy[-1])
+        self.shards_weights = stage == 3
+        zero: dict[str, Any] = {"stage": stage, "reduce_bucket_size": _BUCKET}
+        if settings.offload:
+            parts = ["optimizer", "param"] if stage == 3 else ["optimizer"]
+            zero |= {f"offload_{part}": {"device": "cpu"} for part in parts}
+        config = {
+            # The loop decides the batches, and says where each step ends.
+            "train_micro_batch_size_per_gpu": 1,
+            "gradient_clipping": settings.clip_norm or 0.0,
+            "zero_optimization": zero,
+            "zero_allow_untested_optimizer": True,
+            "zero_force_ds_cpu_optimizer": False,
+        }
+        os.environ.setdefault("LOCAL_RANK", "0")
+        self._engine = deepspeed.initialize(
+            model=self.objective, optimizer=optimizer, config=config
+        )[0]
+        return optimizer
+
+    def backward(self, batch: Any, weight: float, last: bool) -> Loss:
+        self._engine.set_gradient_accumulation_boundary(last)
+        loss: Loss = self._engine(batch)
+        # DeepSpeed averages over ranks, and the weight already divides by the whole step's count.
+        self._engine.backward(loss.total * (weight * self.ranks.data_size))
+        if not last:
+            self._engine.step()  # Counts the pass and updates nothing; offloading depends on it.
+        return loss
+
+    def finish_gradients(self) -> None:
+        """The last backward pass has already reduced them."""
+
+    def _gradients(self) -> Iterator[tuple[str, Tensor]]:
+        return ((name, shards.safe_get_full_grad(p)) for name, p in self.trainable.items())
+
+    def gradient_norm(self) -> float:
+        return math.hypot(*(float(gradient.double().norm()) for _, gradient in self._gradients()))
+
+    def update(self, learning_rate: float, gradient_scale: float) -> None:
+        """DeepSpeed clips by itself, to the same norm."""
+        for group in self.optimizer.param_groups:
+            group["lr"] = learning_rate
+        self._engine.step()
+
+    def _gathered(self, named: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        # Outside this context a stage 3 weight is empty, and would be saved so.
+        for name, tensor in named:
+            with deepspeed.zero.GatheredParameters([tensor]):
+                copy = tensor.detach().clone()
+            yield name, copy
+
+    def whole_gradients(self) -> Tensors:
+        return self._at_leader(self._gradients())
+
+    def _state_keys(self) -> tuple[str, ...]:
+        if self.settings.optimizer.name != "sgd":
+            return ("exp_avg", "exp_avg_sq")
+        return ("momentum_buffer",) if self.settings.optimizer.momentum else ()
+
+    def whole_optimizer_state(self) -> Tensors:
+        """Name it as the other strategies do, so that any of them can carry on."""
+        state = self._at_leader(
+            (f"{name}/{key}", shards.safe_get_full_optimizer_state(parameter, key))
+            for name, parameter in self.trainable.items()
+            for key in self._state_keys()
+        )
+        steps = [entry["step"] for entry in self.optimizer.state.values() if "step" in entry]
+        return state | {f"{name}/step": steps[0].cpu().clone() for name in self.trainable if steps}
+
+    def load_optimizer_state(self, state: Tensors) -> None:
+        zero = self._engine.optimizer
+        steps = [value for path, value in state.items() if path.endswith("/step")]
+        # DeepSpeed can only overwrite state that exists, and it makes none before its first step.
+        stage_3 = self.shards_weights
+        for flat in (
+            zero.fp32_partitioned_groups_flat if stage_3 else zero.single_partition_of_fp32_groups
+        ):
+            self.optimizer.state[flat] = {key: torch.zeros_like(flat) for key in self._state_keys()}
+            if steps:
+                self.optimizer.state[flat]["step"] = steps[0].to(flat.device, copy=True)
+        if not stage_3:
+            zero._lazy_init_hp_params_optimizer_state()
+        for name, parameter in self.trainable.items():
+            for key in self._state_keys():
+                value = state[f"{name}/{key}"].to(self.ranks.device)
+                shards.safe_set_full_optimizer_state(parameter, value, key)
+
+    def local_parts(self) -> dict[str, tuple[Tensor, dict[str, int]]]:
+        parts = super().local_parts()
+        for name, parameter in self.model.named_parameters() if self.shards_weights else ():
+            parts[name] = (getattr(parameter, "ds_tensor"), {"data": self.ranks.data_rank})  # noqa: B009
+        return parts
+
+    def describe_parameters(self) -> list[dict[str, Any]]:
+        if not self.shards_weights:
+            return super().describe_parameters()
+        parameters: dict[str, Any] = dict(self.model.named_parameters())
+        return [
+            {
+                "name": name,
+                "global_shape": list(parameter.ds_shape),
+                "local_shape": list(parameter.ds_tensor.shape),
+                "placement": "Flat shard over data",
+            }
+            for name, parameter in parameters.items()
+        ]

@@ -1,0 +1,89 @@
+"""Prompts: each sample has a `question` and a reference `answer`."""
+
+import hashlib
+import itertools
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from everyrank.errors import BadFile, DataError
+from everyrank.shards.reader import ShardDataset
+from everyrank.sources.base import Item, Rejected, Source, split_named, split_of_folder
+from everyrank.sources.listing import with_suffix
+from everyrank.study.datasets import Prompts
+from everyrank.study.problems import suggest
+from everyrank.text import open_text, read_text
+
+_TERMS = range(1, 21)
+
+
+def _item(question: str, answer: str, same_as: str, split: str | None = None) -> Item:
+    identity = hashlib.sha256(same_as.encode(errors="backslashreplace")).hexdigest()
+    return Item({"question": question, "answer": answer}, split, identity)
+
+
+def open_bundled(dataset: Prompts) -> Source:
+    # a + b and b + a fall in the same split, so that no held-out sum has been trained on.
+    return Source(
+        _item(f"What is {a} + {b}?", str(a + b), same_as=str(sorted((a, b))))
+        for a, b in itertools.product(_TERMS, _TERMS)
+    )
+
+
+def _parse(text: str) -> Any:
+    # Numbers stay as they were written: 1.50 is an answer, not a float.
+    return json.loads(text, parse_int=str, parse_float=str, strict=False)
+
+
+def _records(path: Path) -> Iterator[tuple[str, Any]]:
+    """Yield each record's place and its value, or the error that it gave."""
+    with open_text(path) as file:
+        lines = ((number, line.strip("\ufeff\x1a \t\n")) for number, line in enumerate(file, 1))
+        for index, (number, line) in enumerate(pair for pair in lines if pair[1]):
+            is_array = index == 0 and line.startswith("[")
+            try:
+                value = _parse(read_text(path) if is_array else line)
+            except (ValueError, RecursionError) as error:
+                value = BadFile(f"is not JSON ({error}); write one whole object on each line")
+            if is_array:
+                entries = value if isinstance(value, list) else [value]
+                yield from ((f"entry {n}", entry) for n, entry in enumerate(entries, 1))
+                return
+            yield f"line {number}", value
+
+
+def _field(record: Any, name: str, setting: str) -> str:
+    if isinstance(record, BadFile):
+        raise record
+    if not isinstance(record, dict):
+        raise BadFile("is not a JSON object")
+    if name not in record:
+        raise BadFile(
+            f"has no field '{name}'; set the dataset's {setting}: {suggest(name, record)}"
+        )
+    if not isinstance(record[name], str) or not record[name].strip():
+        raise BadFile(f"its field '{name}' holds neither text nor a number")
+    return str(record[name]).strip()
+
+
+def open_files(dataset: Prompts, files: dict[str, Path]) -> Source:
+    chosen = with_suffix(files, ".jsonl", ".ndjson", ".json") if len(files) > 1 else files
+
+    def items() -> Iterator[Item | Rejected]:
+        for name, path in chosen.items():
+            if not path.is_file():
+                raise DataError(f"{path}: is a link to nothing. Mend or remove it.")
+            split = split_named(path.stem) or split_of_folder(name)
+            for place, record in _records(path):
+                try:
+                    question = _field(record, dataset.question, "question")
+                    yield _item(question, _field(record, dataset.answer, "answer"), question, split)
+                except BadFile as error:
+                    yield Rejected(f"{name}, {place}", str(error))
+
+    return Source(items())
+
+
+def describe_training(train: ShardDataset) -> dict[str, Any]:
+    return {}

@@ -1,0 +1,81 @@
+"""Samples completions. Each prompt is computed once, and finished sequences leave the batch."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache, TopPLogitsWarper
+
+from everyrank.study.tasks import GrpoModel
+
+
+class Completions(NamedTuple):
+    """One row for each completion, the groups one after another."""
+
+    tokens: Tensor
+    mask: Tensor
+    """True up to and including the end-of-text token."""
+    log_probabilities: Tensor
+    ended: Tensor
+
+
+def positions_of(mask: Tensor) -> Tensor:
+    return (mask.cumsum(dim=1) - 1).clamp(min=0)
+
+
+def _draw(logits: Tensor, uniform: Tensor, top_p: float) -> Tensor:
+    """Turn numbers drawn beforehand into tokens, so that no row depends on its neighbours."""
+    if top_p < 1:
+        logits = TopPLogitsWarper(top_p)(None, logits)
+    cumulative = logits.softmax(dim=-1).double().cpu().cumsum(dim=-1)
+    chosen = torch.searchsorted(cumulative, uniform[:, None] * cumulative[:, -1:], right=True)
+    return chosen[:, 0].to(logits.device)
+
+
+@torch.no_grad()
+def complete(
+    model: Any,
+    prompts: Tensor,
+    prompt_mask: Tensor,
+    uniforms: Tensor | None,
+    settings: GrpoModel,
+    stop_tokens: list[int],
+) -> Completions:
+    """Complete left-padded prompts: greedily, or once for each row of `uniforms`."""
+    device, cache = prompts.device, DynamicCache(config=model.config)
+    rows = len(prompts) if uniforms is None else len(uniforms)
+
+    def next_logits(inputs: Tensor, mask: Tensor) -> Tensor:
+        positions = positions_of(mask)[:, -inputs.shape[1] :]
+        given = {"attention_mask": mask, "position_ids": positions, "cache": cache}
+        output = model(input_ids=inputs, use_cache=True, logits_to_keep=1, **given)
+        return output.logits[:, -1].float()
+
+    group = rows // len(prompts)
+    logits = next_logits(prompts, prompt_mask).repeat_interleave(group, dim=0)
+    cache.batch_repeat_interleave(group)
+    seen = prompt_mask.repeat_interleave(group, dim=0)
+    shape = (rows, settings.max_new_tokens)
+    tokens = torch.full(shape, stop_tokens[0], device=device)
+    mask = torch.zeros(shape, dtype=torch.bool, device=device)
+    log_probabilities, ended = torch.zeros(shape, device=device), mask[:, 0].clone()
+    active, stops = torch.arange(rows, device=device), torch.tensor(stop_tokens, device=device)
+    for place in range(settings.max_new_tokens):
+        logits = logits / settings.temperature
+        if uniforms is None:
+            chosen = logits.argmax(dim=-1)
+        else:
+            chosen = _draw(logits, uniforms[active, place].cpu(), settings.top_p)
+        tokens[active, place], mask[active, place] = chosen, True
+        log_probabilities[active, place] = logits.log_softmax(-1).gather(1, chosen[:, None])[:, 0]
+        going_on = ~torch.isin(chosen, stops)
+        ended[active] = ~going_on
+        if place + 1 == settings.max_new_tokens or not going_on.any():
+            break
+        if not going_on.all():
+            cache.batch_select_indices(going_on.nonzero()[:, 0])
+            active, chosen, seen = active[going_on], chosen[going_on], seen[going_on]
+        seen = torch.cat([seen, seen.new_ones(len(seen), 1)], dim=1)
+        logits = next_logits(chosen[:, None], seen)
+    used = slice(place + 1)
+    return Completions(tokens[:, used], mask[:, used], log_probabilities[:, used], ended)
