@@ -1,7 +1,9 @@
 from everyrank.pipeline import Pipeline
 
-# The quickstart applies only when no --configfile is given, so none of it leaks into a study.
-pipeline = Pipeline(workflow, default_study="config/quickstart.yaml")
+# A default applies only when no --configfile is given, so none of it leaks into a study.
+pipeline = Pipeline(
+    workflow, default_study="config/quickstart.yaml", default_gpu_study="config/study.yaml"
+)
 
 
 include: "workflow/rules/common.smk"

@@ -7,6 +7,8 @@ from pathlib import Path
 from everyrank import __version__
 from everyrank.errors import reported
 from everyrank.progress import say
+from everyrank.scaffold import init
+from everyrank.study import reference
 from everyrank.study.loading import load_study
 from everyrank.study.problems import Problems
 from everyrank.study.tasks import Generate
@@ -15,6 +17,16 @@ from everyrank.study.tasks import Generate
 def _check(arguments: argparse.Namespace) -> int:
     study = load_study(*arguments.study)
     say(f"The study can run: {len(study.datasets)} datasets, {len(study.runs)} runs.")
+    return 0
+
+
+def _init(arguments: argparse.Namespace) -> int:
+    init(arguments.folder)
+    return 0
+
+
+def _schema(arguments: argparse.Namespace) -> int:
+    print(reference.markdown() if arguments.markdown else reference.json_schema(), end="")
     return 0
 
 
@@ -56,6 +68,14 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="everyrank")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    new = commands.add_parser("init", help="make a new study folder")
+    new.add_argument("folder", type=Path, metavar="DIR")
+    new.set_defaults(action=_init)
+
+    schema = commands.add_parser("schema", help="print the study file's JSON Schema")
+    schema.add_argument("--markdown", action="store_true", help="print a table of keys instead")
+    schema.set_defaults(action=_schema)
 
     check = commands.add_parser("check", help="validate a study without running it")
     check.add_argument("study", nargs="+", type=Path, metavar="STUDY")

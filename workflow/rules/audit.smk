@@ -10,6 +10,8 @@ for dataset, settings in pipeline.study.datasets.items():
         log:
             pipeline.log("audit", dataset),
         threads: settings.audit.world_size
+        resources:
+            **pipeline.data_resources,
         params:
             dataset=dataset,
             ranks=settings.audit.world_size,

@@ -8,7 +8,7 @@ STUDY = pipeline.layout.snapshot
 
 
 onstart:
-    pipeline.write_snapshot()
+    pipeline.start()
 
 
 onsuccess:

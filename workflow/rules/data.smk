@@ -26,6 +26,8 @@ for dataset in filter(pipeline.is_sharded, pipeline.study.datasets):
             touch(pipeline.stamp("shard", dataset)),
         log:
             pipeline.log("shard", dataset),
+        resources:
+            **pipeline.data_resources,
         params:
             dataset=dataset,
             digest=pipeline.digests.dataset(dataset),

@@ -2,8 +2,8 @@ rule report:
     input:
         pipeline.all_stamps(),
     output:
-        str(pipeline.layout.report),
-        pipeline.tables(),
+        report(str(pipeline.layout.report), caption="../report/study.rst", category="Report"),
+        [report(path, caption="../report/table.rst", category="Tables") for path in pipeline.tables()],
     log:
         pipeline.log("report"),
     localrule: True

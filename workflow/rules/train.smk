@@ -16,13 +16,14 @@ for experiment, runs in pipeline.study.experiments.items():
             experiment=re.escape(experiment),
         threads: pipeline.threads
         resources:
-            # Not `threads`, which Snakemake lowers to --cores; not a param, which would rerun
-            # `world_size: auto` whenever --cores changes.
-            ranks=pipeline.ranks,
+            # Ranks are a resource: Snakemake lowers `threads` to --cores, and a param would
+            # rerun `world_size: auto` whenever --cores changes.
+            **pipeline.train_resources(experiment),
         params:
             digest=pipeline.run_digest,
         shell:
-            "exec {PYTHON:q} {SCRIPTS:q}/launch.py --ranks {resources.ranks} --log {log:q} "
+            "exec {PYTHON:q} {SCRIPTS:q}/launch.py --ranks {resources.ranks} "
+            "--device {resources.device} --nodes {resources.machines} --log {log:q} "
             "{SCRIPTS:q}/train.py {STUDY:q} {wildcards.experiment:q} {wildcards.run:q}"
 
     if any(map(pipeline.makes_music, runs.values())):
@@ -38,6 +39,8 @@ for experiment, runs in pipeline.study.experiments.items():
                 pipeline.log("generate", "{experiment}", "{run}"),
             wildcard_constraints:
                 experiment=re.escape(experiment),
+            resources:
+                **pipeline.data_resources,
             params:
                 digest=pipeline.music_digest,
             shell:

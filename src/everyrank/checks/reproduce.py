@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 from everyrank.errors import DataError, TrainingError, bullets
+from everyrank.launch.gpus import ranks_that_fit, visible_gpus
 from everyrank.launch.launcher import launch
 from everyrank.progress import say
 from everyrank.shards.manifest import DATASET
@@ -73,7 +74,9 @@ def reproduce(folder: Path, world_size: int | None = None, keep: Path | None = N
         data = _find_data(folder, before, Path(temporary))
         command = ["-m", "everyrank.cli", "train-again", *map(os.fspath, (folder, data, target))]
         ranks = world_size or before["world_size"]
-        if launch(command, ranks):
+        if settings["device"] == "cuda" and not world_size:
+            ranks = ranks_that_fit(ranks, settings["tensor_parallel"], len(visible_gpus()))
+        if launch(command, ranks, settings["device"]):
             raise TrainingError(f"{folder}: the second run failed; its error is above.")
         after = read_record(target / "result.json", "result")
         for when, result in (("recorded", before), ("now", after)):

@@ -6,70 +6,86 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 from contextlib import ExitStack
 from pathlib import Path
 
 from everyrank.errors import StudyError
+from everyrank.launch import gpus, slurm
 from everyrank.launch.rank import when_parent_ends
 
+_LOOPBACK = "127.0.0.1"
 
-def _environment() -> dict[str, str]:
+
+def _environment(address: str) -> dict[str, str]:
     defaults = {"TORCH_CPP_LOG_LEVEL": "ERROR", "TOKENIZERS_PARALLELISM": "false"}
     # After SIGTERM, ranks get this many seconds to finish their step and write a checkpoint.
     defaults["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = "300"
     # gloo would otherwise listen on whatever the host name resolves to, if it resolves.
-    if loopback := [name for _, name in socket.if_nameindex() if name in ("lo", "lo0")]:
-        defaults["GLOO_SOCKET_IFNAME"] = loopback[0]
+    for _, name in socket.if_nameindex() if address == _LOOPBACK else ():
+        if name in ("lo", "lo0"):
+            defaults["GLOO_SOCKET_IFNAME"] = name
     # Ranks set their own threads. Snakemake exports its count, which must not reach the bits.
-    libraries = ("OMP", "MKL", "OPENBLAS")
-    fixed = {f"{library}_NUM_THREADS": "1" for library in libraries}
-    return defaults | os.environ | fixed | {"EVERYRANK_LAUNCHER": str(os.getpid())}
+    fixed = {f"{library}_NUM_THREADS": "1" for library in ("OMP", "MKL", "OPENBLAS")}
+    return defaults | os.environ | fixed
 
 
 def launch(
-    command: list[str],
-    ranks: int,
-    log: Path | None = None,
+    command: list[str], ranks: int, device: str = "cpu", nodes: int = 1, log: Path | None = None
 ) -> int:
-    """Run a script on `ranks` ranks of this machine, on a free port, and return the exit status."""
-    if ranks < 1:
-        raise StudyError(f"a job needs at least one rank, not {ranks}")
-    arguments = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", *command]
+    """Run a script on `ranks` ranks, meeting on a free port, and return the exit status."""
+    if ranks < 1 or ranks % nodes:
+        raise StudyError(f"{ranks} ranks cannot be shared among {nodes} nodes")
+    torchrun = [sys.executable, "-m", "everyrank.launch.torchrun"]
+    if nodes > 1:
+        address = slurm.first_node_address()
+        environment, arguments = _environment(address), slurm.rendezvous(nodes, address)
+        torchrun = [*slurm.on_each_node(nodes), *torchrun]
+    else:
+        environment = _environment(_LOOPBACK) | {"EVERYRANK_LAUNCHER": str(os.getpid())}
+        arguments = ["--standalone", f"--local-addr={_LOOPBACK}"]
+    arguments += [f"--nproc-per-node={ranks // nodes}", *command]
     with ExitStack() as stack:
         outputs = [sys.stdout.fileno()]
         if log:
             log.parent.mkdir(parents=True, exist_ok=True)
             outputs.append(stack.enter_context(log.open("wb")).fileno())
+        if device == "cuda" and nodes == 1:
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(stack.enter_context(gpus.lease(ranks)))
         sys.stdout.flush()
         _write(outputs, os.fsencode(f"torchrun {shlex.join(arguments)}\n"))
-        torchrun = subprocess.Popen(
-            [sys.executable, "-m", "everyrank.launch.torchrun", *arguments],
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            env=_environment(),
-            # Signals reach it through this process alone, and so only once: a second one would
-            # cut short its wait for the ranks' checkpoint.
-            start_new_session=True,
-        )
-        told = []
+        # Snakemake, which passes a log, cannot stop its jobs once it has been killed.
+        return _supervise([*torchrun, *arguments], environment, outputs, ends_with_parent=bool(log))
 
-        def stop(*_: object) -> None:
-            if not told:
-                told.append(True)
-                torchrun.terminate()
 
+def _supervise(
+    command: list[str], environment: dict[str, str], outputs: list[int], ends_with_parent: bool
+) -> int:
+    # In a session of its own, so that a signal to the group reaches it once, through this process.
+    child = subprocess.Popen(
+        command,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        env=environment,
+        start_new_session=True,
+    )
+    once = threading.Lock()
+
+    def stop(*_: object) -> None:
+        # Slurm signals the ranks itself, and srun answers SIGTERM by killing them at once.
+        if once.acquire(blocking=False) and command[0] != "srun":
+            child.terminate()
+
+    with ExitStack() as stack:
         for number in (signal.SIGTERM, signal.SIGINT):
             stack.callback(signal.signal, number, signal.signal(number, stop))
-        if log:  # Under Snakemake, which cannot stop its jobs once it has been killed.
+        if ends_with_parent:
             when_parent_ends(stop, os.getppid())
-        assert torchrun.stdout
-        for line in torchrun.stdout:
+        for line in child.stdout or ():
             _write(outputs, line)
-        status = torchrun.wait()
-        if status < 0:
-            _write(
-                outputs, f"error: torchrun was killed by {signal.Signals(-status).name}\n".encode()
-            )
+        status = child.wait()
+    if status < 0:
+        _write(outputs, f"error: torchrun was killed by {signal.Signals(-status).name}\n".encode())
     return 128 - status if status < 0 else status
 
 
@@ -79,5 +95,5 @@ def _write(outputs: list[int], line: bytes) -> None:
             os.write(output, line)
         except OSError as error:
             # A closed terminal or a full disk must not end a run that can still checkpoint.
-            outputs.remove(output)
+            outputs[:] = [other for other in outputs if other != output]
             _write(outputs, f"warning: output is lost from here on: {error.strerror}\n".encode())

@@ -9,7 +9,9 @@ from everyrank.launch.rank import when_parent_ends
 
 
 def main() -> int:
-    launcher = int(os.environ["EVERYRANK_LAUNCHER"])
+    if "EVERYRANK_LAUNCHER" not in os.environ:  # One of several that srun has started.
+        os.environ["PET_NODE_RANK"] = os.environ["SLURM_NODEID"]
+    launcher = int(os.environ.get("EVERYRANK_LAUNCHER", os.getppid()))
     when_parent_ends(lambda: os._exit(1), launcher)
 
     from torch.distributed import run

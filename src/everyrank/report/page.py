@@ -1,56 +1,22 @@
 """Writes the tables and `report.html`, one file that opens offline."""
 
-import base64
-import io
 import json
 import shlex
-from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from PIL import Image
 
 from everyrank.checks.evidence import Evidence
-from everyrank.report import plots
+from everyrank.report import plots, previews
 from everyrank.report.summary import group_of
-from everyrank.report.table_files import write_tables
+from everyrank.report.table_files import cell_text, write_tables
 from everyrank.report.tables import build_tables
-from everyrank.shards.reader import ShardDataset
 from everyrank.storage import Record, remove_folder, write_text
-from everyrank.study.schema import Run
 
 Tables = dict[str, pd.DataFrame]
 _NOT_CURVES = ("experiment", "run", "group", "step", "epoch", "rows", "count", "lr")
 _NOT_CURVE_ENDINGS = ("_samples", "_count", "_perplexity", "_ci_low", "_ci_high")
-
-
-def _cell(value: Any) -> str:
-    if pd.isna(value):
-        return ""
-    if isinstance(value, bool | np.bool_):
-        return "passed" if value else "FAILED"
-    if isinstance(value, int | np.integer):
-        return f"{value:,}"
-    if isinstance(value, float):
-        return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
-    return str(value)
-
-
-def _png(image: np.ndarray) -> str:
-    buffer = io.BytesIO()
-    Image.fromarray(image[..., :3] if image.shape[2] >= 3 else image[..., 0]).save(buffer, "PNG")
-    return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()
-
-
-def _mistakes(evidence: Evidence, run: Run, mistakes: list[Record]) -> Iterator[Record]:
-    classes = evidence.datasets[run.settings.dataset]["info"]["classes"]
-    test = ShardDataset(evidence.study.layout.data(run.settings.dataset) / "test")
-    for mistake in mistakes:
-        sample = test[int(np.searchsorted(test.index["key"], mistake["key"]))]
-        names = {key: classes[mistake[key]] for key in ("label", "guess")}
-        yield {"image": _png(sample["image"])} | names
 
 
 def _experiment(evidence: Evidence, tables: Tables, name: str) -> Record:
@@ -60,6 +26,8 @@ def _experiment(evidence: Evidence, tables: Tables, name: str) -> Record:
     finished = [(run, result) for run, result in evidence.finished if run.experiment == name]
     files = [str(file) for file in evidence.study.files]
     command = ["snakemake", "--cores", "all", name, "--forcerun", f"train_{name}", "--configfile"]
+    if evidence.study.document.get("device") == "cuda":
+        command[1:1] = ["--profile", "gpu"]
     section: Record = {"name": name, "command": shlex.join([*command, *files]), "shown": None}
     if not finished:
         return section
@@ -74,26 +42,22 @@ def _experiment(evidence: Evidence, tables: Tables, name: str) -> Record:
     ranks, parameters = (own[t][own[t]["run"] == run.name] for t in ("ranks", "parameters"))
     figures["time of each rank"] = plots.balance(ranks)
     last = result["evaluations"][-1] if result["evaluations"] else {}
-    # Damaged shards are for the audit to report; the page has to be written all the same.
-    audit = evidence.audits.get(run.settings.dataset)
-    readable = audit is not None and all(check["passed"] for check in audit["checks"])
-    readable &= run.settings.task == "cnn" and run.settings.dataset in evidence.datasets
+    dataset = run.settings.dataset
+    readable = run.settings.task == "cnn" and previews.is_readable(evidence, dataset)
     if readable and "test_confusion" in last:
-        classes = evidence.datasets[run.settings.dataset]["info"]["classes"]
+        classes = evidence.datasets[dataset]["info"]["classes"]
         figures["confusion matrix"] = plots.confusion(last["test_confusion"], classes)
     notes = run.folder / "samples" / "notes.json"
     pieces = json.loads(notes.read_bytes()) if notes.exists() else {}
 
     def embed(title: str, figure: Any) -> str:
         file = "".join(letter if letter.isalnum() else "_" for letter in title)
-        return plots.embed(figure, layout.plots / name / f"{file}.svg")
+        return plots.embed(figure, layout.plots / "experiments" / name / f"{file}.svg")
 
     return section | {
         "shown": run.label,
         "figures": {title: embed(title, figure) for title, figure in figures.items()},
-        "mistakes": list(_mistakes(evidence, run, last.get("test_mistakes", [])))
-        if readable
-        else [],
+        "mistakes": previews.mistakes(evidence, dataset, last.get("test_mistakes", []) * readable),
         "examples": pd.DataFrame(last.get("test_examples", [])).replace({True: "yes", False: "no"}),
         "pieces": [
             {"name": file, "notes": piece, "roll": embed(file, plots.piano_roll(piece))}
@@ -118,7 +82,7 @@ def write_report(evidence: Evidence) -> None:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters["cell"] = _cell
+    templates.filters["cell"] = cell_text
     checks, runs = tables["checks"], tables["runs"]
     page = templates.get_template("report.html").render(
         tables=tables,
@@ -127,6 +91,11 @@ def write_report(evidence: Evidence) -> None:
         unaudited=[name for name in study.datasets if name not in evidence.audits],
         same_bits=evidence.same_bits_groups(),
         warnings=[f"{n}: {w}" for n, audit in evidence.audits.items() for w in audit["warnings"]],
+        previews=[
+            previews.preview(evidence, name)
+            for name in study.datasets
+            if previews.is_readable(evidence, name)
+        ],
         experiments=[_experiment(evidence, tables, name) for name in study.experiments],
     )
     write_text(study.layout.report, page)

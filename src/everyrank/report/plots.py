@@ -7,6 +7,7 @@ from pathlib import Path
 import matplotlib
 import numpy as np
 import pandas as pd
+from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -22,6 +23,7 @@ matplotlib.rcParams.update(
     }
 )
 _MOST_POINTS = 400
+_MOST_FACES = 20_000
 _MOST_IN_LEGEND = 8
 _MOST_LABELLED_CLASSES = 20
 _DASHES = ("-", "--", ":", "-.")
@@ -94,4 +96,24 @@ def piano_roll(notes: list[list[float]]) -> Figure:
     starts, durations, pitches, _ = np.array(notes).reshape(-1, 4).T
     axes.barh(pitches, durations, left=starts, height=0.9, edgecolor="white", linewidth=0.3)
     axes.set(xlabel="seconds", ylabel="MIDI pitch")
+    return figure
+
+
+def mesh(vertices: np.ndarray, faces: np.ndarray) -> Figure:
+    """Draw the first frame from above and aside, with y up, and the nearest faces last."""
+    points = vertices[0] if vertices.ndim == 3 else vertices
+    view = np.array([[0.87, 0, -0.5], [-0.25, 0.87, -0.43], [0.43, 0.5, 0.75]])
+    triangles = (points @ view.T)[faces[:: -(-len(faces) // _MOST_FACES)]]
+    triangles = triangles[np.argsort(triangles[..., 2].mean(axis=1))]
+    normals = np.cross(triangles[:, 1] - triangles[:, 0], triangles[:, 2] - triangles[:, 0])
+    facing = np.abs(normals[:, 2]) / (np.linalg.norm(normals, axis=1) + 1e-30)
+    figure = _figure(1.6, 1.6)
+    axes = figure.subplots()
+    colours = matplotlib.colormaps["Blues"](0.9 - 0.55 * facing)
+    axes.add_collection(
+        PolyCollection(list(triangles[..., :2]), color=colours, linewidth=0.2, rasterized=True)
+    )
+    axes.autoscale_view()
+    axes.set_aspect("equal", "datalim")
+    axes.set_axis_off()
     return figure

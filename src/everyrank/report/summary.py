@@ -50,13 +50,39 @@ def _is_summarised(metric: str) -> bool:
     return not metric.endswith(counts)
 
 
+def scaling(evidence: Evidence) -> dict[str, Record]:
+    """For runs that differ in world size alone, compare speed with the one on the fewest ranks."""
+    sweeps = defaultdict(list)
+    for run, result in evidence.finished:
+        if "world_size" in run.swept:
+            others = {key: value for key, value in run.swept.items() if key != "world_size"}
+            sweeps[run.experiment, run_name(others)].append((run, result))
+    rows = {}
+    for runs in sweeps.values():
+        base = min((result for _, result in runs), key=lambda result: result["world_size"])
+        for run, result in runs:
+            speedup = result["metrics"]["samples_per_s"] / base["metrics"]["samples_per_s"]
+            rows[run.label] = {
+                "speedup": speedup,
+                "efficiency": speedup * base["world_size"] / result["world_size"],
+                "shared_hardware": "yes"
+                if result["shared_cores"] or base["shared_cores"]
+                else "no",
+            }
+    return rows
+
+
 def summary_rows(evidence: Evidence) -> list[Record]:
-    groups, values = {}, defaultdict(list)
+    groups: dict[tuple[str, str], Record] = {}
+    values, speeds = defaultdict(list), scaling(evidence)
     for run, result in evidence.finished:
         key = (run.experiment, run_name(group_of(run)))
-        groups[key] = {"experiment": run.experiment} | group_of(run)
-        for metric in filter(_is_summarised, result["metrics"]):
-            values[key, metric].append(result["metrics"][metric])
+        groups.setdefault(key, {"experiment": run.experiment} | group_of(run))
+        metrics = result["metrics"] | speeds.get(run.label, {})
+        if metrics.pop("shared_hardware", "no") == "yes":
+            groups[key]["shared_hardware"] = "yes"
+        for metric in filter(_is_summarised, metrics):
+            values[key, metric].append(metrics[metric])
     return [
         groups[key] | {"metric": metric} | over_seeds(found)
         for (key, metric), found in values.items()

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from everyrank.checks.evidence import Evidence
-from everyrank.report.summary import summary_rows
+from everyrank.report.summary import scaling, summary_rows
 from everyrank.shards.manifest import MANIFEST
 from everyrank.storage import Record, read_record
 from everyrank.study.schema import Run
@@ -62,7 +62,9 @@ def _add_run(rows: Rows, evidence: Evidence, run: Run) -> None:
     rows["runs"].append(row)
     if (result := evidence.results.get(run.label)) is None:
         return
-    row |= {key: result[key] for key in ("world_size", "resumed_from_step", "weights_sha256")}
+    row |= {
+        key: result[key] for key in ("world_size", "nodes", "resumed_from_step", "weights_sha256")
+    }
     row |= {"precision": result["environment"]["precision"]} | result["metrics"]
     rows["steps"] += [named | s for s in read_record(run.folder / "steps.json", "steps")["steps"]]
     for evaluation in result["evaluations"]:
@@ -94,6 +96,10 @@ def build_tables(evidence: Evidence) -> dict[str, pd.DataFrame]:
         _add_dataset(rows, evidence, name)
     for run in evidence.study.runs:
         _add_run(rows, evidence, run)
+    speeds = scaling(evidence)
+    rows["runs"] = [
+        row | speeds.get(f"{row['experiment']}/{row['run']}", {}) for row in rows["runs"]
+    ]
     rows["checks"] = evidence.checks()
     rows["summary"] = [{k: plain(v) for k, v in row.items()} for row in summary_rows(evidence)]
     columns = {table: names.split() for table, names in COLUMNS.items()}

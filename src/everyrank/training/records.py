@@ -19,6 +19,10 @@ from everyrank.training.checkpoints import writing
 from everyrank.training.loop import Loop, numbers_of
 
 
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def _metrics(loop: Loop) -> Record:
     history, sizes = loop.history, loop.strategy.sizes
     last_epoch = [step for step in history.steps if step["epoch"] == history.steps[-1]["epoch"]]
@@ -66,6 +70,7 @@ def publish(loop: Loop, folder: Path, facts: Record) -> Record | None:
     if not ranks.leads:
         return None
 
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", ranks.size))
     with writing(folder), scratch_folder(folder / ".partial") as fresh:
         task.export(weights, fresh)
         if loop.best_weights:
@@ -82,7 +87,8 @@ def publish(loop: Loop, folder: Path, facts: Record) -> Record | None:
             "output_dir": str(folder.absolute()),
             "weights_sha256": sha256_of(fresh / WEIGHTS),
             "world_size": ranks.size,
-            "cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None,
+            "nodes": ranks.size // local_ranks,
+            "shared_cores": local_ranks * strategy.settings.threads > _cores(),
             "metrics": _metrics(loop),
             "checks": checks,
             **facts,

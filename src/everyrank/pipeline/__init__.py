@@ -3,13 +3,18 @@
 import json
 import os
 import re
+import shlex
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from everyrank.checks.evidence import Evidence
 from everyrank.errors import EveryrankError, StudyError, reported
-from everyrank.launch.stale_locks import clear_stale_locks
+from everyrank.pipeline.locks import clear_stale_locks
+from everyrank.pipeline.placement import Placement, cluster_resources
+from everyrank.pipeline.stamps import withdraw_stale_stamps
 from everyrank.progress import say
 from everyrank.shards.manifest import DATASET, MANIFEST, Manifest, differences
 from everyrank.sources.listing import existing_shards, is_read_in_place
@@ -34,16 +39,29 @@ TABLES = (
 )
 
 
+@contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except EveryrankError as error:
+        sys.stderr.write(f"error: {error}\n")
+        sys.stderr.flush()
+        os._exit(1)  # Snakemake would print a traceback for any exception, even SystemExit.
+
+
 class Pipeline:
-    def __init__(self, workflow: Any, default_study: str) -> None:
-        given = workflow.config_settings
-        self._workflow = workflow
-        try:
+    def __init__(self, workflow: Any, default_study: str, default_gpu_study: str) -> None:
+        self._workflow, given = workflow, workflow.config_settings
+        resources = workflow.resource_settings
+        on_gpu = "device=cuda" in getattr(resources.default_resources, "args", ())
+        default = Path(workflow.basedir, default_gpu_study if on_gpu else default_study)
+        overrides = ({"device": "cuda"} if on_gpu else {}) | dict(given.config or {})
+        on_cluster = workflow.non_local_exec or workflow.remote_exec
+        self.placement = Placement(resources.cores, on_cluster)
+        with _refusing():
             # Snakemake has read the files too, but keeps no line numbers and allows duplicate keys.
-            files = map(
-                os.path.relpath, given.configfiles or [Path(workflow.basedir, default_study)]
-            )
-            self.study = study = load_study(*files, overrides=dict(given.config or {}))
+            files = map(os.path.relpath, given.configfiles or [default])
+            self.study = study = load_study(*files, overrides=overrides)
             self.layout, self.digests = study.layout, Digests(study)
             if re.search("[{}]", str(self.layout.root)):
                 raise StudyError(
@@ -54,45 +72,10 @@ class Pipeline:
                 self.digests.dataset(name)
             if workflow.is_main_process:
                 clear_stale_locks()
-                self._withdraw_stale_stamps()
+                withdraw_stale_stamps(study, self.digests)
                 self.digests.save()
-        except EveryrankError as error:
-            sys.stderr.write(f"error: {error}\n")
-            sys.stderr.flush()
-            os._exit(1)  # Snakemake would print a traceback for any exception, even SystemExit.
+        self.data_resources = cluster_resources(study.resources)
         self._report_before = self._report_time()
-
-    def _withdraw_stale_stamps(self) -> None:
-        """A rule declares only a stamp, so Snakemake cannot see that its real output is gone."""
-        layout = self.layout
-        made = {("train", r.experiment, r.name): r.folder / "result.json" for r in self.study.runs}
-        made |= {("generate", r.experiment, r.name): r.folder / "samples" for r in self.study.runs}
-        stale: list[tuple[str, ...]] = [job for job, path in made.items() if not path.exists()]
-        for name in self.study.datasets:
-            if not (layout.data(name) / DATASET).exists():
-                stale.append(("shard", name))
-            if not layout.audit(name).exists() or self._shards_have_changed(name):
-                stale.append(("audit", name))
-        for job in stale:
-            layout.stamp(*job).unlink(missing_ok=True)
-
-    def _shards_have_changed(self, dataset: str) -> bool:
-        folder, stamp = self.layout.data(dataset), self.layout.stamp("audit", dataset)
-        if not (stamp.exists() and (folder / DATASET).exists()):
-            return False
-        for split in read_record(folder / DATASET, "dataset")["splits"]:
-            if not (folder / split / MANIFEST).exists():
-                return True
-            shards = Manifest.read(folder / split).shards
-            audited = {shard.name: shard.sha256 for shard in shards}
-            found = {}
-            for name, path in existing_shards(folder / split).items():
-                touched = path.stat().st_ctime > stamp.stat().st_mtime
-                sha256 = self.digests.checksum(path) if touched else audited.get(name, "")
-                found[name] = (path.stat().st_size, sha256)
-            if differences(shards, found):
-                return True
-        return False
 
     def stamp(self, *job: str) -> str:
         return str(self.layout.stamp(*job))
@@ -115,16 +98,17 @@ class Pipeline:
     def music_digest(self, wildcards: Any) -> str:
         return self.digests.music(self.run(wildcards))
 
-    def ranks(self, wildcards: Any) -> int:
-        settings = self.run(wildcards).settings
-        if settings.world_size != "auto":
-            return settings.world_size
-        cores = self._workflow.resource_settings.cores or os.cpu_count() or 1
-        copies = cores // (settings.tensor_parallel * settings.threads)
-        return max(1, min(copies, settings.micro_batches)) * settings.tensor_parallel
-
     def threads(self, wildcards: Any) -> int:
-        return self.ranks(wildcards) * self.run(wildcards).settings.threads
+        return self.placement.threads(self.run(wildcards).settings)
+
+    def train_resources(self, experiment: str) -> dict[str, Callable[[Any], Any]]:
+        def of(run: Run) -> dict[str, Any]:
+            return self.placement.resources(run.settings) | {"device": run.settings.device}
+
+        names = {name for run in self.study.experiments[experiment].values() for name in of(run)}
+        return {
+            name: lambda wildcards, name=name: of(self.run(wildcards)).get(name) for name in names
+        }  # type: ignore[misc]
 
     def made_from(self, wildcards: Any) -> list[str]:
         """Return the stamps of a run's shards, and of the run that it starts from."""
@@ -159,8 +143,14 @@ class Pipeline:
     def report_digest(self) -> str:
         return digest_of([self._run_digests, code_digest("report", "checks/evidence")])
 
-    def write_snapshot(self) -> None:
-        """Jobs read this copy, so editing the study while it runs cannot reach them."""
+    def start(self) -> None:
+        """Before the first job, and not in a dry run."""
+        jobs = [job for job in self._workflow.dag.needrun_jobs() if job.name.startswith("train_")]
+        on_cpu = ["snakemake", "--cores", str(self.placement.cores), "--config", "device=cpu"]
+        command = shlex.join([*on_cpu, "--configfile", *map(str, self.study.files)])
+        with _refusing():
+            self.placement.refuse_missing_gpus((self.run(job.wildcards) for job in jobs), command)
+        # Jobs read this copy, so editing the study while it runs cannot reach them.
         document = json.dumps(self.study.document, indent=1, ensure_ascii=False, default=str)
         write_text(self.layout.snapshot, document + "\n")
 

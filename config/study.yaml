@@ -1,0 +1,61 @@
+# The full study: snakemake --cores 8 --profile gpu
+results: results/study
+
+datasets:
+  digits: {kind: images, source: mnist}
+  performances: {kind: midi, source: maestro}
+  city: {kind: meshes, source: kenney-meshes}
+  problems: {kind: prompts, source: gsm8k}
+  rows: {kind: table, source: demo-table, split: {train: 1}}
+
+experiments:
+  cnn:
+    task: cnn
+    dataset: digits
+    world_size: 4
+
+  mlp_tp:
+    task: mlp
+    dataset: rows
+    tensor_parallel: 2
+    precision: auto
+    epochs: 100
+
+  piano_tp:
+    task: piano
+    dataset: performances
+    tensor_parallel: 2
+    precision: auto
+    steps: 500
+    model: {preset: small}
+
+  piano:
+    task: piano
+    dataset: performances
+    world_size: auto
+    precision: auto
+    global_batch: 64
+    micro_batch: 16
+    epochs: 10
+    optimizer: {lr: 3e-4, weight_decay: 0.1}
+    schedule: {warmup_steps: 200}
+    checkpoint_every: 500
+    model: {preset: large, dropout: 0.1, transpose: 3, generate: {tokens: 1000}}
+
+  grpo:
+    task: grpo
+    dataset: problems
+    world_size: auto
+    precision: auto
+    max_samples: 200
+    max_test_samples: 200
+    epochs: 2
+    global_batch: 8
+    micro_batch: 2
+    test_batch: 25
+    model:
+      name: Qwen/Qwen3-0.6B
+      thinking: false
+      max_new_tokens: 384
+      system_prompt: "Solve the problem step by step, and end with: #### <number>"
+      rewards: {accuracy: 1, format: 0.1}

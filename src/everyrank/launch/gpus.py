@@ -1,0 +1,73 @@
+"""Finds the GPUs without importing torch, and lends them to one job at a time."""
+
+import fcntl
+import os
+import shutil
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from pathlib import Path
+
+from everyrank.errors import StudyError
+from everyrank.progress import say
+
+
+@cache
+def visible_gpus() -> tuple[str, ...]:
+    """Return the ids that CUDA_VISIBLE_DEVICES allows, or all."""
+    if shutil.which("nvidia-smi") is None:
+        return ()
+    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
+    present = [str(n) for n in range(sum(line.startswith("GPU ") for line in listing.splitlines()))]
+    if not present or "CUDA_VISIBLE_DEVICES" not in os.environ:
+        return tuple(present)
+    allowed = []
+    for entry in map(str.strip, os.environ["CUDA_VISIBLE_DEVICES"].split(",")):
+        if entry not in present and not entry.startswith(("GPU-", "MIG-")):
+            break  # As CUDA does: nothing after an invalid entry counts.
+        allowed.append(entry)
+    return tuple(dict.fromkeys(allowed))
+
+
+def ranks_that_fit(wanted: int, tensor_parallel: int, gpus: int) -> int:
+    """Give up data-parallel ranks that have no GPU. Tensor-parallel ones cannot be given up."""
+    return max(1, min(wanted, gpus) // tensor_parallel) * tensor_parallel
+
+
+@contextmanager
+def lease(count: int) -> Iterator[list[str]]:
+    """Wait for `count` free GPUs. The leases are file locks, which end when their process does."""
+    if count > len(visible_gpus()):
+        raise StudyError(f"this job needs {count} GPUs, and {len(visible_gpus())} are visible")
+    folder = Path(tempfile.gettempdir(), f"everyrank-gpus-{os.getuid()}")
+    folder.mkdir(exist_ok=True)
+    announced = False
+    while True:
+        with ExitStack() as held:
+            taken: list[str] = []
+            with (folder / "choosing").open("w") as choosing:
+                fcntl.flock(choosing, fcntl.LOCK_EX)
+                for gpu in visible_gpus():
+                    file = held.enter_context((folder / gpu.replace("/", "_")).open("w"))
+                    if len(taken) < count and _try_lock(file.fileno()):
+                        taken.append(gpu)
+                if len(taken) < count:
+                    held.close()  # All or none, or two jobs could each wait for the other's.
+            if len(taken) == count:
+                yield taken
+                return
+        if not announced:
+            say(f"waiting for {count} free GPUs")
+            announced = True
+        time.sleep(0.5)
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

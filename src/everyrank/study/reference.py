@@ -1,0 +1,81 @@
+"""The study file's keys as Markdown and as a JSON Schema, both made from the schema itself."""
+
+import json
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
+
+from everyrank.study.datasets import KINDS, Dataset
+from everyrank.study.experiments import Experiment
+from everyrank.study.schema import TopLevel
+from everyrank.study.tasks import TASKS, OwnTask
+
+
+def json_schema() -> str:
+    blocks = [*KINDS.values(), *TASKS.values(), OwnTask]
+    definitions = models_json_schema([(block, "validation") for block in blocks])[1]["$defs"]
+    schema = TopLevel.model_json_schema()
+    for key, named in (("kind", KINDS), ("task", TASKS)):
+        for name, block in named.items():
+            definitions[block.__name__]["properties"][key]["const"] = name
+    definitions["OwnTask"]["properties"]["task"]["pattern"] = r"\.py:"
+    definitions["GrpoModel"]["properties"]["lora"] = {
+        "anyOf": [{"$ref": "#/$defs/Lora"}, {"type": "boolean"}]
+    }
+    for definition in definitions.values():
+        for field in definition["properties"].values():
+            field.pop("default", None)  # They differ by task and preset; the Markdown has them.
+            field.pop("title", None)
+    for section, choices in (
+        ("datasets", blocks[: len(KINDS)]),
+        ("experiments", blocks[len(KINDS) :]),
+    ):
+        any_of = [{"$ref": f"#/$defs/{block.__name__}"} for block in choices]
+        schema["properties"][section] = {
+            "type": "object",
+            "additionalProperties": {"anyOf": any_of},
+        }
+    return json.dumps(schema | {"$defs": definitions}, indent=1) + "\n"
+
+
+def _rows(block: BaseModel, only: Any = None, prefix: str = "") -> list[str]:
+    rows, values = [], block.model_dump(mode="json")
+    for key, field in type(block).model_fields.items():
+        if only is not None and key not in only:
+            continue
+        if isinstance(inner := getattr(block, key), BaseModel):
+            rows += _rows(inner, prefix=f"{prefix}{key}.")
+            continue
+        default = f"`{json.dumps(values[key]).strip(chr(34))}`" if values[key] is not None else ""
+        default = "required" if field.is_required() else default
+        rows.append(f"| `{prefix}{key}` | {default} | {field.description} |")
+    return rows
+
+
+def _table(title: str, rows: list[str], before: str = "") -> str:
+    return "\n".join(
+        [f"## {title}\n\n{before}| Key | Default | Meaning |", "| --- " * 3 + "|", *rows]
+    )
+
+
+def markdown() -> str:
+    dataset, experiment = {"kind": "", "source": "-"}, {"task": "", "dataset": ""}
+    sections = [
+        "# The study file\n\n"
+        "`everyrank schema --markdown` writes this page from the schema. For completion in an "
+        "editor,\npoint it at `config/study.schema.json`, which `everyrank schema` writes. "
+        "Relative paths start\nat the working directory. A dotted key is nested: "
+        "`optimizer.lr` is `optimizer: {lr: ...}`.",
+        _table("Top level", _rows(TopLevel(datasets={}))),
+        _table("Every dataset", _rows(Dataset.model_validate(dataset))),
+    ]
+    for kind, block in KINDS.items():
+        own = block.model_fields.keys() - Dataset.model_fields.keys()
+        sections.append(_table(f"`kind: {kind}`", _rows(block.model_validate(dataset), own)))
+    sections.append(_table("Every experiment", _rows(Experiment.model_validate(experiment))))
+    for name, task in TASKS.items():
+        changed = json.dumps(task.task_defaults).replace('"', "")
+        rows = _rows(task.model_validate(experiment), {"model"})
+        sections.append(_table(f"`task: {name}`", rows, f"Its own defaults: `{changed}`\n\n"))
+    return "\n\n".join(sections) + "\n"
