@@ -12,7 +12,7 @@ from everyrank import Task
 
 
 class Faulty(Task):
-    """`FAULT=<what>,<rank>,<call>` or `model: {fault: ...}` plants a fault in that call of `loss`."""
+    """`FAULT=<what>,<rank>,<call>` or `model: {fault: ...}` plants it in that call of `loss`."""
 
     calls, trained = 0, None
 

@@ -71,7 +71,7 @@ def launch_command(ranks, script, *arguments):
 
 
 def on_ranks(ranks, study, *jobs):
-    """Run several experiments or audits in one torchrun job, since starting one is the slow part."""
+    """Run several experiments or audits in one torchrun job, as starting it is the slow part."""
     return run(*launch_command(ranks, ROOT / "tests/on_ranks.py", study.files[0], *jobs)).stdout
 
 

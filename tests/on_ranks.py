@@ -85,7 +85,7 @@ def main():
                 if name in study.datasets:
                     audit(study, name)
                 else:
-                    train(Job.from_study(study, study.run(name)))
+                    train(Job.from_study(study, study.run(*name.split("/"))))
             except EveryrankError as error:
                 (study.layout.root / f"{name}.rank{RANK}.error").write_text(str(error))
 

@@ -1,5 +1,6 @@
 """The piano task: packing, attention, warm starts, and the music that comes out."""
 
+import itertools
 import json
 import math
 from collections import Counter
@@ -74,9 +75,7 @@ def test_an_epoch_predicts_each_token_once_and_never_across_pieces(lab, pieces):
         zip(batch["inputs"][scored].tolist(), batch["targets"][scored].tolist(), strict=True)
     )
     tokens = [piece["tokens"].tolist() for piece in pieces]
-    assert pairs == Counter(
-        pair for piece in tokens for pair in zip(piece, piece[1:], strict=False)
-    )
+    assert pairs == Counter(pair for piece in tokens for pair in itertools.pairwise(piece))
     assert len(rows) == math.ceil(sum(map(len, tokens)) / 64)
     announced = f"an epoch has {len(rows)} rows in {math.ceil(len(rows) / 4)} steps"
     assert announced in (lab.files[0].parent / "output").read_text()

@@ -131,6 +131,17 @@ def test_editing_a_tasks_code_reruns_it(study):
     assert planned(study) == {"train_my-own", *REPORTING}
 
 
+def test_a_longer_sweep_runs_only_the_new_value(study):
+    edit(study, '"auto"]', '"auto", 3]')
+    assert re.findall(r"wildcards: .*run=(.*)", snakemake(study, "-n").stdout) == ["world_size-3"]
+
+
+def test_snakemakes_own_graph_and_report_work(study):
+    assert 'label = "train_cnn' in snakemake(study, "--dag", "dot").stdout
+    snakemake(study, "--report", "theirs.zip")
+    assert study.with_name("theirs.zip").stat().st_size > 0
+
+
 def test_a_new_source_file_reshards(study):
     add_picture(study.parent, 21)
     assert planned(study) == {"shard_pictures", "audit_pictures", "train_cnn", *REPORTING}

@@ -1,22 +1,46 @@
-"""The quickstart at its real size, and its report in a real browser."""
+"""The quickstart at its real size from an installed wheel, and its report in a real browser."""
 
 import shutil
 import sys
 
 import pytest
-from helpers import ROOT, run, snakemake_command
+from helpers import ROOT, run
 
 from everyrank import load_tables
 from everyrank.music.baselines import ngram_loss
 
 pytestmark = pytest.mark.slow
+OUTSIDE = {"PYTHONPATH": ""}
 
 
 @pytest.fixture(scope="module")
-def results(tmp_path_factory):
+def installed(tmp_path_factory):
+    """A new environment that holds only the wheel, its dependencies and the quickstart's data."""
+    folder = tmp_path_factory.mktemp("installed")
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, ROOT)
+    run(sys.executable, "-m", "venv", folder / "env")
+    (wheel,) = folder.glob("*.whl")
+    pip = [folder / "env/bin/pip", "install", "--constraint", ROOT / "constraints.txt"]
+    run(*pip, f"{wheel}[quickstart]", env=OUTSIDE)
+    yield folder / "env/bin"
+    shutil.rmtree(folder)  # It is several gigabytes, and pytest would keep it.
+
+
+def new_folder(installed, folder):
+    output = run(installed / "everyrank", "init", folder, env=OUTSIDE).stdout
+    assert "grpo (peft)" in output
+    assert "quickstart (" not in output
+    return lambda *arguments: (
+        run(installed / "snakemake", *arguments, cwd=folder, env=OUTSIDE).stdout
+    )
+
+
+@pytest.fixture(scope="module")
+def results(installed, tmp_path_factory):
     folder = tmp_path_factory.mktemp("quickstart")
-    run(*snakemake_command(None), cwd=folder)
-    assert "Nothing to be done" in run(*snakemake_command(None), cwd=folder).stdout
+    snakemake = new_folder(installed, folder)
+    snakemake("--cores", 2)
+    assert "Nothing to be done" in snakemake("--cores", 2)
     return folder / "results"
 
 
@@ -54,11 +78,25 @@ def test_the_report_opens_offline_fits_a_phone_and_plays_its_music(results):
             """async (button) => {
                 const audio = new OfflineAudioContext(1, 44100 * 10, 44100);
                 schedule(audio, JSON.parse(button.dataset.notes));
-                return (await audio.startRendering()).getChannelData(0).reduce((a, b) => Math.max(a, b));
+                const sound = await audio.startRendering();
+                return sound.getChannelData(0).reduce((a, b) => Math.max(a, b));
             }"""
         )
         assert 0.05 < loudest <= 1
         assert (errors, fetched.count("file"), set(fetched) - {"file", "data"}) == ([], 1, set())
+
+
+def test_an_install_from_a_git_url_runs_a_study_and_finds_the_gpu_profile(
+    installed, results, tmp_path
+):
+    if not (ROOT / ".git").exists():
+        pytest.skip("needs a git checkout")
+    run(installed / "pip", "uninstall", "--yes", "everyrank", env=OUTSIDE)
+    run(installed / "pip", "install", f"everyrank[quickstart] @ git+{ROOT.as_uri()}", env=OUTSIDE)
+    snakemake = new_folder(installed, tmp_path)
+    assert "mlp/default: train_loss" in snakemake("--cores", 2, "mlp")
+    quickstart = ["--configfile", "config/quickstart.yaml"]
+    assert "--device cuda" in snakemake("--cores", 2, "--profile", "gpu", "-np", *quickstart)
 
 
 def test_runs_killed_at_random_moments_resume_to_the_same_hash():

@@ -266,7 +266,7 @@ def test_ranks_share_each_epoch_and_each_test_sample_counts_once(lab):
 
 
 def test_test_loss_is_per_token_over_whole_pieces_at_any_batch_size(lab):
-    task, model, _ = task_of(lab, "piano_1")
+    model = task_of(lab, "piano_1")[1]
     model.eval().load_state_dict(weights_of(lab, "piano_1"))
     losses = []
     for piece in ShardDataset(lab.layout.data("songs") / "test"):

@@ -37,7 +37,7 @@ class Progress:
             say(
                 tqdm.format_meter(
                     self._done,
-                    self._total,
+                    self._total or 0,
                     now - self._started,
                     prefix=self._label,
                     ascii=True,

@@ -53,7 +53,7 @@ class Evidence:
     def status(self, run: Run) -> str:
         if run.label in self.results:
             return "finished"
-        # A job that succeeds leaves a stamp beside its log, even if its settings have since changed.
+        # A job that succeeded has left a stamp, even if its settings have changed since.
         job, layout = ("train", run.experiment, run.name), self.study.layout
         return (
             "failed" if layout.log(*job).exists() and not layout.stamp(*job).exists() else "not run"

@@ -11,7 +11,8 @@ from everyrank.storage import Record
 
 
 def _checksum(tensor: torch.Tensor) -> str:
-    return hashlib.sha256(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy()).hexdigest()
+    content = tensor.cpu().contiguous().view(-1).view(torch.uint8)
+    return hashlib.sha256(content.numpy().data).hexdigest()
 
 
 def ranks_agree(strategy: Strategy) -> Record:

@@ -33,7 +33,7 @@ def _follow_torchrun() -> None:
 
 
 def run_as_rank(work: Callable[[], object]) -> NoReturn:
-    """Do the work, under torchrun or plain Python, and exit with a status that tells how it went."""
+    """Do the work, under torchrun or plain Python, and exit with a fitting status."""
     who = f"rank {os.environ['RANK']}: " if "RANK" in os.environ else ""
     status = 1
     try:

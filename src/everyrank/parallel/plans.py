@@ -4,7 +4,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-# Columns first and rows second: the activations between them stay local, and one all-reduce follows.
+# Columns, then rows: the activations between them stay local, and one all-reduce follows.
 _PLANS = {
     "mlp": {"widen": ColwiseParallel, "narrow": RowwiseParallel},
     "piano": {

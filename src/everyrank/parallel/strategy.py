@@ -52,7 +52,7 @@ class Strategy(ABC):
 
     @abstractmethod
     def backward(self, batch: Any, weight: float, last: bool) -> Loss:
-        """Add the gradient of `weight` times the batch's loss; `last` marks this rank's last pass."""
+        """Add the gradient of `weight` times the loss. `last` marks this rank's last pass."""
 
     @abstractmethod
     def finish_gradients(self) -> None:

@@ -16,9 +16,8 @@ from everyrank.pipeline.locks import clear_stale_locks
 from everyrank.pipeline.placement import Placement, cluster_resources
 from everyrank.pipeline.stamps import withdraw_stale_stamps
 from everyrank.progress import say
-from everyrank.shards.manifest import DATASET, MANIFEST, Manifest, differences
-from everyrank.sources.listing import existing_shards, is_read_in_place
-from everyrank.storage import digest_of, read_record, write_text
+from everyrank.sources.listing import is_read_in_place
+from everyrank.storage import digest_of, write_text
 from everyrank.study.catalogue import Download
 from everyrank.study.digests import Digests, code_digest
 from everyrank.study.loading import load_study
@@ -102,13 +101,11 @@ class Pipeline:
         return self.placement.threads(self.run(wildcards).settings)
 
     def train_resources(self, experiment: str) -> dict[str, Callable[[Any], Any]]:
-        def of(run: Run) -> dict[str, Any]:
-            return self.placement.resources(run.settings) | {"device": run.settings.device}
+        def lookup(name: str) -> Callable[[Any], Any]:
+            return lambda wildcards: resources(self.run(wildcards).settings).get(name)
 
-        names = {name for run in self.study.experiments[experiment].values() for name in of(run)}
-        return {
-            name: lambda wildcards, name=name: of(self.run(wildcards)).get(name) for name in names
-        }  # type: ignore[misc]
+        resources, runs = self.placement.resources, self.study.experiments[experiment].values()
+        return {name: lookup(name) for run in runs for name in resources(run.settings)}
 
     def made_from(self, wildcards: Any) -> list[str]:
         """Return the stamps of a run's shards, and of the run that it starts from."""

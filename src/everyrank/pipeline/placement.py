@@ -50,6 +50,7 @@ class Placement:
     def resources(self, settings: Experiment) -> dict[str, str | int]:
         ranks, nodes = self.ranks(settings), self.nodes(settings)
         resources: dict[str, str | int] = {"ranks": ranks, "machines": nodes}
+        resources["device"] = settings.device
         if self.on_cluster:
             # `mpi` stops the executor from wrapping the job in srun; the launcher calls it itself.
             resources |= cluster_resources(settings.resources) | {"mpi": "srun"}
@@ -69,6 +70,6 @@ class Placement:
             if run.settings.tensor_parallel > len(visible_gpus()):
                 raise StudyError(
                     f"{run.experiment} has tensor_parallel: {run.settings.tensor_parallel}, which "
-                    f"needs as many GPUs, and {len(visible_gpus())} are visible. Lower it, give that "
-                    "experiment device: cpu, or name the other experiments as targets."
+                    f"needs as many GPUs, and {len(visible_gpus())} are visible. Lower it, give "
+                    "that experiment device: cpu, or name the other experiments as targets."
                 )

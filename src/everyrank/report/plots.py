@@ -49,8 +49,8 @@ def curves(frame: pd.DataFrame, column: str) -> Figure:
     for number, (name, group) in enumerate(frame.groupby("group", sort=False)):
         by_step = group.groupby("step")[column].agg(["mean", "min", "max"]).astype(float)
         points = by_step.reset_index().groupby(np.arange(len(by_step)) // stride).mean()
-        style = {"marker": "." if len(points) < 30 else "", "linestyle": _DASHES[number % 4]}
-        (line,) = axes.plot(points["step"], points["mean"], label=name, linewidth=1.2, **style)
+        style = "." * (len(points) < 30) + _DASHES[number % len(_DASHES)]
+        (line,) = axes.plot(points["step"], points["mean"], style, label=name, linewidth=1.2)
         if group["run"].nunique() > 1:
             band = (points["step"], points["min"], points["max"])
             axes.fill_between(*band, color=line.get_color(), alpha=0.2, linewidth=0)

@@ -28,5 +28,5 @@ def permutation(count: int, *seed_parts: object) -> NDArray[np.int64]:
 
 
 def share(count: int, part: int, parts: int) -> slice:
-    """Return one of `parts` consecutive slices of `count` items; their sizes differ by 1 at most."""
+    """Return one of `parts` consecutive slices of `count` items, as even as can be."""
     return slice(count * part // parts, count * (part + 1) // parts)

@@ -11,7 +11,7 @@ _TRAIN = SPLITS.index("train")
 
 
 def by_ratio(identities: NDArray[np.uint64], split: Split) -> NDArray[np.uint8]:
-    """Shuffle the distinct identities and cut where the shares say, so that equals stay together."""
+    """Shuffle the distinct identities and cut by the shares, so that equals stay together."""
     seed = np.uint64(derive_seed("split", split.seed))
     _, group, sizes = np.unique(
         scramble(identities ^ seed), return_inverse=True, return_counts=True

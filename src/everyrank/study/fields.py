@@ -28,7 +28,8 @@ def _not_a_switch(value: Any) -> Any:
 
 
 def expand_path(text: str | Path) -> Path:
-    return Path(os.path.expanduser(text))
+    # Path.expanduser would raise on a file such as ~draft, which names no user.
+    return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
 _Number = BeforeValidator(_not_a_switch)

@@ -13,7 +13,7 @@ from everyrank.study.tasks import TASKS, OwnTask
 
 
 def json_schema() -> str:
-    blocks = [*KINDS.values(), *TASKS.values(), OwnTask]
+    blocks: list[type[BaseModel]] = [*KINDS.values(), *TASKS.values(), OwnTask]
     definitions = models_json_schema([(block, "validation") for block in blocks])[1]["$defs"]
     schema = TopLevel.model_json_schema()
     for key, named in (("kind", KINDS), ("task", TASKS)):

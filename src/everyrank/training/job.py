@@ -80,7 +80,7 @@ def _train(
     precision = environment.set_up(settings, ranks)
     splits = {name: ShardDataset(job.data / name, settings.cache_mb) for name in dataset["splits"]}
     timetable = Timetable(task, splits["train"])
-    start_sha256 = job.starting_weights and sha256_of(job.starting_weights)
+    start_sha256 = sha256_of(job.starting_weights) if job.starting_weights else None
     origin: Record = {
         "settings": settings.model_dump(mode="json"),
         "data_fingerprint": dataset["fingerprint"],
@@ -161,8 +161,8 @@ def _train(
 def _announce(run: Run, timetable: Timetable, ranks: Ranks, precision: str) -> None:
     settings = run.settings
     say(
-        f"{run.label}: {timetable.steps:,} steps; an epoch has {timetable.rows_per_epoch:,} rows in "
-        f"{timetable.steps_per_epoch:,} steps; a step has {settings.global_batch} rows in "
+        f"{run.label}: {timetable.steps:,} steps; an epoch has {timetable.rows_per_epoch:,} rows "
+        f"in {timetable.steps_per_epoch:,} steps; a step has {settings.global_batch} rows in "
         f"micro-batches of {settings.micro_batch}; {ranks.data_size} data x {ranks.tensor_size} "
         f"tensor ranks on {ranks.device.type}, {settings.strategy}, {precision}"
     )

@@ -59,7 +59,8 @@ def audit_own(dataset: Dataset, folder: Path, ranks: Ranks) -> Findings:
     # Keys count from 0 across the splits. Any other key is tallied in the last place.
     expected = sum(splits.values())
     seen = np.zeros(expected + 1, np.int32)
-    shards, errors, batches = set(), {}, 0
+    errors: dict[str, str] = {}
+    shards, batches = set(), 0
     total = sum(map(len, streams))
     progress = Progress(f"audit {folder.name}, rank 0", total, "sample", shown=ranks.leads)
     for batch in in_batches(_Keys(streams), dataset.audit.batch, dataset.audit.workers):

@@ -1,6 +1,6 @@
 """Pictures in one folder a class, brought to one size and one number of channels."""
 
-import os
+import itertools
 import statistics
 from collections.abc import Iterator
 from pathlib import Path
@@ -53,7 +53,8 @@ def _classes(names: list[str]) -> dict[str, str | None]:
         name: [part for part in name.split("/")[:-1] if not split_named(part)] for name in names
     }
     nested = [parts for parts in folders.values() if parts] or [[""]]
-    common = min(len(os.path.commonprefix(nested)), max(map(len, nested)) - 1)
+    shared = itertools.takewhile(lambda level: len(set(level)) == 1, zip(*nested, strict=False))
+    common = min(len(list(shared)), max(map(len, nested)) - 1)
     return {name: next(iter(parts[common:]), None) for name, parts in folders.items()}
 
 
@@ -82,9 +83,7 @@ def open_pictures(dataset: Images, files: dict[str, Path]) -> Source:
     labels = {name: label for label, name in enumerate(classes)}
     size, channels = _size(dataset, sizes), dataset.channels or (1 if grey else 3)
     if resized := sum(found != size for found in sizes):
-        say(
-            f"scaling and centre-cropping {resized:,} pictures to {size[1]} x {size[0]} (image_size)"
-        )
+        say(f"scaling and cropping {resized:,} pictures to {size[1]} x {size[0]} (image_size)")
 
     def read(name: str, path: Path) -> Sample:
         if (found := class_of[name]) is None:

@@ -37,7 +37,7 @@ def read_notes(path: Path, sustain_pedal: bool = True) -> list[smf.Note]:
 
 def _official_split(files: dict[str, Path]) -> dict[str, str | None]:
     """MAESTRO's split: a CSV file beside the music, with `midi_filename` and `split`."""
-    splits = {}
+    splits: dict[str, str | None] = {}
     for name, path in with_suffix(files, ".csv").items():
         with open_text(path) as file:
             table = csv.DictReader(file)

@@ -1,7 +1,7 @@
 """The notes of a Standard MIDI File, in seconds.
 
 symusic's parser is not used for this. It drops notes that never end, and notes in running status
-after a system message, without a word; it refuses SMPTE timing, and plays format 2's tracks at once.
+after a system message, without a word. It refuses SMPTE timing, and overlays format 2's tracks.
 """
 
 import struct
@@ -47,7 +47,8 @@ def _midi_chunk(data: bytes) -> bytes:
 
 
 def _tracks(data: bytes, declared: int) -> list[bytes]:
-    tracks, at = [], 8 + int.from_bytes(data[4:8], "big")
+    tracks: list[bytes] = []
+    at = 8 + int.from_bytes(data[4:8], "big")
     while at + 8 <= len(data):
         size = int.from_bytes(data[at + 4 : at + 8], "big")
         if data[at : at + 4] == b"MTrk":

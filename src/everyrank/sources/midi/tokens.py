@@ -36,7 +36,8 @@ def describe(tokenizer: TSD) -> dict[str, Any]:
 
 def to_score(notes: Sequence[Note]) -> Any:
     """Return the notes as one piano track at 60 beats a minute, where a beat is a second."""
-    score, track = Score(TICKS_PER_SECOND), Track(name="Piano")
+    score: Any = Score(TICKS_PER_SECOND)
+    track: Any = Track(name="Piano")
     for start, duration, pitch, velocity in notes:
         ticks = min(max(1, round(duration * TICKS_PER_SECOND)), LONGEST_NOTE_S * TICKS_PER_SECOND)
         track.notes.append(TickNote(round(start * TICKS_PER_SECOND), ticks, pitch, velocity))
