@@ -3,6 +3,7 @@
 import math
 import os
 import sys
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -18,6 +19,8 @@ os.environ["PATH"] += os.pathsep + os.path.dirname(sys.executable)  # noqa: PTH1
 import deepspeed
 from deepspeed import utils as shards
 
+# DeepSpeed's own calls would print this on every rank.
+warnings.filterwarnings("ignore", r".*torch\.distributed\.\w+` is deprecated", FutureWarning)
 _BUCKET = 25_000_000
 
 
@@ -45,7 +48,20 @@ class Zero(Strategy):
         self._engine = deepspeed.initialize(
             model=self.objective, optimizer=optimizer, config=config
         )[0]
+        self._create_state(optimizer)
         return optimizer
+
+    def _create_state(self, optimizer: torch.optim.Optimizer) -> None:
+        """DeepSpeed reads and writes only state that exists, and at stage 2 looks for it once."""
+        zero, stage_3 = self._engine.optimizer, self.shards_weights
+        for flat in (
+            zero.fp32_partitioned_groups_flat if stage_3 else zero.single_partition_of_fp32_groups
+        ):
+            optimizer.state[flat] = {key: torch.zeros_like(flat) for key in self._state_keys()}
+            if self.settings.optimizer.name != "sgd":
+                optimizer.state[flat]["step"] = flat.new_zeros(())
+        if not stage_3:
+            zero._lazy_init_hp_params_optimizer_state()
 
     def backward(self, batch: Any, weight: float, last: bool) -> Loss:
         self._engine.set_gradient_accumulation_boundary(last)
@@ -97,18 +113,9 @@ class Zero(Strategy):
         return state | {f"{name}/step": steps[0].cpu().clone() for name in self.trainable if steps}
 
     def load_optimizer_state(self, state: Tensors) -> None:
-        zero = self._engine.optimizer
-        steps = [value for path, value in state.items() if path.endswith("/step")]
-        # DeepSpeed can only overwrite state that exists, and it makes none before its first step.
-        stage_3 = self.shards_weights
-        for flat in (
-            zero.fp32_partitioned_groups_flat if stage_3 else zero.single_partition_of_fp32_groups
-        ):
-            self.optimizer.state[flat] = {key: torch.zeros_like(flat) for key in self._state_keys()}
-            if steps:
-                self.optimizer.state[flat]["step"] = steps[0].to(flat.device, copy=True)
-        if not stage_3:
-            zero._lazy_init_hp_params_optimizer_state()
+        step = next((value for path, value in state.items() if path.endswith("/step")), None)
+        for entry in self.optimizer.state.values() if step is not None else ():
+            entry["step"].copy_(step)
         for name, parameter in self.trainable.items():
             for key in self._state_keys():
                 value = state[f"{name}/{key}"].to(self.ranks.device)
