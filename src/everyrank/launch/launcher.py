@@ -21,6 +21,8 @@ def _environment(address: str) -> dict[str, str]:
     defaults = {"TORCH_CPP_LOG_LEVEL": "ERROR", "TOKENIZERS_PARALLELISM": "false"}
     # After SIGTERM, ranks get this many seconds to finish their step and write a checkpoint.
     defaults["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = "300"
+    # glibc would hand each step's activations back to the kernel, and fault them in again.
+    defaults |= {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
     # gloo would otherwise listen on whatever the host name resolves to, if it resolves.
     for _, name in socket.if_nameindex() if address == _LOOPBACK else ():
         if name in ("lo", "lo0"):

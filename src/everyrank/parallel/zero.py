@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from everyrank.parallel.strategy import Strategy, Tensors
 from everyrank.tasks.base import Loss
@@ -119,6 +120,8 @@ class Zero(Strategy):
         for name, parameter in self.trainable.items():
             for key in self._state_keys():
                 value = state[f"{name}/{key}"].to(self.ranks.device)
+                if self.shards_weights:  # Its parts are equal, and it expects the padding.
+                    value = pad(value.flatten(), (0, -value.numel() % self.ranks.data_size))
                 shards.safe_set_full_optimizer_state(parameter, value, key)
 
     def local_parts(self) -> dict[str, tuple[Tensor, dict[str, int]]]:

@@ -127,7 +127,7 @@ class CnnTask(Task):
         guesses, classes = results.pop("guesses"), len(self.info["classes"])
         wrong = sorted((guess for guess in guesses if guess[2] != guess[3]), reverse=True)
         results["mistakes"] = [
-            {"key": key, "label": label, "guess": guess}
+            {"key": int(key), "label": label, "guess": guess}
             for _, key, label, guess in wrong[:_MISTAKES_KEPT]
         ]
         if classes <= _MOST_CLASSES_IN_MATRIX:
