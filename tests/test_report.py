@@ -1,17 +1,22 @@
 """Sweeps in the tables and the report, and the documents that are made from the schema."""
 
+import base64
+import io
 import json
 import statistics
 
 import jsonschema
+import numpy as np
 import pandas as pd
 import pytest
 import yaml
-from helpers import ROOT, on_ranks, sharded_study
+from helpers import ROOT, on_ranks, result_of, sharded_study, write_idx
+from PIL import Image
 
-from everyrank import load_tables
+from everyrank import ShardDataset, load_tables
 from everyrank.checks.evidence import Evidence
 from everyrank.cli import main
+from everyrank.report import previews
 from everyrank.report.page import write_report
 from everyrank.report.table_files import as_latex, as_markdown, write_tables
 from everyrank.study import reference
@@ -48,6 +53,22 @@ def test_a_sweep_over_world_size_gets_speed_ups(tables):
     assert two.speedup == pytest.approx(two.samples_per_s / one.samples_per_s)
     assert two.efficiency == pytest.approx(two.speedup / 2)
     assert {"speedup", "efficiency"} <= set(tables["summary"]["metric"])
+
+
+def test_the_worst_mistakes_are_shown_with_their_own_images(tmp_path):
+    write_idx(tmp_path / "images")
+    cnn = {"task": "cnn", "dataset": "d", "steps": 1}
+    study = sharded_study(
+        tmp_path, {"d": {"kind": "images", "source": tmp_path / "images"}}, {"e": cnn}
+    )
+    on_ranks(1, study, "e")
+    found = result_of(study, "e")["evaluations"][-1]["test_mistakes"]
+    images = {int(s["__key__"]): s["image"] for s in ShardDataset(study.layout.data("d") / "test")}
+    shown = previews.mistakes(Evidence.gather(study), "d", found)
+    assert len(shown) > 1
+    for mistake, picture in zip(found, shown, strict=True):
+        png = io.BytesIO(base64.b64decode(picture["image"].partition(",")[2]))
+        assert (np.asarray(Image.open(png)) == images[mistake["key"]][..., 0]).all()
 
 
 def test_names_stay_text_in_csv_markdown_and_latex(tmp_path):

@@ -76,6 +76,7 @@ def piano(line):
         (STUDY.replace("experiments", "experimnts"), "line 5: .*did you mean 'experiments'"),
         (added("model: {dropuot: 1}"), "did you mean 'dropout'"),
         (added("epochs: many"), "line 10: .*valid integer.*'many'"),
+        (added("seed:"), "line 10: .*has no value"),
         (added("epochs: true"), "should be a number"),
         (added("epochs: 2.5"), "valid integer"),
         (added("world_size: 0"), "world_size: should be greater"),

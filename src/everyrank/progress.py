@@ -10,7 +10,8 @@ SECONDS_BETWEEN_LINES = 5.0
 
 def say(message: str) -> None:
     # One write, so that the lines of several ranks do not interleave.
-    sys.stdout.write(message + "\n")
+    encoding = sys.stdout.encoding or "utf-8"
+    sys.stdout.write(f"{message}\n".encode(encoding, "backslashreplace").decode(encoding))
     sys.stdout.flush()
 
 

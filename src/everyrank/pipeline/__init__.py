@@ -55,8 +55,6 @@ class Pipeline:
         on_gpu = "device=cuda" in getattr(resources.default_resources, "args", ())
         default = Path(workflow.basedir, default_gpu_study if on_gpu else default_study)
         overrides = ({"device": "cuda"} if on_gpu else {}) | dict(given.config or {})
-        on_cluster = workflow.non_local_exec or workflow.remote_exec
-        self.placement = Placement(resources.cores, on_cluster)
         with _refusing():
             # Snakemake has read the files too, but keeps no line numbers and allows duplicate keys.
             files = map(os.path.relpath, given.configfiles or [default])
@@ -75,6 +73,13 @@ class Pipeline:
                 self.digests.save()
         self.data_resources = cluster_resources(study.resources)
         self._report_before = self._report_time()
+
+    @property
+    def placement(self) -> Placement:
+        """Valid once jobs are being made: while it reads the rules, Snakemake has no executor."""
+        workflow = self._workflow
+        on_cluster = workflow.non_local_exec or workflow.remote_exec
+        return Placement(workflow.resource_settings.cores, on_cluster)
 
     def stamp(self, *job: str) -> str:
         return str(self.layout.stamp(*job))
@@ -102,10 +107,15 @@ class Pipeline:
 
     def train_resources(self, experiment: str) -> dict[str, Callable[[Any], Any]]:
         def lookup(name: str) -> Callable[[Any], Any]:
-            return lambda wildcards: resources(self.run(wildcards).settings).get(name)
+            return lambda wildcards: self.placement.resources(self.run(wildcards).settings).get(
+                name
+            )
 
-        resources, runs = self.placement.resources, self.study.experiments[experiment].values()
-        return {name: lookup(name) for run in runs for name in resources(run.settings)}
+        fullest, runs = (
+            Placement(None, on_cluster=True),
+            self.study.experiments[experiment].values(),
+        )
+        return {name: lookup(name) for run in runs for name in fullest.resources(run.settings)}
 
     def made_from(self, wildcards: Any) -> list[str]:
         """Return the stamps of a run's shards, and of the run that it starts from."""

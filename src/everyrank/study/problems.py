@@ -66,6 +66,8 @@ def _explain(fault: Any, siblings: list[str]) -> str:
             return "is required; add it"
         case "value_error":
             return str(fault["ctx"]["error"])
+        case _ if fault["input"] is None:
+            return "has no value; give it one, or remove the key"
         case "model_type" | "dict_type":
             return f"should hold keys and values, not {fault['input']!r}"
         case "tuple_type" | "list_type":
