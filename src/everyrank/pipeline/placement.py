@@ -50,11 +50,10 @@ class Placement:
     def resources(self, settings: Experiment) -> dict[str, str | int]:
         ranks, nodes = self.ranks(settings), self.nodes(settings)
         resources: dict[str, str | int] = {"ranks": ranks, "machines": nodes}
-        resources["device"] = settings.device
+        resources |= cluster_resources(settings.resources) | {"device": settings.device}
         if self.on_cluster:
             # `mpi` stops the executor from wrapping the job in srun; the launcher calls it itself.
-            resources |= cluster_resources(settings.resources) | {"mpi": "srun"}
-            resources |= {"nodes": nodes, "tasks": nodes}
+            resources |= {"mpi": "srun", "nodes": nodes, "tasks": nodes}
             resources |= {"gres": f"gpu:{ranks // nodes}"} if settings.device == "cuda" else {}
         return resources
 
