@@ -20,6 +20,7 @@ from everyrank.sources.build import shard_dataset
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared" / "data"
+DIGITS_REWARD = "def digits(_, completion, answer):\n    return sum(map(str.isdigit, completion))\n"
 needs_shared = pytest.mark.skipif(
     not SHARED.is_dir(), reason="the real data in ../shared is absent"
 )

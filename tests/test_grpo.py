@@ -1,22 +1,18 @@
-"""GRPO on a tiny random Qwen3: prompts, rewards, sampling, the loss and every strategy."""
+"""GRPO on a tiny random Qwen3: sampling, the loss and every strategy."""
 
 import json
 import sys
-from fractions import Fraction
 from importlib.util import find_spec
 
 import pytest
 import torch
 from helpers import (
+    DIGITS_REWARD,
     ROOT,
-    SHARED,
     checks_of,
-    in_source_order,
-    needs_shared,
     on_ranks,
     result_of,
     run,
-    shard,
     sharded_study,
     snakemake,
     steps_of,
@@ -30,18 +26,16 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Con
 
 from everyrank import load_tables
 from everyrank.checks.evidence import Evidence
-from everyrank.errors import DataError, StudyError, TrainingError
+from everyrank.errors import StudyError
 from everyrank.launch.accelerate import refuse_conflicting_config
 from everyrank.report.page import write_report
-from everyrank.study.tasks import Grpo, GrpoModel
+from everyrank.study.tasks import Grpo
 from everyrank.tasks.grpo import GrpoTask, objective, wilson_interval
-from everyrank.tasks.grpo.rewards import Rewards, accuracy, final_number
 
 END, END_OF_TURN = 1, 2
 TEMPLATE = (
     "{% for m in messages %}{{ m.content }}{% endfor %}{{ '=' if enable_thinking else '= ' }}"
 )
-REWARD = "def digits(question, completion, answer):\n    return sum(map(str.isdigit, completion))\n"
 
 
 def needs(package):
@@ -67,7 +61,7 @@ def tiny(tmp_path_factory):
     model = AutoModelForCausalLM.from_config(config)
     model.generation_config.eos_token_id = [END, END_OF_TURN]
     model.save_pretrained(folder)
-    (folder / "reward.py").write_text(REWARD)
+    (folder / "reward.py").write_text(DIGITS_REWARD)
     return folder
 
 
@@ -103,78 +97,6 @@ def lab(tmp_path_factory, tiny):
     (study.layout.root / "output").write_text(on_ranks(1, study, *alone))
     on_ranks(2, study, *shared)
     return study
-
-
-@pytest.mark.parametrize(
-    ("text", "value"),
-    [
-        ("So 1,250", 1250),
-        ("It costs $1,250.00.", 1250),
-        (r"\boxed{1{,}250} after 3 tries", 1250),
-        (r"\boxed{\frac{1}{2}}", Fraction(1, 2)),
-        (r"\boxed{-\$5}", -5),
-        ("The change is -7", -7),
-        ("10-7", 7),
-        ("#### 17\nI checked it 2 times.", 17),
-        ("#### Step 1\n#### 0", 0),
-        ("1,2,3", 3),
-        ("<think>maybe 4</think>no idea", None),
-    ],
-)
-def test_the_answer_parser(text, value):
-    assert final_number(text) == value
-
-
-@needs_shared
-def test_all_gsm8k_references_get_full_marks_and_their_neighbours_none(tmp_path):
-    record, splits = shard(tmp_path, kind="prompts", source=SHARED / "gsm8k")
-    assert record["splits"] == {"train": 7473, "test": 1319}
-    for sample in in_source_order(splits):
-        number = int(sample["answer"].split("####")[1].replace(",", ""))
-        assert accuracy(sample["answer"], str(number)) == 1
-        assert accuracy(f"It is {number:,}.", sample["answer"]) == 1
-        assert accuracy(f"It is {number + 1}.", sample["answer"]) == 0
-
-
-def test_rewards_are_weighted_and_a_users_is_checked(tmp_path):
-    (tmp_path / "r.py").write_text(REWARD + "def none(*_):\n    pass\n")
-    weights = {"accuracy": 2, "format": 0.5, "length": 1, f"{tmp_path}/r.py:digits": 10}
-    rewards = Rewards(GrpoModel(rewards=weights, max_new_tokens=8))
-    assert rewards.total("q", "#### 17", "17", 2) == 2 + 0.5 - 0.25 + 20
-    assert rewards.total("q", "It is Paris.", "paris", 0) == 2
-    with pytest.raises(TrainingError, match="returned None"):
-        Rewards(GrpoModel(rewards={f"{tmp_path}/r.py:none": 1})).total("q", "c", "a", 1)
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        b'{"q": "caf\xc3\xa9?", "a": 1.50}\n{"q": "b", "a": "2"}',
-        '\r\n{"q": "café?", "a": "1.50"}\r\n\r\n{"q": "b", "a": 2, "x": 1}\r\n'.encode("utf-16"),
-        '[\n {"q": "café?", "a": 1.50},\n {"q": "b", "a": 2}\n]'.encode("cp1252"),
-    ],
-)
-def test_json_lines_as_people_save_them(tmp_path, content):
-    (tmp_path / "p.jsonl").write_bytes(content)
-    _, splits = shard(
-        tmp_path, kind="prompts", source=tmp_path / "p.jsonl", question="q", answer="a"
-    )
-    found = [(sample["question"], sample["answer"]) for sample in in_source_order(splits)]
-    assert found == [("café?", "1.50"), ("b", "2")]
-
-
-def test_bad_lines_are_named(tmp_path):
-    (tmp_path / "p.jsonl").write_text('{"Question": "a", "answer": 1}\n{"question": "cut')
-    with pytest.raises(
-        DataError, match=r"(?s)line 1: .*did you mean 'Question'.*line 2: is not JSON"
-    ):
-        shard(tmp_path, kind="prompts", source=tmp_path / "p.jsonl")
-
-
-def test_no_held_out_sum_is_trained_on_in_either_order(tmp_path):
-    _, splits = shard(tmp_path, kind="prompts", source="sums")
-    train, test = ({frozenset(s["question"][8:-1].split(" + ")) for s in splits[n]} for n in splits)
-    assert (len(in_source_order(splits)), train & test) == (400, set())
 
 
 SAMPLES = [

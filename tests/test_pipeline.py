@@ -145,6 +145,8 @@ def test_snakemakes_own_graph_and_report_work(study):
 def test_a_new_source_file_reshards(study):
     add_picture(study.parent, 21)
     assert planned(study) == {"shard_pictures", "audit_pictures", "train_cnn", *REPORTING}
+    by_hand = [sys.executable, ROOT / "scripts/train.py", study, "cnn", "world_size-1"]
+    assert "Shard it again" in run(*by_hand, cwd=study.parent, check=False).stdout
 
 
 def test_a_new_audit_or_a_deleted_run_reruns_only_that(study):

@@ -32,6 +32,10 @@ class Checkpoint:
     tensors: dict[str, dict[str, Tensor]]
     """By group: `model`, `optimizer`, `ledger` and `best`."""
 
+    @property
+    def step(self) -> int:
+        return len(self.record["history"]["steps"])
+
 
 def verify(folder: Path) -> Record:
     """Return a checkpoint's record, if both of its files are as they were written."""
@@ -103,8 +107,8 @@ class Checkpoints:
         say(f"starting at step 0: {reason}")
         return None
 
-    def save(self, step: int, checkpoint: Checkpoint) -> None:
-        path = self._folder / f"step-{step:08}-{self._tag}"
+    def save(self, checkpoint: Checkpoint) -> None:
+        path = self._folder / f"step-{checkpoint.step:08}-{self._tag}"
         tensors = {
             f"{group}/{name}": tensor
             for group, members in checkpoint.tensors.items()

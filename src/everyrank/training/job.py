@@ -10,18 +10,17 @@ from importlib import import_module
 from pathlib import Path
 
 import filelock
-from torch import nn
 
 from everyrank.checks.ledger import Ledger
 from everyrank.checks.parity import Parity
-from everyrank.errors import StudyError, TrainingError, bullets
+from everyrank.errors import DataError, TrainingError
 from everyrank.launch.accelerate import refuse_conflicting_config
 from everyrank.parallel.ranks import Ranks
 from everyrank.parallel.strategy import Strategy
 from everyrank.progress import say, warn
 from everyrank.shards.manifest import DATASET
 from everyrank.shards.reader import ShardDataset
-from everyrank.storage import Record, differences, read_record, sha256_of
+from everyrank.storage import Record, read_record, sha256_of
 from everyrank.study.digests import Digests, resume_digest, source_digest, weights_file
 from everyrank.study.schema import Run, Study
 from everyrank.tasks.base import Objective, Task
@@ -31,6 +30,7 @@ from everyrank.training.batches import Timetable, seed_everything
 from everyrank.training.checkpoints import Checkpoint, Checkpoints
 from everyrank.training.history import History
 from everyrank.training.loop import Loop
+from everyrank.training.resuming import announce_resume, refuse_unfit
 from everyrank.training.trackers import tracking
 from everyrank.training.warm_start import summarise, warm_start
 
@@ -50,7 +50,12 @@ class Job:
         earlier = study.starting_run(run)
         start = earlier.folder if earlier else run.settings.init_from
         data = study.layout.data(run.settings.dataset)
-        return cls(run, data, start and weights_file(start), Digests(study).run(run))
+        digests, name = Digests(study), run.settings.dataset
+        if read_record(data / DATASET, "dataset")["digest"] != digests.dataset(name):
+            raise DataError(
+                f"{data}: is older than the source or settings of {name}. Shard it again."
+            )
+        return cls(run, data, start and weights_file(start), digests.run(run))
 
 
 def train(job: Job) -> Record | None:
@@ -112,7 +117,10 @@ def _train(
     if init_report and ranks.leads:
         say(f"init_from {job.starting_weights}:{summarise(init_report)}")
     if found and resumed:
-        _take_weights(objective.model, found, resumed, origin, timetable, ranks)
+        refuse_unfit(found, resumed, origin, objective.model, timetable.steps)
+        objective.model.load_state_dict(resumed.tensors["model"], strict=False)
+        if ranks.leads:
+            announce_resume(found, resumed, origin)
     strategy = kind(objective, ranks, plain_objective)
     history = History(**resumed.record["history"]) if resumed else History()
     ledger = Ledger(splits["train"], timetable.samples, ranks)
@@ -130,7 +138,7 @@ def _train(
         ledger,
         Parity(strategy, precision, history.parity),
         best_weights=resumed.tensors["best"] if resumed else {},
-        save=lambda step, state: store.save(step, Checkpoint(origin | state.record, state.tensors)),
+        save=lambda state: store.save(Checkpoint(origin | state.record, state.tensors)),
         wants_stop=terminated.is_set,
     )
     with tracking(run, resumed_from_step, ranks.leads) as track:
@@ -171,45 +179,6 @@ def _announce(run: Run, timetable: Timetable, ranks: Ranks, precision: str) -> N
             f"a step has {busy} micro-batches, so {ranks.data_size - busy} of the "
             f"{ranks.data_size} data-parallel ranks are idle. Lower micro_batch or world_size."
         )
-
-
-def _take_weights(
-    model: nn.Module,
-    folder: Path,
-    checkpoint: Checkpoint,
-    origin: Record,
-    timetable: Timetable,
-    ranks: Ranks,
-) -> None:
-    """Load a checkpoint's weights, unless it was named by hand and does not fit this run."""
-    then, step = checkpoint.record, len(checkpoint.record["history"]["steps"])
-    before, now = (record["settings"] | record["environment"] for record in (then, origin))
-    # These fix the order of samples and the shape of the optimizer's state.
-    fixed = ("task", "seed", "global_batch", "max_samples")
-    unfit = [key for key in fixed if before[key] != now[key]]
-    unfit += ["optimizer.name"] * (before["optimizer"]["name"] != now["optimizer"]["name"])
-    unfit += ["data"] * (then["data_fingerprint"] != origin["data_fingerprint"])
-    shapes = {name: tensor.shape for name, tensor in checkpoint.tensors["model"].items()}
-    same_rows = before["model"].get("max_seq_len") == now["model"].get("max_seq_len")
-    own = model.state_dict(keep_vars=True)
-    needed = {n: t.shape for n, t in own.items() if t.requires_grad or n in shapes}
-    same_model = same_rows and shapes == needed
-    if unfit := unfit + ["model"] * (not same_model):
-        raise StudyError(
-            f"{folder}: was trained with another {', '.join(unfit)}, so this run cannot carry on "
-            "from it. To start from a run's weights alone, use init_from."
-        )
-    if step > timetable.steps:
-        raise StudyError(
-            f"{folder}: is at step {step}, past this run's end. Raise epochs or steps."
-        )
-    model.load_state_dict(checkpoint.tensors["model"], strict=False)
-    if ranks.leads:
-        say(f"resuming from step {step}: {folder}")
-        changes = differences(before, now)
-        harmless = ("world_size:", "nodes:", "git_commit:", "resume_from:", "checkpoint_every:")
-        if changes := [change for change in changes if not change.startswith(harmless)]:
-            warn(f"since that checkpoint, these have changed:{bullets(changes)}")
 
 
 @contextmanager

@@ -31,7 +31,7 @@ class Loop:
     ledger: Ledger
     parity: Parity
     best_weights: dict[str, Tensor]
-    save: Callable[[int, Checkpoint], None]
+    save: Callable[[Checkpoint], None]
     wants_stop: Callable[[], bool]
 
     def run(self, track: Track) -> bool:
@@ -66,7 +66,7 @@ class Loop:
                 track(number, self._evaluate(number, step.epoch))
             if outcome.stop or number == steps or number % settings.checkpoint_every == 0:
                 work.settle()
-                self._checkpoint(number)
+                self._checkpoint()
             if outcome.stop and number < steps:
                 return False
         return True
@@ -94,7 +94,7 @@ class Loop:
             self.best_weights = self.strategy.whole_weights()
         return numbers_of(results)
 
-    def _checkpoint(self, number: int) -> None:
+    def _checkpoint(self) -> None:
         tensors = {
             "model": self.strategy.whole_weights(),
             "optimizer": self.strategy.whole_optimizer_state(),
@@ -102,7 +102,7 @@ class Loop:
             "best": self.best_weights,
         }
         if self.strategy.ranks.leads:
-            self.save(number, Checkpoint({"history": vars(self.history)}, tensors))
+            self.save(Checkpoint({"history": vars(self.history)}, tensors))
 
 
 def numbers_of(record: Record) -> Record:

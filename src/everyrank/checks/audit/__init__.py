@@ -11,10 +11,13 @@ from everyrank.storage import Record, write_record
 from everyrank.study.digests import Digests
 from everyrank.study.schema import Study
 
+# A rank with no shard waits for as long as the others take to read terabytes.
+_LONGEST_WAIT_S = 7 * 24 * 3600
+
 
 def audit(study: Study, name: str) -> Record | None:
     """Run this rank's part. The leader stores and returns the record, or raises on any fault."""
-    dataset, ranks = study.dataset(name), Ranks()
+    dataset, ranks = study.dataset(name), Ranks(stall_timeout=_LONGEST_WAIT_S)
     read = audit_existing if is_read_in_place(dataset) else audit_own
     findings = read(dataset, study.layout.data(name), ranks)
     if not ranks.leads:
