@@ -52,9 +52,7 @@ class Job:
         data = study.layout.data(run.settings.dataset)
         digests, name = Digests(study), run.settings.dataset
         if read_record(data / DATASET, "dataset")["digest"] != digests.dataset(name):
-            raise DataError(
-                f"{data}: is older than the source or settings of {name}. Shard it again."
-            )
+            raise DataError(f"{data}: is older than its source or settings. Shard it again.")
         return cls(run, data, start and weights_file(start), digests.run(run))
 
 
