@@ -13,6 +13,7 @@ experiments:
     dataset: digits
     epochs: 12
     optimizer: {lr: 2e-3}
+    schedule: {name: cosine}
     sweep: {world_size: [1, 2]}  # two runs, one hash
 
   mlp:

@@ -348,7 +348,9 @@ def test_trackers_get_the_steps(tmp_path, monkeypatch):
 def test_the_first_steps_of_the_shipped_study_improve_held_out_sums(tmp_path):
     (tmp_path / "grpo.yaml").write_text((ROOT / "config/grpo.yaml").read_text())
     snakemake(
-        tmp_path / "grpo.yaml", "--config", "experiments={grpo: {steps: 12, parity_steps: 1}}"
+        tmp_path / "grpo.yaml",
+        "--config",
+        "experiments={grpo: {steps: 12, parity_steps: 1, schedule: {name: constant}}}",
     )
     (result,) = load_tables(tmp_path / "results/grpo")["runs"].itertuples()
     assert result.test_accuracy > result.initial_test_accuracy_ci_high

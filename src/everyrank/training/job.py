@@ -67,7 +67,7 @@ def train(job: Job) -> Record | None:
     name = settings.strategy.rstrip("23")
     kind = getattr(import_module(f"everyrank.parallel.{name}"), name.capitalize())
     ranks = Ranks(settings.device, settings.tensor_parallel, settings.stall_timeout)
-    with _alone_in(job.run.folder, ranks), _termination() as terminated, ranks.watchdog:
+    with _alone_in(job.run.folder, ranks), _termination() as terminated:
         return _train(job, dataset, task, kind, ranks, terminated)
 
 
@@ -108,7 +108,6 @@ def _train(
             init_report.update(
                 warm_start(model, start, settings.init_partial, task.saves_frozen_weights)
             )
-        ranks.watchdog.beat()
         return Objective(task, model, ranks.device, precision == "bf16").train()
 
     objective = plain_objective()
@@ -139,14 +138,6 @@ def _train(
         save=lambda state: store.save(Checkpoint(origin | state.record, state.tensors)),
         wants_stop=terminated.is_set,
     )
-    with tracking(run, resumed_from_step, ranks.leads) as track:
-        finished = loop.run(track)
-    if not finished:
-        ranks.gather(None)  # Nobody leaves before the leader has written the checkpoint.
-        raise TrainingError(
-            f"{run.label} was told to stop, and saved step {len(history.steps)}. "
-            "The same command carries on from there."
-        )
     facts = {
         "experiment": run.experiment,
         "run": run.name,
@@ -157,7 +148,15 @@ def _train(
         "starting_weights": job.starting_weights and str(job.starting_weights.absolute()),
         "init_from": init_report,
     }
-    result = records.publish(loop, run.folder, facts | origin)
+    # Only from here: imports and model downloads may rightly take longer than any step.
+    with ranks.watchdog, tracking(run, resumed_from_step, ranks.leads) as track:
+        if not loop.run(track):
+            ranks.gather(None)  # Nobody leaves before the leader has written the checkpoint.
+            raise TrainingError(
+                f"{run.label} was told to stop, and saved step {len(history.steps)}. "
+                "The same command carries on from there."
+            )
+        result = records.publish(loop, run.folder, facts | origin)
     if ranks.leads:
         store.finish()
     ranks.gather(None)
