@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 from helpers import (
+    ROOT,
     checks_of,
     on_ranks,
     result_of,
@@ -60,6 +61,9 @@ JOBS[2] |= {
     "piano_tp": PIANO | SPLIT,
     "one_step": CNN | PLAIN_SGD | {"epochs": None, "steps": 1, "model": {"dropout": [0, 0]}},
 }
+OWN = {"task": f"{ROOT}/examples/mesh_task.py:MeshTask", "dataset": "shapes", "steps": 3}
+JOBS[2] |= {f"own_{name}": OWN | {"strategy": name} for name in ("exact", "ddp", "fsdp")}
+JOBS[3] |= {"own_3": OWN}
 JOBS[3] |= {f"mlp_{name}": MLP | {"strategy": name} for name in ("ddp", "fsdp")}
 JOBS[4] |= {
     "piano_2x2": PIANO | SPLIT,
@@ -91,6 +95,7 @@ def lab(tmp_path_factory):
         "images": {"kind": "images", "source": folder / "images", "shard_samples": 50},
         "songs": {"kind": "midi", "source": write_songs(folder / "songs")},
         "rows": {"kind": "table", "source": "demo-table"},
+        "shapes": {"kind": "meshes", "source": "demo-meshes"},
     }
     experiments = {name: job for jobs in JOBS.values() for name, job in jobs.items()}
     study = sharded_study(folder, datasets, experiments)
@@ -120,6 +125,10 @@ def test_exact_gives_the_same_bytes_steps_and_metrics_at_every_world_size(lab, t
         assert steps_of(lab, name) == steps_of(lab, names[0])
         assert result_of(lab, name)["evaluations"] == result_of(lab, names[0])["evaluations"]
     assert len({step["rows"] for step in steps_of(lab, names[0])}) == 2, "a last step is short"
+
+
+def test_a_users_own_task_gets_the_same_bits(lab):
+    assert len({result_of(lab, name)["weights_sha256"] for name in ("own_exact", "own_3")}) == 1
 
 
 def test_batch_norm_statistics_are_saved_and_count_steps(lab):

@@ -124,16 +124,18 @@ class Zero(Strategy):
                     value = pad(value.flatten(), (0, -value.numel() % self.ranks.data_size))
                 shards.safe_set_full_optimizer_state(parameter, value, key)
 
+    def _sharded_parameters(self) -> dict[str, Any]:
+        return dict(self.model.named_parameters()) if self.shards_weights else {}
+
     def local_parts(self) -> dict[str, tuple[Tensor, dict[str, int]]]:
         parts = super().local_parts()
-        for name, parameter in self.model.named_parameters() if self.shards_weights else ():
-            parts[name] = (getattr(parameter, "ds_tensor"), {"data": self.ranks.data_rank})  # noqa: B009
+        for name, parameter in self._sharded_parameters().items():
+            parts[name] = (parameter.ds_tensor, {"data": self.ranks.data_rank})
         return parts
 
     def describe_parameters(self) -> list[dict[str, Any]]:
         if not self.shards_weights:
             return super().describe_parameters()
-        parameters: dict[str, Any] = dict(self.model.named_parameters())
         return [
             {
                 "name": name,
@@ -141,5 +143,5 @@ class Zero(Strategy):
                 "local_shape": list(parameter.ds_tensor.shape),
                 "placement": "Flat shard over data",
             }
-            for name, parameter in parameters.items()
+            for name, parameter in self._sharded_parameters().items()
         ]

@@ -107,15 +107,15 @@ class Pipeline:
 
     def train_resources(self, experiment: str) -> dict[str, Callable[[Any], Any]]:
         def lookup(name: str) -> Callable[[Any], Any]:
-            return lambda wildcards: self.placement.resources(self.run(wildcards).settings).get(
-                name
-            )
+            def value(wildcards: Any) -> Any:
+                return self.placement.resources(self.run(wildcards).settings).get(name)
 
-        fullest, runs = (
-            Placement(None, on_cluster=True),
-            self.study.experiments[experiment].values(),
-        )
-        return {name: lookup(name) for run in runs for name in fullest.resources(run.settings)}
+            return value
+
+        # Names are needed now, so take a cluster's; off a cluster the extra ones come out as None.
+        cluster = Placement(None, on_cluster=True)
+        runs = self.study.experiments[experiment].values()
+        return {name: lookup(name) for run in runs for name in cluster.resources(run.settings)}
 
     def made_from(self, wildcards: Any) -> list[str]:
         """Return the stamps of a run's shards, and of the run that it starts from."""

@@ -12,7 +12,7 @@ from everyrank.report import plots, previews
 from everyrank.report.summary import group_of
 from everyrank.report.table_files import cell_text, write_tables
 from everyrank.report.tables import build_tables
-from everyrank.storage import Record, remove_folder, write_text
+from everyrank.storage import Record, write_text
 
 Tables = dict[str, pd.DataFrame]
 _NOT_CURVES = ("experiment", "run", "group", "step", "epoch", "rows", "count", "lr")
@@ -47,6 +47,7 @@ def _experiment(evidence: Evidence, tables: Tables, name: str) -> Record:
     if readable and "test_confusion" in last:
         classes = evidence.datasets[dataset]["info"]["classes"]
         figures["confusion matrix"] = plots.confusion(last["test_confusion"], classes)
+    mistakes = last.get("test_mistakes", []) if readable else []
     notes = run.folder / "samples" / "notes.json"
     pieces = json.loads(notes.read_bytes()) if notes.exists() else {}
 
@@ -57,7 +58,7 @@ def _experiment(evidence: Evidence, tables: Tables, name: str) -> Record:
     return section | {
         "shown": run.label,
         "figures": {title: embed(title, figure) for title, figure in figures.items()},
-        "mistakes": previews.mistakes(evidence, dataset, last.get("test_mistakes", []) * readable),
+        "mistakes": previews.mistakes(evidence, dataset, mistakes),
         "examples": pd.DataFrame(last.get("test_examples", [])).replace({True: "yes", False: "no"}),
         "pieces": [
             {"name": file, "notes": piece, "roll": embed(file, plots.piano_roll(piece))}
@@ -74,7 +75,9 @@ def _experiment(evidence: Evidence, tables: Tables, name: str) -> Record:
 def write_report(evidence: Evidence) -> None:
     study, tables = evidence.study, build_tables(evidence)
     write_tables(tables, study.layout.tables)
-    remove_folder(study.layout.plots)
+    for ours in ("experiments/*/*.svg", "data/*.svg"):
+        for outdated in study.layout.plots.glob(ours):
+            outdated.unlink()
     templates = Environment(
         loader=PackageLoader("everyrank.report"),
         autoescape=True,
