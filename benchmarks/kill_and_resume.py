@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -40,8 +41,8 @@ def kill_once(study: Path, name: str, dice: random.Random, tally: Counter) -> No
                 raise SystemExit(f"{name} ended with status {job.returncode} before it was killed")
             time.sleep(0.001)
 
-    wait_for(lambda: len(job.children(recursive=True)) > ranks)
-    torchrun, *workers = job.children(recursive=True)
+    wait_for(lambda: len(_ranks_of(job)) == ranks)
+    (torchrun,), workers = job.children(), _ranks_of(job)
     wait_for(lambda: checkpoints.exists() and max(_steps(checkpoints), default=0) >= wanted - 3)
     if in_write:
         # Frozen first, or ranks whose torchrun is killed would have time to finish the write.
@@ -59,7 +60,7 @@ def kill_once(study: Path, name: str, dice: random.Random, tally: Counter) -> No
     else:
         (torchrun if victim == "torchrun" else workers[int(pick * ranks)]).kill()
     for worker in workers if in_write else ():
-        if worker.is_running():
+        with suppress(psutil.NoSuchProcess):
             worker.kill()
     job.wait()
     deadline = time.monotonic() + 45
@@ -69,6 +70,15 @@ def kill_once(study: Path, name: str, dice: random.Random, tally: Counter) -> No
         time.sleep(0.05)
     tally[f"of {victim}"] += 1
     tally["that left a half-written checkpoint"] += bool(set(checkpoints.glob(".step-*")) - stale)
+
+
+def _ranks_of(job: psutil.Process) -> list[psutil.Process]:
+    """torchrun starts ranks as `python -u`. It also has short-lived children of other kinds."""
+    time.sleep(0.05)
+    try:
+        return [child for child in job.children(recursive=True) if child.cmdline()[1:2] == ["-u"]]
+    except psutil.NoSuchProcess:
+        return []
 
 
 def _steps(checkpoints: Path) -> list[int]:
@@ -85,9 +95,10 @@ def _is_alive(process: psutil.Process) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=50)
+    parser.add_argument("--first", type=int, default=1, help="start at this trial")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    names = [f"trial_{number}" for number in range(1, arguments.trials + 1)]
+    names = [f"trial_{number}" for number in range(arguments.first, arguments.trials + 1)]
     with tempfile.TemporaryDirectory() as folder:
         datasets = {"digits": {"kind": "images", "source": "mnist-5k"}}
         study = write_study(Path(folder), datasets, dict.fromkeys(["unbroken", *names], CNN))

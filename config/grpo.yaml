@@ -15,7 +15,6 @@ experiments:
     test_batch: 20
     evaluate_every: 20
     optimizer: {lr: 3e-4}
-    schedule: {name: cosine, final_share: 0}
     model:
       name: HuggingFaceTB/SmolLM2-135M-Instruct
       group_size: 8

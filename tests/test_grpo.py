@@ -350,7 +350,7 @@ def test_the_first_steps_of_the_shipped_study_improve_held_out_sums(tmp_path):
     snakemake(
         tmp_path / "grpo.yaml",
         "--config",
-        "experiments={grpo: {steps: 12, parity_steps: 1, schedule: {name: constant}}}",
+        "experiments={grpo: {steps: 12, parity_steps: 1}}",
     )
     (result,) = load_tables(tmp_path / "results/grpo")["runs"].itertuples()
     assert result.test_accuracy > result.initial_test_accuracy_ci_high
