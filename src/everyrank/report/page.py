@@ -17,6 +17,16 @@ from everyrank.storage import Record, write_text
 Tables = dict[str, pd.DataFrame]
 _NOT_CURVES = ("experiment", "run", "group", "step", "epoch", "rows", "count", "lr")
 _NOT_CURVE_ENDINGS = ("_samples", "_count", "_perplexity", "_ci_low", "_ci_high")
+_MOST_NAMED = 6
+
+
+def _best_groups(runs: pd.DataFrame, groups: dict[str, str]) -> list[str]:
+    """Return the sweep groups that curves tell apart: all, or the best of many."""
+    present = runs.dropna(axis="columns", how="all")
+    metric = next(key for key in ("test_loss", "test_accuracy", "train_loss") if key in present)
+    means = runs.groupby(runs["run"].map(groups), sort=False)[metric].mean()
+    best = means.sort_values(ascending=metric != "test_accuracy").index[:_MOST_NAMED]
+    return [group for group in means.index if group in best]
 
 
 def _experiment(evidence: Evidence, tables: Tables, name: str) -> Record:
@@ -34,11 +44,13 @@ def _experiment(evidence: Evidence, tables: Tables, name: str) -> Record:
     run, result = max(finished, key=lambda pair: pair[1]["world_size"])
     figures = {}
     groups = {r.name: ", ".join(f"{k} {v}" for k, v in group_of(r).items()) for r, _ in finished}
+    named = _best_groups(own["runs"], groups)
     for table in ("steps", "evaluations"):
         frame = own[table].dropna(axis="columns", how="all")
+        frame = frame.assign(group=own[table]["run"].map(groups))
         for column in frame.select_dtypes("number"):
             if column not in _NOT_CURVES and not column.endswith(_NOT_CURVE_ENDINGS):
-                figures[column] = plots.curves(frame.assign(group=frame["run"].map(groups)), column)
+                figures[column] = plots.curves(frame, column, named)
     ranks, parameters = (own[t][own[t]["run"] == run.name] for t in ("ranks", "parameters"))
     figures["time of each rank"] = plots.balance(ranks)
     last = result["evaluations"][-1] if result["evaluations"] else {}
@@ -57,6 +69,7 @@ def _experiment(evidence: Evidence, tables: Tables, name: str) -> Record:
 
     return section | {
         "shown": run.label,
+        "has_grey_curves": len(set(groups.values())) > len(named),
         "figures": {title: embed(title, figure) for title, figure in figures.items()},
         "mistakes": previews.mistakes(evidence, dataset, mistakes),
         "examples": pd.DataFrame(last.get("test_examples", [])).replace({True: "yes", False: "no"}),

@@ -24,7 +24,6 @@ matplotlib.rcParams.update(
 )
 _MOST_POINTS = 400
 _MOST_FACES = 20_000
-_MOST_IN_LEGEND = 8
 _MOST_LABELLED_CLASSES = 20
 _DASHES = ("-", "--", ":", "-.")
 
@@ -41,21 +40,25 @@ def embed(figure: Figure, path: Path) -> str:
     return "data:image/svg+xml;base64," + base64.b64encode(text.getvalue().encode()).decode()
 
 
-def curves(frame: pd.DataFrame, column: str) -> Figure:
-    """Draw one line for each `group`: the mean over its seeds, in a band from lowest to highest."""
+def curves(frame: pd.DataFrame, column: str, named: list[str]) -> Figure:
+    """Draw each `group`'s mean over seeds: the named in colour and in a band, the rest in grey."""
     figure = _figure()
     axes = figure.subplots()
     stride = max(1, -(-frame["step"].nunique() // _MOST_POINTS))
-    for number, (name, group) in enumerate(frame.groupby("group", sort=False)):
+    for name, group in frame.groupby("group", sort=False):
         by_step = group.groupby("step")[column].agg(["mean", "min", "max"]).astype(float)
         points = by_step.reset_index().groupby(np.arange(len(by_step)) // stride).mean()
-        style = "." * (len(points) < 30) + _DASHES[number % len(_DASHES)]
-        (line,) = axes.plot(points["step"], points["mean"], style, label=name, linewidth=1.2)
+        steps, marker = points["step"], "." * (len(points) < 15)
+        if name not in named:
+            axes.plot(steps, points["mean"], f"{marker}-", color="0.8", linewidth=0.6, zorder=0)
+            continue
+        number = named.index(name)
+        style, colour = marker + _DASHES[number % len(_DASHES)], f"C{number}"
+        axes.plot(steps, points["mean"], style, color=colour, label=name, linewidth=1.2)
         if group["run"].nunique() > 1:
-            band = (points["step"], points["min"], points["max"])
-            axes.fill_between(*band, color=line.get_color(), alpha=0.2, linewidth=0)
-    if 1 < frame["group"].nunique() <= _MOST_IN_LEGEND:
-        axes.legend(frameon=False, fontsize=7)
+            axes.fill_between(steps, points["min"], points["max"], color=colour, alpha=0.15, lw=0)
+    if len(named) > 1:
+        figure.legend(frameon=False, fontsize=7, loc="outside lower center", ncols=2)
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     axes.set(xlabel="step" if stride == 1 else f"step (means of {stride})", ylabel=column)
     return figure
