@@ -120,9 +120,13 @@ class Zero(Strategy):
         for name, parameter in self.trainable.items():
             for key in self._state_keys():
                 value = state[f"{name}/{key}"].to(self.ranks.device)
-                if self.shards_weights:  # Its parts are equal, and it expects the padding.
-                    value = pad(value.flatten(), (0, -value.numel() % self.ranks.data_size))
-                shards.safe_set_full_optimizer_state(parameter, value, key)
+                if not self.shards_weights:
+                    shards.safe_set_full_optimizer_state(parameter, value, key)
+                    continue
+                # At stage 3 that call fails on sizes that the ranks do not divide.
+                size, rank = self.ranks.data_size, self.ranks.data_rank
+                parts = pad(value.flatten(), (0, -value.numel() % size)).view(size, -1)
+                shards.safe_set_local_optimizer_state(parameter, parts[rank], key)
 
     def _sharded_parameters(self) -> dict[str, Any]:
         return dict(self.model.named_parameters()) if self.shards_weights else {}
