@@ -12,8 +12,8 @@ DATASETS = {
     "songs": {"kind": "midi", "source": "bach-chorales"},
 }
 WORK = {
-    "cnn": {"task": "cnn", "dataset": "digits", "epochs": 12},
-    "piano": {"task": "piano", "dataset": "songs", "steps": 8, "model": {"preset": "small"}},
+    "cnn": {"task": "cnn", "dataset": "digits", "epochs": 6},
+    "piano": {"task": "piano", "dataset": "songs", "steps": 4, "model": {"preset": "small"}},
 }
 
 

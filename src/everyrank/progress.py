@@ -20,12 +20,22 @@ def warn(message: str) -> None:
 
 
 class Progress:
-    """Prints a bar with the rate and the time left, every few seconds and at the end."""
+    """Prints a bar with the rate and the time left, every few seconds and at the end.
+
+    With `only_if_slow`, work that is over before the first line is due prints nothing.
+    """
 
     def __init__(
-        self, label: str, total: int | None, unit: str, done: int = 0, shown: bool = True
+        self,
+        label: str,
+        total: int | None,
+        unit: str,
+        done: int = 0,
+        shown: bool = True,
+        only_if_slow: bool = False,
     ) -> None:
         self._label, self._total, self._unit, self._shown = label, total, unit, shown
+        self._only_if_slow = only_if_slow
         self._done = self._initial = done
         self._started = self._printed = time.monotonic()
 
@@ -33,7 +43,8 @@ class Progress:
         self._done += amount
         now = time.monotonic()
         due = now - self._printed >= SECONDS_BETWEEN_LINES or self._done == self._total
-        if self._shown and due:
+        quick = self._only_if_slow and now - self._started < SECONDS_BETWEEN_LINES
+        if self._shown and due and not quick:
             self._printed = now
             say(
                 tqdm.format_meter(

@@ -23,7 +23,7 @@ def _evaluate(strategy: Strategy, objective: Objective, split: ShardDataset) -> 
     rows = batches.lay_out(task, split, samples, training=False)
     slots = batches.cut(range(len(rows)), settings.test_batch or settings.micro_batch)
     rounds = range(ranks.data_rank, len(slots) + ranks.data_rank, ranks.data_size)
-    progress = Progress("evaluate", len(rounds) + 1, "batch", shown=ranks.leads)
+    progress = Progress("evaluate", len(rounds), "batch", shown=ranks.leads, only_if_slow=True)
     mine = {}
     lends_weights = strategy.shards_weights and not task.generates
     for slot in rounds:
