@@ -92,7 +92,7 @@ def test_an_install_from_a_git_url_runs_a_study_and_finds_the_gpu_profile(
     if not (ROOT / ".git").exists():
         pytest.skip("needs a git checkout")
     run(installed / "pip", "uninstall", "--yes", "everyrank", env=OUTSIDE)
-    run(installed / "pip", "install", f"everyrank[quickstart] @ git+{ROOT.as_uri()}", env=OUTSIDE)
+    run(installed / "pip", "install", f"git+{ROOT.as_uri()}", env=OUTSIDE)
     snakemake = new_folder(installed, tmp_path)
     assert "mlp/default: train_loss" in snakemake("--cores", 2, "mlp")
     quickstart = ["--configfile", "config/quickstart.yaml"]
