@@ -17,14 +17,15 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(BIN)/pip install --constraint constraints.txt --editable '.[quickstart,grpo,dev]'
 	touch $@
 
-$(INSTALLED)-slow: $(INSTALLED)
-	$(BIN)/pip install --constraint constraints.txt --editable '.[slow-tests]'
+# Adds one of pyproject.toml's extras.
+$(INSTALLED)-%: $(INSTALLED)
+	$(BIN)/pip install --constraint constraints.txt --editable '.[$*]'
 	touch $@
 
 test: $(INSTALLED)
 	$(BIN)/pytest tests/ --numprocesses 2 --dist loadfile
 
-test-slow: $(INSTALLED)-slow
+test-slow: $(INSTALLED)-slow-tests
 	$(BIN)/pytest tests/ -m slow
 
 lint: $(INSTALLED)
@@ -32,7 +33,6 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(INSTALLED)
-	$(BIN)/python benchmarks/scaling.py
-	$(BIN)/python benchmarks/exact_cost.py
-	$(BIN)/python benchmarks/kill_and_resume.py
+# Takes options, as in `make bench ARGS="cnn audit --repeats 5"`.
+bench: $(INSTALLED)-bench
+	$(BIN)/python benchmarks/speed.py $(ARGS)

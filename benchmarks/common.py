@@ -1,6 +1,7 @@
 """What the benchmarks share: a study on disk, and the scripts that run it."""
 
 import json
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -20,10 +21,15 @@ def command(script: str, *arguments: object, ranks: int | None = None) -> list[s
     return list(map(str, [sys.executable, *launch, SCRIPTS / f"{script}.py", *arguments]))
 
 
-def run(script: str, *arguments: object, ranks: int | None = None) -> None:
-    done = subprocess.run(command(script, *arguments, ranks=ranks), capture_output=True, text=True)
+def output_of(arguments: list[str], folder: Path | None = None) -> str:
+    done = subprocess.run(arguments, capture_output=True, text=True, cwd=folder)
     if done.returncode:
-        raise SystemExit(done.stdout + done.stderr)
+        raise SystemExit(f"failed: {shlex.join(arguments)}\n{done.stdout}{done.stderr}")
+    return done.stdout
+
+
+def run(script: str, *arguments: object, ranks: int | None = None) -> None:
+    output_of(command(script, *arguments, ranks=ranks))
 
 
 def run_folder(study: Path, experiment: str) -> Path:

@@ -95,7 +95,7 @@ class PianoModel(Settings):
     tie_embeddings: bool = False
     """Share one matrix between the input and the output."""
     attention: Literal["auto", "sdpa", "eager", "flash_attention_2"] = "auto"
-    """`auto` takes FlashAttention 2 where it is installed and can run, else `sdpa`."""
+    """`auto` takes the fastest that is installed and fits the device."""
     activation_checkpointing: bool = False
     """Recompute each layer in the backward pass, to save memory."""
     transpose: Whole = 0

@@ -26,6 +26,11 @@ def _cpu_field(name: str) -> str:
     return ""
 
 
+def processor() -> str:
+    model = " ".join(filter(None, map(_cpu_field, ("cpu family", "model"))))
+    return f"{_cpu_field('model name') or platform.machine()} ({model or 'unknown'})"
+
+
 def runs_bf16_natively(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
@@ -56,13 +61,12 @@ def _git_commit() -> str | None:
 
 def describe(settings: Experiment, ranks: Ranks, precision: str) -> Record:
     on_gpu = ranks.device.type == "cuda"
-    model = " ".join(filter(None, map(_cpu_field, ("cpu family", "model"))))
     return {
         "everyrank": __version__,
         "git_commit": _git_commit(),
         "python": platform.python_version(),
         **{name: version(name) for name in _LIBRARIES},
-        "processor": f"{_cpu_field('model name') or platform.machine()} ({model or 'unknown'})",
+        "processor": processor(),
         "instructions": torch.backends.cpu.get_cpu_capability(),
         "gpu": torch.cuda.get_device_name(ranks.device) if on_gpu else None,
         "backend": ranks.backend,

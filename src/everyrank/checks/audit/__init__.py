@@ -1,5 +1,7 @@
 """Reads a whole dataset through DataLoaders on several ranks, and counts every sample."""
 
+import time
+
 from everyrank.checks.audit.existing import audit_existing
 from everyrank.checks.audit.own import audit_own
 from everyrank.checks.verdict import verdict
@@ -19,7 +21,9 @@ def audit(study: Study, name: str) -> Record | None:
     """Run this rank's part. The leader stores and returns the record, or raises on any fault."""
     dataset, ranks = study.dataset(name), Ranks(stall_timeout=_LONGEST_WAIT_S)
     read = audit_existing if is_read_in_place(dataset) else audit_own
+    started = time.perf_counter()
     findings = read(dataset, study.layout.data(name), ranks)
+    seconds = time.perf_counter() - started
     if not ranks.leads:
         return None
 
@@ -37,6 +41,7 @@ def audit(study: Study, name: str) -> Record | None:
     checks = [verdict("shards_intact", len(findings.damaged), 0, whole), *findings.checks]
     record = {
         "digest": Digests(study).audit(name),
+        "seconds": seconds,
         "ranks": findings.ranks,
         "checks": checks,
         "warnings": findings.warnings,

@@ -13,6 +13,7 @@ from transformers.utils import is_flash_attn_2_available
 
 from everyrank.shards.rows import Packed, Positions, Rows, Windows
 from everyrank.tasks.base import Row, Task
+from everyrank.tasks.piano.attention import IN_BLOCKS, ROW_LENGTHS
 
 NO_TARGET = -100
 _FLASH_CAPABILITY = (8, 0)
@@ -36,13 +37,15 @@ class PianoTask(Task):
         settings = self.settings
         if settings.model.attention != "auto":
             return str(settings.model.attention)
+        if (settings.device, settings.precision) == ("cpu", "fp32"):
+            return IN_BLOCKS if settings.model.max_seq_len in ROW_LENGTHS else "sdpa"
         fits = settings.device == "cuda" and settings.precision != "fp32"
         if fits and is_flash_attn_2_available():
             recent = torch.cuda.get_device_capability() >= _FLASH_CAPABILITY
             return "flash_attention_2" if recent else "sdpa"
         return "sdpa"
 
-    def _config(self) -> LlamaConfig:
+    def config(self) -> LlamaConfig:
         wanted, vocabulary = self.settings.model, self.info["vocabulary"]
         values: dict[str, Any] = {
             "architectures": ["LlamaForCausalLM"],
@@ -59,7 +62,7 @@ class PianoTask(Task):
         return LlamaConfig(**values)
 
     def build_model(self) -> nn.Module:
-        wanted, config = self.settings.model, self._config()
+        wanted, config = self.settings.model, self.config()
         config._attn_implementation = self._attention()
         model: Any = LlamaForCausalLM(config)
         if wanted.activation_checkpointing:
@@ -125,5 +128,5 @@ class PianoTask(Task):
         from everyrank.sources.midi.tokens import new_tokenizer
 
         super().export(weights, folder)
-        self._config().save_pretrained(folder)
+        self.config().save_pretrained(folder)
         new_tokenizer().save(folder / "tokenizer.json")

@@ -1,0 +1,49 @@
+"""The audit of existing shards, of small meshes and of large ones."""
+
+import json
+from argparse import Namespace
+from pathlib import Path
+
+from common import run, write_study
+from meshes import write_mesh_shards
+
+from everyrank import load_study
+from suites import Comparison, Race, peer
+
+_SHARDS = 16
+_MESHES_IN_SHARD = {"small": 5000, "large": 200}
+
+
+def races(folder: Path, options: Namespace) -> list[Race]:
+    for size, meshes in _MESHES_IN_SHARD.items():
+        write_mesh_shards(folder / size, _SHARDS, meshes, large=size == "large")
+    datasets = {
+        size: {"kind": "meshes", "source": folder / size, "expect_samples": _SHARDS * meshes}
+        for size, meshes in _MESHES_IN_SHARD.items()
+    }
+    study = write_study(folder, datasets, {})
+
+    def audit(size: str) -> float:
+        run("audit", study, size, ranks=2)
+        record = json.loads(load_study(study).layout.audit(size).read_text())
+        return datasets[size]["expect_samples"] / record["seconds"]
+
+    def read(way: str, size: str, processes: int) -> float:
+        expected = datasets[size]["expect_samples"]
+        return peer("existing_shards", way, folder / size, expected, processes)
+
+    small = {
+        "everyrank": lambda: audit("small"),
+        "a `tarfile` and `pickle` loop": lambda: read("tarfile", "small", 1),
+        "that loop in 2 processes": lambda: read("tarfile", "small", 2),
+        "webdataset in 2 processes": lambda: read("webdataset", "small", 2),
+    }
+    large = {
+        "everyrank": lambda: audit("large"),
+        "bare zstd in 2 processes": lambda: read("zstd", "large", 2),
+    }
+    against_each = [Comparison("everyrank", name, 4) for name in small if name != "everyrank"]
+    return [
+        Race("Audit, 20 KB meshes", "meshes/s", small, against_each),
+        Race("Audit, 1 MB meshes", "meshes/s", large, [Comparison(*large, 0.8)]),
+    ]

@@ -1,0 +1,24 @@
+"""GRPO on GSM8K with SmolLM2-135M and LoRA: two prompts a step, of eight 64-token completions."""
+
+from argparse import Namespace
+from pathlib import Path
+
+from common import write_study
+
+from suites import Comparison, Race, peer, shard, train
+
+_PROMPTS = 2
+
+
+def races(folder: Path, options: Namespace) -> list[Race]:
+    grpo = {"task": "grpo", "dataset": "problems", "device": options.device, "steps": 3}
+    grpo |= {"global_batch": _PROMPTS, "micro_batch": _PROMPTS // options.ranks}
+    datasets = {"problems": {"kind": "prompts", "source": options.gsm8k}}
+    study = write_study(folder, datasets, {"grpo": grpo | {"max_test_samples": 1}})
+    shard(study, "problems")
+    trl_ranks = options.ranks if options.device == "cuda" else None
+    contenders = {
+        "everyrank": lambda: 60 / _PROMPTS * train(study, "grpo", options.ranks),
+        "TRL's GRPOTrainer": lambda: 60 * peer("grpo_trl", study, "grpo", ranks=trl_ranks),
+    }
+    return [Race("GRPO", "steps/min", contenders, [Comparison(*contenders, 2)])]

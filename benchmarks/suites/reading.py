@@ -1,0 +1,30 @@
+"""A shuffled epoch through a DataLoader, of images and of meshes."""
+
+from argparse import Namespace
+from pathlib import Path
+
+from common import write_study
+from meshes import write_mesh_shards
+
+from suites import Comparison, Race, peer, shard
+
+
+def _race(study: Path, dataset: str, work: str) -> Race:
+    shards, copy = shard(study, dataset), study.parent / f"litdata-{dataset}"
+    peer("shuffled", "convert", shards, copy)
+    contenders = {
+        "everyrank": lambda: peer("shuffled", "everyrank", shards, copy),
+        "litdata": lambda: peer("shuffled", "litdata", shards, copy),
+    }
+    return Race(work, "samples/s", contenders, [Comparison(*contenders, 1.5)])
+
+
+def races(folder: Path, options: Namespace) -> list[Race]:
+    write_mesh_shards(folder / "source", shards=8, meshes_in_each=5000)
+    meshes = {"kind": "meshes", "source": folder / "source", "repack": True, "split": {"train": 1}}
+    images = {"kind": "images", "source": options.fashion_mnist}
+    study = write_study(folder, {"images": images, "meshes": meshes}, {})
+    return [
+        _race(study, "images", "Shuffled reading, images"),
+        _race(study, "meshes", "Shuffled reading, 20 KB meshes"),
+    ]
