@@ -25,6 +25,7 @@ HEADER = """| Work | Beside | everyrank | The other | Ratio | Target |
 def measure(race: Race, repeats: int) -> dict[str, list[float]]:
     """Go through the contenders forwards, then backwards, so that drift favours none."""
     rates: dict[str, list[float]] = {name: [] for name in race.contenders}
+    os.sync()  # Or the first contender would share its cores with the writing of the data.
     for repeat in range(repeats):
         for name in list(rates)[:: -1 if repeat % 2 else 1]:
             rates[name].append(race.contenders[name]())

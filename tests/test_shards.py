@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 
 from everyrank import ShardDataset, ShardStream, collate
 from everyrank.errors import DataError, ShardError
-from everyrank.shards import stream, tar
+from everyrank.shards import codec, stream, tar
 from everyrank.shards.order import permutation
 from everyrank.shards.rows import Packed, Windows
 from everyrank.sources import splits
@@ -52,6 +52,12 @@ def test_samples_come_back_as_they_went_in(tmp_path):
     training = np.array([s["image"] for s in stored["train"]]) / 255
     assert record["info"]["mean"] == pytest.approx([training.mean()])
     assert record["info"]["std"] == pytest.approx([training.std()])
+
+
+def test_an_array_of_objects_is_refused():
+    frame = codec.encode(0, {"pointers": np.array([None])})
+    with pytest.raises(ShardError, match="Python objects"):
+        codec.decode(frame)
 
 
 def test_writing_twice_gives_the_same_bytes(tmp_path):

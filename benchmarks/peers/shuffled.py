@@ -22,10 +22,11 @@ def main() -> None:
     count, started = len(ShardDataset(shards)), time.perf_counter()
     if way == "convert":
         # Uncompressed, which is litdata's default and its fastest.
-        litdata.optimize(partial(sample_of, shards), range(count), chunks, chunk_bytes="16MB")
+        litdata.optimize(partial(sample_of, shards), [*range(count)], chunks, chunk_bytes="16MB")
     else:
         if way == "litdata":
-            samples = litdata.StreamingDataset(chunks, shuffle=True)
+            # By default it decodes 256 samples at once, and under a shuffle may do so repeatedly.
+            samples = litdata.StreamingDataset(chunks, shuffle=True, batch_decode=0)
             loader = litdata.StreamingDataLoader(samples, **LOADER)
         else:
             loader = DataLoader(ShardStream(shards, shuffle=True), **LOADER)

@@ -1,4 +1,4 @@
-"""What a suite hands to `speed.py`: contenders that each measure a rate, and how to compare them."""
+"""What a suite hands to `speed.py`: contenders that each measure a rate, and their comparisons."""
 
 import sys
 from collections.abc import Callable
@@ -36,6 +36,12 @@ def shard(study: Path, dataset: str) -> Path:
         run("download", study, dataset)
     run("shard", study, dataset)
     return loaded.layout.data(dataset) / "train"
+
+
+def bring_into_memory(folder: Path) -> None:
+    """Read the files, so that no contender waits for the disk on behalf of the next."""
+    for path in folder.iterdir():
+        path.read_bytes()
 
 
 def train(study: Path, experiment: str, ranks: int) -> float:

@@ -8,7 +8,7 @@ from common import run, write_study
 from meshes import write_mesh_shards
 
 from everyrank import load_study
-from suites import Comparison, Race, peer
+from suites import Comparison, Race, bring_into_memory, peer
 
 _SHARDS = 16
 _MESHES_IN_SHARD = {"small": 5000, "large": 200}
@@ -24,11 +24,13 @@ def races(folder: Path, options: Namespace) -> list[Race]:
     study = write_study(folder, datasets, {})
 
     def audit(size: str) -> float:
+        bring_into_memory(folder / size)
         run("audit", study, size, ranks=2)
         record = json.loads(load_study(study).layout.audit(size).read_text())
         return datasets[size]["expect_samples"] / record["seconds"]
 
     def read(way: str, size: str, processes: int) -> float:
+        bring_into_memory(folder / size)
         expected = datasets[size]["expect_samples"]
         return peer("existing_shards", way, folder / size, expected, processes)
 

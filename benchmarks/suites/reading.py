@@ -6,15 +6,20 @@ from pathlib import Path
 from common import write_study
 from meshes import write_mesh_shards
 
-from suites import Comparison, Race, peer, shard
+from suites import Comparison, Race, bring_into_memory, peer, shard
 
 
 def _race(study: Path, dataset: str, work: str) -> Race:
     shards, copy = shard(study, dataset), study.parent / f"litdata-{dataset}"
     peer("shuffled", "convert", shards, copy)
+
+    def read(way: str, files: Path) -> float:
+        bring_into_memory(files)
+        return peer("shuffled", way, shards, copy)
+
     contenders = {
-        "everyrank": lambda: peer("shuffled", "everyrank", shards, copy),
-        "litdata": lambda: peer("shuffled", "litdata", shards, copy),
+        "everyrank": lambda: read("everyrank", shards),
+        "litdata": lambda: read("litdata", copy),
     }
     return Race(work, "samples/s", contenders, [Comparison(*contenders, 1.5)])
 

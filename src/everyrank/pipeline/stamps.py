@@ -30,13 +30,11 @@ def _shards_have_changed(layout: Layout, dataset: str, digests: Digests) -> bool
     for split in read_record(folder / DATASET, "dataset")["splits"]:
         if not (folder / split / MANIFEST).exists():
             return True
-        shards = Manifest.read(folder / split).shards
-        audited = {shard.name: shard.sha256 for shard in shards}
-        found = {}
+        audited, found = Manifest.read(folder / split).files, {}
         for name, path in existing_shards(folder / split).items():
-            touched = path.stat().st_ctime > stamp.stat().st_mtime
-            sha256 = digests.checksum(path) if touched else audited.get(name, "")
+            untouched = name in audited and path.stat().st_ctime <= stamp.stat().st_mtime
+            sha256 = audited[name][1] if untouched else digests.checksum(path)
             found[name] = (path.stat().st_size, sha256)
-        if differences(shards, found):
+        if differences(audited, found):
             return True
     return False

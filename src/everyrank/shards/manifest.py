@@ -1,6 +1,5 @@
 """What is known about a split's shards, and whether the files still agree with it."""
 
-from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -21,6 +20,8 @@ INDEX_ROW = np.dtype(
         ("length", "<u8"),
     ]
 )
+Files = dict[str, tuple[int, str]]
+"""Each shard's size and checksum, by name."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,10 @@ class Manifest:
     index_sha256: str
     shards: list[Shard]
 
+    @property
+    def files(self) -> Files:
+        return {shard.name: (shard.bytes, shard.sha256) for shard in self.shards}
+
     def write(self, folder: Path) -> None:
         write_record(folder / MANIFEST, "manifest", asdict(self))
 
@@ -54,30 +59,29 @@ class Manifest:
         )
 
 
-def size_fault(expected: Shard, size: int) -> str | None:
-    if size == expected.bytes:
+def size_fault(expected: int, size: int) -> str | None:
+    if size == expected:
         return None
     if size == 0:
         return "is empty"
-    change = "is cut short" if size < expected.bytes else "has grown"
-    return f"{change}: it has {size:,} bytes where the manifest says {expected.bytes:,}"
+    change = "is cut short" if size < expected else "has grown"
+    return f"{change}: it has {size:,} bytes where the manifest says {expected:,}"
 
 
-def differences(expected: Iterable[Shard], found: dict[str, tuple[int, str]]) -> dict[str, str]:
-    """Return what is wrong with each shard, given the size and sha256 of the files found."""
-    listed = {shard.name: shard for shard in expected}
-    by_content = {shard.sha256: name for name, shard in listed.items()}
+def differences(listed: Files, found: Files) -> dict[str, str]:
+    """Return what is wrong with each shard."""
+    by_content = {checksum: name for name, (_, checksum) in listed.items()}
     faults = {name: "is missing" for name in listed if name not in found}
-    for name, (size, sha256) in found.items():
+    for name, (size, checksum) in found.items():
         if name not in listed:
             faults[name] = "is extra: the manifest does not list it"
-        elif sha256 == listed[name].sha256:
+        elif checksum == listed[name][1]:
             continue
-        elif sha256 in by_content:
-            faults[name] = f"is swapped: it holds what the manifest lists as {by_content[sha256]}"
+        elif checksum in by_content:
+            faults[name] = f"is swapped: it holds what the manifest lists as {by_content[checksum]}"
         else:
             faults[name] = (
-                size_fault(listed[name], size)
+                size_fault(listed[name][0], size)
                 or "has changed bytes: its checksum is not the manifest's"
             )
     return dict(sorted(faults.items()))

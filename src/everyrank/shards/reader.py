@@ -76,7 +76,7 @@ class ShardDataset:
             path = self.folder / expected.name
             if not path.is_file():
                 raise self._damaged(shard, "is missing")
-            if fault := size_fault(expected, path.stat().st_size):
+            if fault := size_fault(expected.bytes, path.stat().st_size):
                 raise self._damaged(shard, fault)
             if len(self._open) >= _MOST_OPEN_FILES:
                 os.close(self._open.pop(next(iter(self._open))))

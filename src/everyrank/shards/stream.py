@@ -82,7 +82,7 @@ def collate(samples: Sequence[Sample]) -> dict[str, Any]:
         elif not isinstance(values[0], np.ndarray):
             batch[field] = torch.tensor(values)
         elif len({value.shape for value in values}) == 1:
-            batch[field] = torch.from_numpy(np.stack(values))
+            batch[field] = torch.from_numpy(np.array(values))
         else:
             batch[field] = [torch.tensor(value) for value in values]
     return batch

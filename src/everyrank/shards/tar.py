@@ -4,6 +4,7 @@
 several times slower on small members.
 """
 
+import zlib
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
@@ -41,6 +42,13 @@ def _number(field: bytes) -> int:
     if not digits.isdigit():
         raise ValueError(f"{field!r} is not a number")
     return int(digits, 8)
+
+
+def _checksum(header: bytes) -> int:
+    """Add up the bytes, with spaces for the checksum's own."""
+    # The low half of Adler-32 is such a sum, exact for 256 bytes, and far faster than `sum`.
+    first, second = zlib.adler32(header[:148] + header[156:256], 0), zlib.adler32(header[256:], 0)
+    return (first & 0xFFFF) + (second & 0xFFFF) + _CHECKSUM_FIELD
 
 
 def _pax_records(data: bytes) -> dict[bytes, bytes]:
@@ -86,7 +94,7 @@ def members(stream: BinaryIO, largest_member: int, largest_total: int) -> Iterat
         try:
             if empty_blocks == 1:
                 raise ValueError("an empty block stands before it")
-            if _number(header[148:156]) != sum(header) - sum(header[148:156]) + _CHECKSUM_FIELD:
+            if _number(header[148:156]) != _checksum(header):
                 raise ValueError("its checksum is wrong")
             empty_blocks, kind, size = 0, header[156:157], _number(header[124:136])
             if kind in b"xgLK":
@@ -104,8 +112,10 @@ def members(stream: BinaryIO, largest_member: int, largest_total: int) -> Iterat
         except ValueError as error:
             raise ShardError(f"has a bad tar header before byte {offset:,}: {error}") from error
         name = (extended.get(b"path") or _name(header)).decode(errors="backslashreplace")
-        regular = kind in b"0\x007" and not any(key.startswith(b"GNU.sparse") for key in extended)
-        extended = {}
+        regular = kind in b"0\x007"
+        if extended:
+            regular &= not any(key.startswith(b"GNU.sparse") for key in extended)
+            extended = {}
         if size > largest_member:
             raise ShardError(
                 f"its member {name} has {size:,} bytes, over the limit of {largest_member:,}; "

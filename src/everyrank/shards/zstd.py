@@ -1,12 +1,12 @@
 """Reads a `.tar.zst` that someone else wrote, and notices when it is not whole."""
 
-import hashlib
 import io
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, cast
 
+import xxhash
 import zstandard
 
 from everyrank.errors import ShardError
@@ -48,15 +48,15 @@ def _walk_frames(file: BinaryIO, size: int) -> bool:
 
 
 class CompressedTar:
-    """Iterate for the members; afterwards `sha256` and `checksummed` describe the file."""
+    """Iterate for the members; afterwards `xxh128` and `checksummed` describe the file."""
 
     def __init__(self, path: Path, limits: Limits) -> None:
         self._path, self._limits = path, limits
-        self._hash = hashlib.sha256()
+        self._hash = xxhash.xxh3_128()  # sha256 would add 40% to the time.
         self.checksummed = False
 
     @property
-    def sha256(self) -> str:
+    def xxh128(self) -> str:
         return self._hash.hexdigest()
 
     def read(self, size: int) -> bytes:

@@ -12,7 +12,7 @@ from everyrank.checks.verdict import verdict
 from everyrank.errors import ShardError
 from everyrank.parallel.ranks import Ranks
 from everyrank.progress import Progress
-from everyrank.shards.manifest import MANIFEST, Shard, differences
+from everyrank.shards.manifest import MANIFEST, differences
 from everyrank.shards.stream import worker_place
 from everyrank.shards.zstd import CompressedTar
 from everyrank.sources.base import Rejected
@@ -21,13 +21,15 @@ from everyrank.sources.meshes.pickled import read_shard
 from everyrank.storage import Record, digest_of, read_record, write_record
 from everyrank.study.datasets import Dataset, Limits
 
+_IN_MANIFEST = ("name", "samples", "bytes", "xxh128")
+
 
 @dataclass
 class _Reading:
     name: str
     bytes: int
     samples: int = 0
-    sha256: str = ""
+    xxh128: str = ""
     checksummed: bool = True
     fault: str = ""
     rejected: list[Rejected] = field(default_factory=list)
@@ -62,7 +64,7 @@ class _Readings(IterableDataset[_Reading]):
                         reading.rejected.append(item)
                     else:
                         reading.samples += 1
-                reading.sha256, reading.checksummed = archive.sha256, archive.checksummed
+                reading.xxh128, reading.checksummed = archive.xxh128, archive.checksummed
             except ShardError as error:
                 reading.fault, reading.rejected = str(error), []
             yield reading
@@ -120,14 +122,15 @@ def audit_existing(dataset: Dataset, folder: Path, ranks: Ranks) -> Findings:
     faults = {reading.name: reading.fault for reading in readings if reading.fault}
     is_held = held.get("source") == dataset.source
     if is_held:
-        found = {reading.name: (reading.bytes, reading.sha256) for reading in readings}
-        faults = differences([Shard(**shard) for shard in held["shards"]], found) | faults
+        found = {reading.name: (reading.bytes, reading.xxh128) for reading in readings}
+        before = {shard["name"]: (shard["bytes"], shard["xxh128"]) for shard in held["shards"]}
+        faults = differences(before, found) | faults
     rejected = [entry for reading in readings for entry in reading.rejected]
     samples = sum(row["samples"] for row in rows)
     checks = _count_checks(dataset, samples, rejected)
 
     if ranks.leads and not faults and all(check["passed"] for check in checks):
-        listed = [asdict(Shard(r.name, r.samples, r.bytes, r.sha256)) for r in readings]
+        listed = [{key: getattr(reading, key) for key in _IN_MANIFEST} for reading in readings]
         record = {"source": dataset.source, "samples": samples, "fingerprint": digest_of(listed)}
         write_record(manifest, "existing-shards", record | {"shards": listed})
     accept = f" If the change is intended, delete {manifest}." if is_held else ""

@@ -47,7 +47,7 @@ def _compare_files(stream: ShardStream, ranks: Ranks) -> dict[str, str]:
         for name, path in files[ranks.rank :: ranks.size]
     }
     found = {name: facts for part in ranks.gather(mine) for name, facts in part.items()}
-    faults = differences(stream.dataset.manifest.shards, found)
+    faults = differences(stream.dataset.manifest.files, found)
     return {str(folder / name): f"{folder / name}: {fault}" for name, fault in faults.items()}
 
 

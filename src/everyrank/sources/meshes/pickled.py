@@ -30,9 +30,10 @@ def _mesh(data: bytes | None, largest: int) -> Sample:
     if data is None:
         raise BadFile("is a link or a special file; pack it again with tar -h --hard-dereference")
     content = unpickle.load(data)
-    if not isinstance(content, dict) or not {"vertices", "faces"} <= content.keys():
+    if not (isinstance(content, dict) and "vertices" in content and "faces" in content):
         raise BadFile("is not a dict with vertices and faces")
-    vertices, faces = (unpickle.as_array(content[key], largest) for key in ("vertices", "faces"))
+    vertices = unpickle.as_array(content["vertices"], largest)
+    faces = unpickle.as_array(content["faces"], largest)
     return mesh_sample(vertices, faces, _caption(content.get("caption"), largest))
 
 

@@ -8,11 +8,19 @@ import io
 import pickle
 import re
 from collections import OrderedDict
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from everyrank.errors import BadFile
+
+
+@lru_cache(maxsize=64)
+def _real_dtype(byte_order: str, code: str) -> np.dtype[Any]:
+    if not re.fullmatch(r"[biufUS]\d+", code):
+        raise BadFile(f"holds an array of type {code}, where numbers or text belong")
+    return np.dtype(byte_order + code)
 
 
 class _Dtype:
@@ -21,11 +29,6 @@ class _Dtype:
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self.byte_order = state[1]
-
-    def real(self) -> np.dtype[Any]:
-        if not re.fullmatch(r"[biufUS]\d+", self.code):
-            raise BadFile(f"holds an array of type {self.code}, where numbers or text belong")
-        return np.dtype(self.byte_order + self.code)
 
 
 class _Array:
@@ -89,9 +92,9 @@ _ADMITTED: dict[tuple[str, str], Any] = {
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         current = module.replace("numpy.core", "numpy._core").replace("__builtin__", "builtins")
-        if (current, name) not in _ADMITTED:
+        admitted = _ADMITTED.get((current, name))
+        if admitted is None:
             raise BadFile(f"refers to {module}.{name}, which is not plain data; it was refused")
-        admitted = _ADMITTED[current, name]
         # A pickle can set attributes on what it is given, so it gets a throwaway wrapper.
         return lambda *arguments: admitted(*arguments)
 
@@ -104,7 +107,7 @@ def as_array(value: Any, largest: int) -> np.ndarray:
     """Return a loaded array, tensor or list as an array of at most `largest` bytes."""
     if isinstance(value, _Array):
         data, dtype, shape, order, axes = value.parts
-        flat = np.frombuffer(data, _Dtype.real(dtype))
+        flat = np.frombuffer(data, _real_dtype(dtype.byte_order, dtype.code))
         return flat.reshape(shape).transpose(axes) if axes else flat.reshape(shape, order=order)
     if isinstance(value, list | tuple):
         if all(isinstance(entry, int | float) for entry in value):

@@ -13,9 +13,10 @@ def mesh_sample(vertices: np.ndarray, faces: np.ndarray, caption: str) -> Sample
         raise BadFile("has no vertices or no faces")
     if faces.dtype.kind not in "iu" or faces.ndim != 2 or faces.shape[1] < 3:
         raise BadFile(f"faces are {faces.dtype} {faces.shape}, not rows of three or more integers")
-    if not np.isfinite(vertices).all():
+    if np.count_nonzero(np.isfinite(vertices)) < vertices.size:
         raise BadFile("has vertices that are not finite")
-    if faces.min() < 0 or faces.max() >= vertices.shape[-2]:
+    # On small arrays, `argmin` and `argmax` are faster than `min` and `max`.
+    if faces.item(faces.argmin()) < 0 or faces.item(faces.argmax()) >= vertices.shape[-2]:
         raise BadFile(f"has faces that point outside its {vertices.shape[-2]} vertices")
     if faces.shape[1] > 3:
         fan = [(0, corner, corner + 1) for corner in range(1, faces.shape[1] - 1)]
