@@ -124,6 +124,22 @@ def test_completions_stop_at_either_end_token_and_carry_their_own_probabilities(
     torch.testing.assert_close(scored[batch["mask"]], batch["sampled"][batch["mask"]])
 
 
+@pytest.mark.parametrize("length", [1, 12])
+def test_sharing_a_prompt_changes_neither_scores_nor_gradients(tiny, length):
+    task = task_of(tiny, lora=False, kl=0, max_new_tokens=length)
+    model = task.build_model()
+    batch = rolled_out(task, model)
+    shared, alone = objective.log_probabilities(model, batch, 0.8), []
+    for row, tokens in enumerate(batch["tokens"]):
+        prompt = batch["prompts"][row // 4][batch["prompt_mask"][row // 4].bool()]
+        logits = model(torch.cat([prompt, tokens])[None]).logits[0, len(prompt) - 1 : -1]
+        alone.append((logits / 0.8).log_softmax(1)[range(len(tokens)), tokens])
+    both, upstream = (shared, torch.stack(alone)), torch.randn_like(shared)
+    torch.testing.assert_close(*both)
+    gradients = (torch.autograd.grad(scores, list(model.parameters()), upstream) for scores in both)
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
+
+
 def test_sampling_depends_on_prompt_and_step_but_not_on_neighbours(tiny):
     task = task_of(tiny)
     model = task.build_model()

@@ -11,6 +11,7 @@ import pytest
 import torch
 from helpers import on_ranks, result_of, sharded_study, write_songs
 from safetensors.torch import load_file, save_file
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import AutoModelForCausalLM
 
 from everyrank import ShardDataset
@@ -21,6 +22,7 @@ from everyrank.sources.midi import read_notes
 from everyrank.study.tasks import Piano
 from everyrank.tasks.base import Excerpt
 from everyrank.tasks.piano import NO_TARGET, PianoTask
+from everyrank.tasks.piano.attention import IN_BLOCKS, attend_in_blocks
 from everyrank.training.batches import Timetable, read_rows
 from everyrank.training.warm_start import warm_start
 
@@ -55,14 +57,29 @@ def pieces(lab):
 
 @pytest.mark.parametrize("attention", ["auto", "sdpa", "eager"])
 def test_a_piece_has_the_same_logits_alone_and_packed(lab, pieces, attention):
-    task = task_with(lab, attention=attention)
+    task = task_with(lab, attention=attention, max_seq_len=256)
     model = task.build_model()
+    assert model.config._attn_implementation == attention.replace("auto", IN_BLOCKS)
     row = [Excerpt(pieces[3], 9, 10), Excerpt(pieces[1], 0, 15), Excerpt(pieces[4], 0, 30)]
     packed, at = task.logits(model, task.prepare([row, row[::-1]], True))[0], 0
     for sample, start, stop in row:
         alone = model(torch.tensor(sample["tokens"][None, start:stop]).long()).logits[0]
         torch.testing.assert_close(packed[at : at + stop - start], alone, rtol=0, atol=1e-5)
         at += stop - start
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_attention_in_blocks_matches_torchs_with_a_mask(seed):
+    torch.manual_seed(seed)
+    places = torch.arange(200)
+    starts = ((torch.rand(3, 200) < 0.01 * seed) * places).cummax(dim=1).values
+    visible = (places <= places[:, None]) & (places >= starts[:, :, None])
+    inputs = [torch.randn(3, 2, 200, 8, dtype=torch.float64, requires_grad=True) for _ in "qkv"]
+    ours, _ = attend_in_blocks(None, *inputs, None, scaling=0.3, position_ids=places - starts)
+    theirs = scaled_dot_product_attention(*inputs, visible[:, None], scale=0.3).transpose(1, 2)
+    torch.testing.assert_close(ours, theirs)
+    upstream = torch.randn_like(ours)
+    torch.testing.assert_close(*(torch.autograd.grad(o, inputs, upstream) for o in (ours, theirs)))
 
 
 def test_an_epoch_predicts_each_token_once_and_never_across_pieces(lab, pieces):

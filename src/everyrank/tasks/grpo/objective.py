@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from everyrank.study.tasks import GrpoModel
-from everyrank.tasks.grpo.sampling import positions_of
+from everyrank.tasks.grpo.groups import Groups
 
 _SMALLEST_SPREAD = 1e-4
 
@@ -23,17 +24,21 @@ def advantages(rewards: Tensor) -> Tensor:
     return ((rewards - rewards.mean(dim=1, keepdim=True)) / spread).flatten()
 
 
+def _score(logits: Tensor, tokens: Tensor, temperature: float) -> Tensor:
+    logits = logits if temperature == 1 else logits / temperature  # A step's largest tensor.
+    losses = functional.cross_entropy(logits.flatten(0, 1), tokens.flatten(), reduction="none")
+    return -losses.view_as(tokens)
+
+
 def log_probabilities(model: Any, batch: dict[str, Any], temperature: float) -> Tensor:
-    """Score each completion token. Only those positions get logits."""
-    tokens, group = batch["tokens"], len(batch["tokens"]) // len(batch["prompts"])
-    inputs = torch.cat([batch["prompts"].repeat_interleave(group, 0), tokens[:, :-1]], dim=1)
-    # Padding follows a completion's end, where causal attention already hides it.
-    prompt_mask = batch["prompt_mask"].repeat_interleave(group, 0)
-    mask = torch.cat([prompt_mask, torch.ones_like(tokens[:, :-1])], dim=1)
-    given = {"attention_mask": mask, "position_ids": positions_of(mask), "use_cache": False}
-    logits = model(input_ids=inputs, logits_to_keep=tokens.shape[1], **given).logits
-    logits = logits.float() / temperature
-    return logits.gather(2, tokens[..., None])[..., 0] - logits.logsumexp(dim=2)
+    """Score each completion token. Padding follows the end, where causal attention hides it."""
+    tokens, prompts = batch["tokens"], batch["prompts"]
+    groups = Groups(model, prompts, batch["prompt_mask"], len(tokens) // len(prompts))
+    first = _score(groups.first_logits, tokens[:, :1], temperature)
+    # The last token goes in too, and its score is dropped. So completions of one token also take
+    # a second pass, which the other ranks wait for if the weights are sharded.
+    later = _score(groups.extend(tokens), tokens.roll(-1, dims=1), temperature)
+    return torch.cat([first, later[:, :-1]], dim=1)
 
 
 def loss_and_kl(model: Any, batch: dict[str, Any], settings: GrpoModel) -> tuple[Tensor, Tensor]:

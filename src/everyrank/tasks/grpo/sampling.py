@@ -1,12 +1,13 @@
-"""Samples completions. Each prompt is computed once, and finished sequences leave the batch."""
+"""Samples completions. Those that have ended leave the batch."""
 
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache, TopPLogitsWarper
+from transformers import TopPLogitsWarper
 
 from everyrank.study.tasks import GrpoModel
+from everyrank.tasks.grpo.groups import Groups
 
 
 class Completions(NamedTuple):
@@ -17,10 +18,6 @@ class Completions(NamedTuple):
     """True up to and including the end-of-text token."""
     log_probabilities: Tensor
     ended: Tensor
-
-
-def positions_of(mask: Tensor) -> Tensor:
-    return (mask.cumsum(dim=1) - 1).clamp(min=0)
 
 
 def _draw(logits: Tensor, uniform: Tensor, top_p: float) -> Tensor:
@@ -42,26 +39,16 @@ def complete(
     stop_tokens: list[int],
 ) -> Completions:
     """Complete left-padded prompts: greedily, or once for each row of `uniforms`."""
-    device, cache = prompts.device, DynamicCache(config=model.config)
-    rows = len(prompts) if uniforms is None else len(uniforms)
-
-    def next_logits(inputs: Tensor, mask: Tensor) -> Tensor:
-        positions = positions_of(mask)[:, -inputs.shape[1] :]
-        given = {"attention_mask": mask, "position_ids": positions, "cache": cache}
-        output = model(input_ids=inputs, use_cache=True, logits_to_keep=1, **given)
-        return output.logits[:, -1].float()
-
-    group = rows // len(prompts)
-    logits = next_logits(prompts, prompt_mask).repeat_interleave(group, dim=0)
-    cache.batch_repeat_interleave(group)
-    seen = prompt_mask.repeat_interleave(group, dim=0)
+    device, rows = prompts.device, len(prompts) if uniforms is None else len(uniforms)
+    groups = Groups(model, prompts, prompt_mask, rows // len(prompts))
+    logits = groups.first_logits
     shape = (rows, settings.max_new_tokens)
     tokens = torch.full(shape, stop_tokens[0], device=device)
     mask = torch.zeros(shape, dtype=torch.bool, device=device)
     log_probabilities, ended = torch.zeros(shape, device=device), mask[:, 0].clone()
     active, stops = torch.arange(rows, device=device), torch.tensor(stop_tokens, device=device)
     for place in range(settings.max_new_tokens):
-        logits = logits / settings.temperature
+        logits = logits[:, 0] / settings.temperature
         if uniforms is None:
             chosen = logits.argmax(dim=-1)
         else:
@@ -73,9 +60,8 @@ def complete(
         if place + 1 == settings.max_new_tokens or not going_on.any():
             break
         if not going_on.all():
-            cache.batch_select_indices(going_on.nonzero()[:, 0])
-            active, chosen, seen = active[going_on], chosen[going_on], seen[going_on]
-        seen = torch.cat([seen, seen.new_ones(len(seen), 1)], dim=1)
-        logits = next_logits(chosen[:, None], seen)
+            groups.keep(going_on.nonzero()[:, 0])
+            active, chosen = active[going_on], chosen[going_on]
+        logits = groups.extend(chosen[:, None])
     used = slice(place + 1)
     return Completions(tokens[:, used], mask[:, used], log_probabilities[:, used], ended)
