@@ -1,34 +1,16 @@
 """Time and peak memory of sharding, audit and one epoch of training, at two sizes of data."""
 
 import argparse
-import pickle
 import subprocess
 import tempfile
 import time
 from pathlib import Path
 
-import numpy as np
 import psutil
-import zstandard
 from common import SCRIPTS, command, write_study
+from meshes import write_mesh_shards
 
-from everyrank.shards import tar
-
-VERTICES, MESHES_IN_SHARD = 1700, 2500  # About 20 KB a mesh, and 50 MB a shard.
-
-
-def write_existing_shards(folder: Path, gigabytes: float) -> None:
-    """Random coordinates hardly compress, so the size holds both on disk and in memory."""
-    folder.mkdir()
-    random = np.random.default_rng(0)
-    faces = random.integers(0, VERTICES, (20, 3), np.int32)
-    for number in range(round(gigabytes * 20)):
-        compressor = zstandard.ZstdCompressor(level=1, write_checksum=True)
-        with compressor.stream_writer((folder / f"shard_{number}.tar.zst").open("wb")) as file:
-            for index in range(MESHES_IN_SHARD):
-                mesh = {"vertices": random.random((VERTICES, 3), np.float32), "faces": faces}
-                file.write(tar.pack(f"{index}.pkl", pickle.dumps(mesh)))
-            file.write(tar.END_OF_ARCHIVE)
+MESHES_IN_SHARD, SHARDS_IN_GIGABYTE = 2500, 20  # Before compression.
 
 
 def measure(arguments: list[str]) -> tuple[float, float]:
@@ -50,7 +32,7 @@ def measure(arguments: list[str]) -> tuple[float, float]:
 def measure_stages(gigabytes: float) -> dict[str, tuple[float, float]]:
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        write_existing_shards(folder / "source", gigabytes)
+        write_mesh_shards(folder / "source", round(gigabytes * SHARDS_IN_GIGABYTE), MESHES_IN_SHARD)
         existing = {"kind": "meshes", "source": folder / "source"}
         task = f"{SCRIPTS.parent}/examples/mesh_task.py:MeshTask"
         experiment = {"task": task, "dataset": "own", "epochs": 1, "model": {"points": 16}}

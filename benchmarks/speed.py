@@ -17,6 +17,7 @@ from everyrank.training.environment import processor
 
 SUITES = ("cnn", "piano", "grpo", "audit", "reading", "planning")
 CORES = 2
+OURS = "everyrank"
 DEBIANS_FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 HEADER = """| Work | Beside | everyrank | The other | Ratio | Target |
 | --- | --- | --- | --- | --- | --- |"""
@@ -24,11 +25,12 @@ HEADER = """| Work | Beside | everyrank | The other | Ratio | Target |
 
 def measure(race: Race, repeats: int) -> dict[str, list[float]]:
     """Go through the contenders forwards, then backwards, so that drift favours none."""
-    rates: dict[str, list[float]] = {name: [] for name in race.contenders}
+    contenders = {OURS: race.our_rate} | {rival.name: rival.rate for rival in race.rivals}
+    rates: dict[str, list[float]] = {name: [] for name in contenders}
     os.sync()  # Or the first contender would share its cores with the writing of the data.
     for repeat in range(repeats):
         for name in list(rates)[:: -1 if repeat % 2 else 1]:
-            rates[name].append(race.contenders[name]())
+            rates[name].append(contenders[name]())
             print(f"{race.work}: {name}: {rates[name][-1]:,.2f} {race.unit}", file=sys.stderr)
     return rates
 
@@ -40,13 +42,13 @@ def median_and_range(values: list[float]) -> str:
 
 
 def table_rows(race: Race, rates: dict[str, list[float]]) -> Iterator[str]:
-    for ours, peer, target in race.comparisons:
-        ratios = [mine / theirs for mine, theirs in zip(rates[ours], rates[peer], strict=True)]
+    for name, _, target in race.rivals:
+        ratios = [mine / theirs for mine, theirs in zip(rates[OURS], rates[name], strict=True)]
         verdict = "none"
         if target:
             verdict = f"{target:.2g}, {'met' if statistics.median(ratios) >= target else 'missed'}"
-        figures = map(median_and_range, (rates[ours], rates[peer], ratios))
-        yield f"| {' | '.join([f'{race.work}, {race.unit}', peer, *figures, verdict])} |"
+        figures = map(median_and_range, (rates[OURS], rates[name], ratios))
+        yield f"| {' | '.join([f'{race.work}, {race.unit}', name, *figures, verdict])} |"
 
 
 def describe(options: argparse.Namespace) -> str:

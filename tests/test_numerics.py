@@ -7,7 +7,7 @@ from torch import nn
 
 from everyrank.parallel.fixed_point import FixedPointSum
 from everyrank.report.summary import over_seeds, t_quantile
-from everyrank.tasks.cnn import SmallCnn, adaptive_average_pool
+from everyrank.tasks.cnn import Dropout, SmallCnn, adaptive_average_pool
 
 
 class OneRank:
@@ -38,6 +38,14 @@ def test_the_cnn_is_the_textbook_network():
     plain.load_state_dict(dict(zip(plain.state_dict(), ours.state_dict().values(), strict=True)))
     images = torch.randn(3, 1, 28, 28)
     torch.testing.assert_close(ours(images), plain(images))
+
+
+@pytest.mark.parametrize("share", [0, 0.3, 0.5])
+def test_dropout_drops_its_share_and_keeps_the_mean(share):
+    torch.manual_seed(0)
+    values = Dropout(share)(torch.ones(100_000))
+    assert (values == 0).float().mean() == pytest.approx(share, abs=0.005)
+    assert values[values != 0].unique().tolist() == pytest.approx([1 / (1 - share)])
 
 
 def fixed_point_sum(terms):

@@ -37,6 +37,7 @@ PIANO = {
 MLP = {"task": "mlp", "dataset": "rows", "global_batch": 8, "micro_batch": 3, "epochs": 10}
 SPLIT = {"tensor_parallel": 2}
 RECOMPUTED = {"model": PIANO["model"] | {"activation_checkpointing": True}}
+LONG_ROWS = PIANO | {"steps": 3, "model": RECOMPUTED["model"] | {"max_seq_len": 256}}
 PLAIN_SGD = {"optimizer": {"name": "sgd", "lr": 0.1, "weight_decay": 0}, "clip_norm": 0.3}
 WORLD_SIZES = (1, 2, 3, 4)
 
@@ -47,6 +48,7 @@ JOBS[1] |= {
     "cnn_other_seed": CNN | {"seed": 7},
     "piano_other_seed": PIANO | {"seed": 7},
     "piano_other_test_batch": PIANO | {"test_batch": 5},
+    "long_rows_1": LONG_ROWS,
     "cnn_resnet": CNN | {"model": {"architecture": "resnet18"}, "epochs": None, "steps": 1},
 }
 JOBS[2] |= {
@@ -63,12 +65,13 @@ JOBS[2] |= {
 }
 OWN = {"task": f"{ROOT}/examples/mesh_task.py:MeshTask", "dataset": "shapes", "steps": 3}
 JOBS[2] |= {f"own_{name}": OWN | {"strategy": name} for name in ("exact", "ddp", "fsdp")}
-JOBS[3] |= {"own_3": OWN}
+JOBS[3] |= {"own_3": OWN, "long_rows_3": LONG_ROWS}
 JOBS[3] |= {f"mlp_{name}": MLP | {"strategy": name} for name in ("ddp", "fsdp")}
 JOBS[4] |= {
     "piano_2x2": PIANO | SPLIT,
     "piano_2x2_ddp": PIANO | SPLIT | {"strategy": "ddp"} | RECOMPUTED,
     "piano_2x2_fsdp": PIANO | SPLIT | {"strategy": "fsdp", "checkpoint_every": 8},
+    "long_rows_2x2_fsdp": LONG_ROWS | SPLIT | {"strategy": "fsdp"},
     "mlp_2x2_ddp": MLP | SPLIT | {"strategy": "ddp"},
     "mlp_2x2_fsdp": MLP | SPLIT | {"strategy": "fsdp"},
 }
@@ -129,6 +132,10 @@ def test_exact_gives_the_same_bytes_steps_and_metrics_at_every_world_size(lab, t
 
 def test_a_users_own_task_gets_the_same_bits(lab):
     assert len({result_of(lab, name)["weights_sha256"] for name in ("own_exact", "own_3")}) == 1
+
+
+def test_attention_in_blocks_gets_the_same_bits(lab):
+    assert len({result_of(lab, f"long_rows_{size}")["weights_sha256"] for size in (1, 3)}) == 1
 
 
 def test_batch_norm_statistics_are_saved_and_count_steps(lab):

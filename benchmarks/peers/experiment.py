@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 from transformers import TrainerCallback
@@ -13,7 +14,7 @@ from everyrank.tasks.loading import load_task
 from everyrank.training.batches import Timetable, read_rows
 
 
-def load_experiment(study_file: str, name: str) -> tuple[Task, ShardDataset]:
+def load_experiment(study_file: str | Path, name: str) -> tuple[Task, ShardDataset]:
     study = load_study(study_file)
     settings = study.run(name).settings
     data = study.layout.data(settings.dataset)

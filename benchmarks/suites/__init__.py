@@ -1,4 +1,4 @@
-"""What a suite hands to `speed.py`: contenders that each measure a rate, and their comparisons."""
+"""What a suite hands to `speed.py`: races, in which everyrank and its rivals measure a rate."""
 
 import sys
 from collections.abc import Callable
@@ -14,19 +14,19 @@ from everyrank.study.catalogue import Download
 PEERS = Path(__file__).parent.parent / "peers"
 
 
-class Comparison(NamedTuple):
-    ours: str
-    peer: str
+class Rival(NamedTuple):
+    name: str
+    rate: Callable[[], float]
     target: float | None = None
-    """The least that our rate, divided by the peer's, should be."""
+    """The least that our rate, divided by this one, should be."""
 
 
 @dataclass
 class Race:
     work: str
     unit: str
-    contenders: dict[str, Callable[[], float]]
-    comparisons: list[Comparison]
+    our_rate: Callable[[], float]
+    rivals: list[Rival]
 
 
 def shard(study: Path, dataset: str) -> Path:

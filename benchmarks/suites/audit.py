@@ -8,7 +8,7 @@ from common import run, write_study
 from meshes import write_mesh_shards
 
 from everyrank import load_study
-from suites import Comparison, Race, bring_into_memory, peer
+from suites import Race, Rival, bring_into_memory, peer
 
 _SHARDS = 16
 _MESHES_IN_SHARD = {"small": 5000, "large": 200}
@@ -34,18 +34,14 @@ def races(folder: Path, options: Namespace) -> list[Race]:
         expected = datasets[size]["expect_samples"]
         return peer("existing_shards", way, folder / size, expected, processes)
 
-    small = {
-        "everyrank": lambda: audit("small"),
-        "a `tarfile` and `pickle` loop": lambda: read("tarfile", "small", 1),
-        "that loop in 2 processes": lambda: read("tarfile", "small", 2),
-        "webdataset in 2 processes": lambda: read("webdataset", "small", 2),
-    }
-    large = {
-        "everyrank": lambda: audit("large"),
-        "bare zstd in 2 processes": lambda: read("zstd", "large", 2),
-    }
-    against_each = [Comparison("everyrank", name, 4) for name in small if name != "everyrank"]
+    small = [
+        Rival("a `tarfile` and `pickle` loop", lambda: read("tarfile", "small", 1), 4),
+        Rival("that loop in 2 processes", lambda: read("tarfile", "small", 2)),
+        Rival("webdataset in 2 processes", lambda: read("webdataset", "small", 2), 4),
+        Rival("bare zstd in 2 processes", lambda: read("zstd", "small", 2)),
+    ]
+    large = [Rival("bare zstd in 2 processes", lambda: read("zstd", "large", 2), 0.8)]
     return [
-        Race("Audit, 20 KB meshes", "meshes/s", small, against_each),
-        Race("Audit, 1 MB meshes", "meshes/s", large, [Comparison(*large, 0.8)]),
+        Race("Audit of 20 KB meshes", "meshes/s", lambda: audit("small"), small),
+        Race("Audit of 1 MB meshes", "meshes/s", lambda: audit("large"), large),
     ]

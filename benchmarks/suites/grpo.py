@@ -5,7 +5,7 @@ from pathlib import Path
 
 from common import write_study
 
-from suites import Comparison, Race, peer, shard, train
+from suites import Race, Rival, peer, shard, train
 
 _PROMPTS = 2
 
@@ -17,8 +17,11 @@ def races(folder: Path, options: Namespace) -> list[Race]:
     study = write_study(folder, datasets, {"grpo": grpo | {"max_test_samples": 1}})
     shard(study, "problems")
     trl_ranks = options.ranks if options.device == "cuda" else None
-    contenders = {
-        "everyrank": lambda: 60 / _PROMPTS * train(study, "grpo", options.ranks),
-        "TRL's GRPOTrainer": lambda: 60 * peer("grpo_trl", study, "grpo", ranks=trl_ranks),
-    }
-    return [Race("GRPO", "steps/min", contenders, [Comparison(*contenders, 2)])]
+    trl = Rival(
+        "TRL's GRPOTrainer", lambda: 60 * peer("grpo_trl", study, "grpo", ranks=trl_ranks), 2
+    )
+    return [
+        Race(
+            "GRPO", "steps/min", lambda: 60 / _PROMPTS * train(study, "grpo", options.ranks), [trl]
+        )
+    ]

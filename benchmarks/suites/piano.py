@@ -1,15 +1,16 @@
 """The piano LLaMA on Bach chorales: the small one, and on a GPU the large one too."""
 
-import json
 from argparse import Namespace
 from pathlib import Path
 
+import torch
 from common import write_study
+from peers.experiment import load_experiment
 
-from everyrank import load_study
 from everyrank.study.tasks import PianoModel
-from suites import Comparison, Race, peer, shard, train
+from suites import Race, Rival, peer, shard, train
 
+_RATED_BF16_FLOPS = {"NVIDIA H100 80GB HBM3": 989e12, "NVIDIA H200": 989e12}
 _LARGE = {"precision": "bf16", "global_batch": 64, "micro_batch": 16, "model": {"preset": "large"}}
 
 
@@ -20,29 +21,27 @@ def flops_per_token(model: PianoModel, vocabulary: int) -> int:
     return 6 * (in_layers + model.width * vocabulary + attention)
 
 
-def _race(study: Path, name: str, ranks: int, share_of_peak: float | None) -> Race:
-    loaded = load_study(study)
-    settings = loaded.run(name).settings
-    info = json.loads((loaded.layout.data("songs") / "dataset.json").read_text())["info"]
-    flops, tokens = (
-        flops_per_token(settings.model, len(info["vocabulary"])),
-        settings.model.max_seq_len,
-    )
-    # On CPUs, the Trainer is faster as one process with a thread for each core.
-    trainer_ranks = ranks if settings.device == "cuda" else None
-    peak = ("matmul_peak", settings.device, settings.precision)
-    contenders = {
-        "everyrank": lambda: tokens * train(study, name, ranks),
-        "everyrank's `ddp`": lambda: tokens * train(study, f"{name}_ddp", ranks),
-        "transformers' Trainer": lambda: peer("piano_trainer", study, name, ranks=trainer_ranks),
-        "the matmul peak": lambda: peer(*peak, ranks=ranks) / flops,
-    }
-    comparisons = [
-        Comparison("everyrank", "transformers' Trainer", 1.3),
-        Comparison("everyrank", "the matmul peak", share_of_peak),
-        Comparison("everyrank", "everyrank's `ddp`", 1 / 1.1),
+def _race(study: Path, name: str, ranks: int) -> Race:
+    task, _ = load_experiment(study, name)
+    settings, on_gpu = task.settings, task.settings.device == "cuda"
+    flops = flops_per_token(settings.model, len(task.info["vocabulary"]))
+    tokens = settings.model.max_seq_len
+
+    def trainer() -> float:
+        # On CPUs, it is faster as one process with a thread for each core.
+        return peer("piano_trainer", study, name, ranks=ranks if on_gpu else None)
+
+    def matmuls() -> float:
+        return peer("matmul_peak", settings.device, settings.precision, ranks=ranks) / flops
+
+    rivals = [
+        Rival("transformers' Trainer", trainer, 1.3),
+        Rival("everyrank's `ddp`", lambda: tokens * train(study, f"{name}_ddp", ranks), 1 / 1.1),
+        Rival("the measured matmul peak", matmuls, None if on_gpu else 0.7),
     ]
-    return Race(f"Piano, {name}", "tokens/s", contenders, comparisons)
+    if name == "large" and (rated := _RATED_BF16_FLOPS.get(torch.cuda.get_device_name())):
+        rivals.append(Rival("the rated peak (MFU)", lambda: ranks * rated / flops, 0.45))
+    return Race(f"Piano, {name}", "tokens/s", lambda: tokens * train(study, name, ranks), rivals)
 
 
 def races(folder: Path, options: Namespace) -> list[Race]:
@@ -54,5 +53,4 @@ def races(folder: Path, options: Namespace) -> list[Race]:
     datasets = {"songs": {"kind": "midi", "source": "bach-chorales"}}
     study = write_study(folder, datasets, sizes | with_ddp)
     shard(study, "songs")
-    shares = {"small": None, "large": 0.45} if on_gpu else {"small": 0.7}
-    return [_race(study, name, options.ranks, shares[name]) for name in sizes]
+    return [_race(study, name, options.ranks) for name in sizes]

@@ -8,7 +8,7 @@ from pathlib import Path
 import yaml
 from common import SCRIPTS, output_of, write_study
 
-from suites import Comparison, Race
+from suites import Race, Rival
 
 _CALLS = 5
 
@@ -32,8 +32,5 @@ def races(folder: Path, options: Namespace) -> list[Race]:
 
     ours = ["--snakefile", SCRIPTS.parent / "Snakefile", "--configfile", study]
     snakemake(*ours)
-    contenders = {
-        "everyrank": lambda: calls_a_second(*ours),
-        "an empty Snakefile": lambda: calls_a_second("--snakefile", "Empty"),
-    }
-    return [Race("Nothing to do", "calls/s", contenders, [Comparison(*contenders, 0.5)])]
+    empty = Rival("an empty Snakefile", lambda: calls_a_second("--snakefile", "Empty"), 0.5)
+    return [Race("Nothing to do", "calls/s", lambda: calls_a_second(*ours), [empty])]

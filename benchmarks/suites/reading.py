@@ -6,7 +6,7 @@ from pathlib import Path
 from common import write_study
 from meshes import write_mesh_shards
 
-from suites import Comparison, Race, bring_into_memory, peer, shard
+from suites import Race, Rival, bring_into_memory, peer, shard
 
 
 def _race(study: Path, dataset: str, work: str) -> Race:
@@ -17,11 +17,8 @@ def _race(study: Path, dataset: str, work: str) -> Race:
         bring_into_memory(files)
         return peer("shuffled", way, shards, copy)
 
-    contenders = {
-        "everyrank": lambda: read("everyrank", shards),
-        "litdata": lambda: read("litdata", copy),
-    }
-    return Race(work, "samples/s", contenders, [Comparison(*contenders, 1.5)])
+    litdata = Rival("litdata", lambda: read("litdata", copy), 1.5)
+    return Race(work, "samples/s", lambda: read("everyrank", shards), [litdata])
 
 
 def races(folder: Path, options: Namespace) -> list[Race]:
@@ -30,6 +27,6 @@ def races(folder: Path, options: Namespace) -> list[Race]:
     images = {"kind": "images", "source": options.fashion_mnist}
     study = write_study(folder, {"images": images, "meshes": meshes}, {})
     return [
-        _race(study, "images", "Shuffled reading, images"),
-        _race(study, "meshes", "Shuffled reading, 20 KB meshes"),
+        _race(study, "images", "Shuffled images"),
+        _race(study, "meshes", "Shuffled 20 KB meshes"),
     ]
