@@ -219,4 +219,4 @@ def test_fashion_mnist_at_full_size(tmp_path):
     result = result_of(study, "cnn")
     assert "300,000 of 300,000" in checks_of(result)["exactly_once"]["detail"]
     assert result["metrics"]["test_samples"] == 10_000
-    assert result["metrics"]["test_accuracy"] >= 0.88
+    assert result["metrics"]["test_accuracy"] >= 0.89
