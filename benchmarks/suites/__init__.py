@@ -12,6 +12,7 @@ from everyrank import load_study
 from everyrank.study.catalogue import Download
 
 PEERS = Path(__file__).parent.parent / "peers"
+LITTLE_UNTIMED_WORK = {"max_test_samples": 1, "parity_steps": 1}
 
 
 class Rival(NamedTuple):

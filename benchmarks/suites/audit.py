@@ -11,7 +11,7 @@ from everyrank import load_study
 from suites import Race, Rival, bring_into_memory, peer
 
 _SHARDS = 16
-_MESHES_IN_SHARD = {"small": 5000, "large": 200}
+_MESHES_IN_SHARD = {"small": 4000, "large": 200}
 
 
 def races(folder: Path, options: Namespace) -> list[Race]:

@@ -5,11 +5,12 @@ from pathlib import Path
 
 from common import write_study
 
-from suites import Race, Rival, peer, shard, train
+from suites import LITTLE_UNTIMED_WORK, Race, Rival, peer, shard, train
 
 
 def races(folder: Path, options: Namespace) -> list[Race]:
     exact = {"task": "cnn", "dataset": "images", "epochs": 1, "device": options.device}
+    exact |= LITTLE_UNTIMED_WORK
     datasets = {"images": {"kind": "images", "source": options.fashion_mnist}}
     study = write_study(folder, datasets, {"exact": exact, "ddp": exact | {"strategy": "ddp"}})
     ranks, recipe = options.ranks, [shard(study, "images"), "--device", options.device]

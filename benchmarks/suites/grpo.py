@@ -5,16 +5,16 @@ from pathlib import Path
 
 from common import write_study
 
-from suites import Race, Rival, peer, shard, train
+from suites import LITTLE_UNTIMED_WORK, Race, Rival, peer, shard, train
 
 _PROMPTS = 2
 
 
 def races(folder: Path, options: Namespace) -> list[Race]:
-    grpo = {"task": "grpo", "dataset": "problems", "device": options.device, "steps": 3}
+    grpo = {"task": "grpo", "dataset": "problems", "device": options.device, "steps": 2}
     grpo |= {"global_batch": _PROMPTS, "micro_batch": _PROMPTS // options.ranks}
     datasets = {"problems": {"kind": "prompts", "source": options.gsm8k}}
-    study = write_study(folder, datasets, {"grpo": grpo | {"max_test_samples": 1}})
+    study = write_study(folder, datasets, {"grpo": grpo | LITTLE_UNTIMED_WORK})
     shard(study, "problems")
     trl_ranks = options.ranks if options.device == "cuda" else None
     trl = Rival(

@@ -8,7 +8,7 @@ from common import write_study
 from peers.experiment import load_experiment
 
 from everyrank.study.tasks import PianoModel
-from suites import Race, Rival, peer, shard, train
+from suites import LITTLE_UNTIMED_WORK, Race, Rival, peer, shard, train
 
 _RATED_BF16_FLOPS = {"NVIDIA H100 80GB HBM3": 989e12, "NVIDIA H200": 989e12}
 _LARGE = {"precision": "bf16", "global_batch": 64, "micro_batch": 16, "model": {"preset": "large"}}
@@ -47,7 +47,7 @@ def _race(study: Path, name: str, ranks: int) -> Race:
 def races(folder: Path, options: Namespace) -> list[Race]:
     on_gpu = options.device == "cuda"
     small = {"task": "piano", "dataset": "songs", "device": options.device}
-    small |= {"steps": 200 if on_gpu else 12, "max_test_samples": 1, "model": {"preset": "small"}}
+    small |= {"steps": 200 if on_gpu else 10, "model": {"preset": "small"}} | LITTLE_UNTIMED_WORK
     sizes = {"small": small} | ({"large": small | _LARGE} if on_gpu else {})
     with_ddp = {f"{name}_ddp": settings | {"strategy": "ddp"} for name, settings in sizes.items()}
     datasets = {"songs": {"kind": "midi", "source": "bach-chorales"}}

@@ -10,7 +10,7 @@ from common import SCRIPTS, output_of, write_study
 
 from suites import Race, Rival
 
-_CALLS = 5
+_CALLS = 3
 
 
 def races(folder: Path, options: Namespace) -> list[Race]:
