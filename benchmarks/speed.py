@@ -46,9 +46,12 @@ def table_rows(race: Race, rates: dict[str, list[float]]) -> Iterator[str]:
         ratios = [mine / theirs for mine, theirs in zip(rates[OURS], rates[name], strict=True)]
         verdict = "none"
         if target:
-            verdict = f"{target:.2g}, {'met' if statistics.median(ratios) >= target else 'missed'}"
+            verdict = f"{target:.2g}, " + (
+                "met" if statistics.median(ratios) >= target else "missed"
+            )
         figures = map(median_and_range, (rates[OURS], rates[name], ratios))
-        yield f"| {' | '.join([f'{race.work}, {race.unit}', name, *figures, verdict])} |"
+        cells = [f"{race.work}, {race.unit}", name, *figures, verdict]
+        yield f"| {' | '.join(cells)} |"
 
 
 def describe(options: argparse.Namespace) -> str:
@@ -69,9 +72,7 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"some of {', '.join(SUITES)}; by default all")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument(
-        "--device", choices=("cpu", "cuda"), help="by default a GPU if there is one"
-    )
+    parser.add_argument("--device", choices=("cpu", "cuda"), help="by default a GPU, if any")
     images = DEBIANS_FASHION_MNIST if DEBIANS_FASHION_MNIST.is_dir() else "fashion-mnist"
     instead = "a folder, in place of the download"
     parser.add_argument("--fashion-mnist", type=source, default=str(images), help=instead)

@@ -16,12 +16,12 @@ def races(folder: Path, options: Namespace) -> list[Race]:
     datasets = {"problems": {"kind": "prompts", "source": options.gsm8k}}
     study = write_study(folder, datasets, {"grpo": grpo | LITTLE_UNTIMED_WORK})
     shard(study, "problems")
-    trl_ranks = options.ranks if options.device == "cuda" else None
-    trl = Rival(
-        "TRL's GRPOTrainer", lambda: 60 * peer("grpo_trl", study, "grpo", ranks=trl_ranks), 2
-    )
-    return [
-        Race(
-            "GRPO", "steps/min", lambda: 60 / _PROMPTS * train(study, "grpo", options.ranks), [trl]
-        )
-    ]
+
+    def ours() -> float:
+        return 60 * train(study, "grpo", options.ranks) / _PROMPTS
+
+    def trl() -> float:
+        ranks = options.ranks if options.device == "cuda" else None
+        return 60 * peer("grpo_trl", study, "grpo", ranks=ranks)
+
+    return [Race("GRPO", "steps/min", ours, [Rival("TRL's GRPOTrainer", trl, 2)])]
