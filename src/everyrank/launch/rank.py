@@ -32,11 +32,25 @@ def _follow_torchrun() -> None:
         socket.create_connection(address, timeout=30).close()
 
 
+def _take_turns() -> None:
+    """Have this thread, and those that it starts, wait their turn when they wake.
+
+    gloo's socket thread would interrupt the holder of a lock that it needs, and spin on that lock
+    for a whole time slice. With every core busy, that costs a tenth of a small model's step.
+    """
+    if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        try:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        except OSError as error:  # Some sandboxes have no other policy.
+            print(f"steps may be slower without batch scheduling: {error.strerror}", flush=True)
+
+
 def run_as_rank(work: Callable[[], object]) -> NoReturn:
     """Do the work, under torchrun or plain Python, and exit with a fitting status."""
     who = f"rank {os.environ['RANK']}: " if "RANK" in os.environ else ""
     status = 1
     try:
+        _take_turns()
         if "TORCHELASTIC_RUN_ID" in os.environ:
             _follow_torchrun()
         work()
