@@ -130,6 +130,13 @@ def test_exact_gives_the_same_bytes_steps_and_metrics_at_every_world_size(lab, t
     assert len({step["rows"] for step in steps_of(lab, names[0])}) == 2, "a last step is short"
 
 
+@pytest.mark.parametrize("size", WORLD_SIZES)
+def test_no_library_warns_during_a_run(lab, size):
+    log = (lab.files[0].parent / f"{size}.log").read_text()
+    assert "finished, weights" in log
+    assert [line for line in log.splitlines() if "Warning: " in line] == []
+
+
 def test_a_users_own_task_gets_the_same_bits(lab):
     assert len({result_of(lab, name)["weights_sha256"] for name in ("own_exact", "own_3")}) == 1
 

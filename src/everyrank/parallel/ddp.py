@@ -1,5 +1,6 @@
 """`ddp`: torch's DistributedDataParallel."""
 
+import inspect
 from contextlib import nullcontext
 from typing import Any
 
@@ -34,14 +35,20 @@ class _LocalParts(nn.Module):
             original.grad, part.grad = from_local_part(part.grad, original), None
 
 
+def _leave_buffers_alone() -> dict[str, Any]:
+    """`BufferChanges` keeps them equal. Older versions of torch have another name for this."""
+    renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+    return {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+
+
 class Ddp(Strategy):
     def distribute(self) -> None:
         split = self.ranks.tensor_size > 1
         self._ddp = DistributedDataParallel(
             _LocalParts(self.objective) if split else self.objective,
             process_group=self.ranks.data_group,
-            broadcast_buffers=False,
             find_unused_parameters=self.objective.task.has_unused_parameters,
+            **_leave_buffers_alone(),
         )
 
     def backward(self, batch: Any, weight: float, last: bool) -> Loss:

@@ -73,6 +73,8 @@ class SmallCnn(nn.Module):
             # Pooling before ReLU is the same function, on a quarter of the values.
             pool = [nn.MaxPool2d(2)] if pooled else []
             convolution = nn.Conv2d(inputs, outputs, 3, padding=1)
+            if inputs == 1:  # Nothing moves, but DDP warns unless the strides are the gradient's.
+                convolution.weight.data = convolution.weight.to(memory_format=torch.channels_last)
             return [convolution, nn.BatchNorm2d(outputs), *pool, nn.ReLU()]
 
         self.features = nn.Sequential(
