@@ -18,6 +18,14 @@ def reward(completions: list, answer: list[str], **_: object) -> list[float]:
     return [accuracy(turns[-1]["content"], reference) for turns, reference in pairs]
 
 
+def warm_up(trainer: GRPOTrainer, turns: list, tokens: int) -> None:
+    """Give one untimed answer, as everyrank does when it evaluates before its first step."""
+    prompt = trainer.processing_class.apply_chat_template(
+        turns, add_generation_prompt=True, return_tensors="pt", return_dict=True
+    )
+    trainer.model.generate(**prompt.to(trainer.model.device), max_new_tokens=tokens)
+
+
 def main() -> None:
     task, split = load_experiment(*sys.argv[1:])
     settings, wanted, clock = task.settings, task.settings.model, StepClock()
@@ -56,6 +64,7 @@ def main() -> None:
         trainer = GRPOTrainer(
             wanted.name, reward, config, prompts, callbacks=[clock], peft_config=lora
         )
+        warm_up(trainer, problems[0]["prompt"], wanted.max_new_tokens)
         trainer.train()
     if trainer.is_world_process_zero():
         print(settings.steps / clock.seconds)

@@ -35,8 +35,8 @@ def races(folder: Path, options: Namespace) -> list[Race]:
         return peer("existing_shards", way, folder / size, expected, processes)
 
     small = [
-        Rival("a `tarfile` and `pickle` loop", lambda: read("tarfile", "small", 1), 4),
-        Rival("that loop in 2 processes", lambda: read("tarfile", "small", 2)),
+        Rival("a `tarfile` and `pickle` loop", lambda: read("tarfile", "small", 1)),
+        Rival("that loop in 2 processes", lambda: read("tarfile", "small", 2), 4),
         Rival("webdataset in 2 processes", lambda: read("webdataset", "small", 2), 4),
         Rival("bare zstd in 2 processes", lambda: read("zstd", "small", 2)),
     ]
