@@ -18,11 +18,12 @@ from helpers import (
     sharded_study,
     tar_of,
     write_idx,
+    write_study,
     zstd,
 )
 
-from everyrank import ShardDataset
-from everyrank.errors import ShardError
+from everyrank import ShardDataset, load_study
+from everyrank.errors import DataError, ShardError
 from everyrank.shards.zstd import CompressedTar
 from everyrank.study.datasets import Limits
 
@@ -117,6 +118,8 @@ def lab(tmp_path_factory):
     held = folder / "held"
     (held / "shard_0.tar.zst").rename(held / "shard_9.tar.zst")
     shutil.copy(held / "shard_2.tar.zst", held / "shard_1.tar.zst")
+    datasets["held"]["source"] = held.rename(folder / "moved")
+    study = load_study(write_study(folder, datasets))
     on_ranks(1, study, "held", "odd")
     return study
 
@@ -181,7 +184,7 @@ def test_expect_samples_is_checked(lab):
     assert "found 20 samples; expect_samples is 21" in error_of(lab, "miscounted")
 
 
-def test_later_audits_are_held_against_the_first(lab):
+def test_later_audits_are_held_against_the_first_even_after_a_move(lab):
     error = error_of(lab, "held")
     for number, cause in ((0, "missing"), (1, "swapped"), (9, "extra")):
         assert cause in line_about(error, f"shard_{number}.tar.zst")
@@ -203,6 +206,16 @@ def test_repack_converts_every_mesh(tmp_path):
         original = mesh(int(sample["caption"].split()[1]))
         assert (sample["vertices"] == original["vertices"]).all()
         assert (sample["faces"] == original["faces"]).all()
+
+
+def test_repack_is_held_against_the_audit(lab, tmp_path):
+    shutil.copytree(lab.layout.data("odd"), tmp_path / "results/data/d")
+    lost = write_shards(tmp_path / "s", ODD) / "shard_long.tar.zst"
+    lost.unlink()
+    with pytest.raises(DataError, match=r"shard_long\.tar\.zst: is missing"):
+        shard(tmp_path, kind="meshes", source=lost.parent, repack=True)
+    lost.write_bytes(ODD[lost.name])
+    assert shard(tmp_path, kind="meshes", source=lost.parent, repack=True)[0]["found"] == 36
 
 
 def test_repack_never_skips_a_damaged_shard(tmp_path):

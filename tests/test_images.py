@@ -122,12 +122,41 @@ def test_a_photo_is_turned_upright(tmp_path):
     np.testing.assert_array_equal(sample["image"][..., 0], np.rot90(image, -1))
 
 
-def test_split_folders_are_respected(tmp_path, pets):
-    for split in ("Train", "val", "test"):
-        shutil.copytree(pets, tmp_path / "s" / split)
-    record, _ = shard(tmp_path, kind="images", source=tmp_path / "s")
-    assert record["splits"] == {"train": 10, "validation": 10, "test": 10}
-    assert record["info"]["classes"] == ["cat", "dog"]
+def laid_out(folder, *places, **settings):
+    """Put five pictures in each place, and return the dataset's record."""
+    for shade, place in enumerate(places):
+        for number in range(5):
+            picture(folder / "s" / place / f"{number}.png", (shade, number, 0))
+    return shard(folder, kind="images", source=folder / "s", **settings)[0]
+
+
+@pytest.mark.parametrize(
+    "layout", ["{0}/{1}", "{1}/{0}", "{0}ing_set/{1}", "seg_{0}/seg_{0}/{1}", "all/{0}2017/x/{1}"]
+)
+@pytest.mark.parametrize("classes", [["cat", "dog"], ["bus", "train"], ["invalid", "valid"]])
+def test_split_folders_are_respected(tmp_path, layout, classes):
+    places = [layout.format(split, name) for split in ("Train", "test") for name in classes]
+    record = laid_out(tmp_path, *places)
+    assert record["splits"] == {"train": 10, "test": 10}
+    assert record["info"]["classes"] == classes
+
+
+@pytest.mark.parametrize("classes", [["bus", "train"], ["test_tubes", "toy_train"]])
+def test_a_class_may_sound_like_a_split(tmp_path, classes):
+    record = laid_out(tmp_path, *classes)
+    assert (record["info"]["classes"], record["splits"]) == (classes, {"train": 8, "test": 2})
+
+
+def test_a_folder_beside_the_splits_is_not_taken_for_a_class(tmp_path):
+    with pytest.raises(DataError, match=r"pred/0\.png: is in 'pred', which stands beside a split"):
+        laid_out(tmp_path, "train/cat", "train/dog", "val/cat", "pred")
+
+
+def test_classes_that_look_like_splits_are_pointed_out(tmp_path, capfd):
+    laid_out(tmp_path, "fit/cat", "fit/dog", "held/cat", "held/dog")
+    output = "".join(capfd.readouterr())
+    assert "2 classes: fit, held" in output
+    assert "each class has the folders cat, dog" in output
 
 
 def test_bad_files_are_all_listed_or_all_accounted_for(tmp_path, pets):

@@ -77,3 +77,11 @@ def test_train_and_test_files_are_matched_by_column_name(tmp_path):
     (tmp_path / "s/train.csv").write_text("b,label,a\n4,1,3\n")
     _, splits = shard(tmp_path, kind="table", source=tmp_path / "s")
     assert [splits[name][0]["features"].tolist() for name in ("test", "train")] == [[1, 2], [3, 4]]
+
+
+def test_files_named_for_their_splits_keep_them(tmp_path):
+    (tmp_path / "s").mkdir()
+    for name in ("iris_train.csv", "iris_test.csv"):
+        (tmp_path / "s" / name).write_text(CLEAN)
+    record, _ = shard(tmp_path, kind="table", source=tmp_path / "s")
+    assert record["splits"] == {"train": 2, "test": 2}

@@ -59,6 +59,12 @@ class Manifest:
         )
 
 
+def recorded_shards(manifest: Path) -> Files:
+    """Return what the first audit of existing shards found, if there has been one."""
+    shards = read_record(manifest, "existing-shards")["shards"] if manifest.exists() else []
+    return {shard["name"]: (shard["bytes"], shard["xxh128"]) for shard in shards}
+
+
 def size_fault(expected: int, size: int) -> str | None:
     if size == expected:
         return None

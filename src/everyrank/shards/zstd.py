@@ -47,6 +47,14 @@ def _walk_frames(file: BinaryIO, size: int) -> bool:
     return all_checksummed
 
 
+def size_and_xxh128(path: Path) -> tuple[int, str]:
+    checksum = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while chunk := file.read(_CHUNK):
+            checksum.update(chunk)
+        return file.tell(), checksum.hexdigest()
+
+
 class CompressedTar:
     """Iterate for the members; afterwards `xxh128` and `checksummed` describe the file."""
 

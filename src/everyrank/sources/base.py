@@ -1,24 +1,16 @@
 """What every kind of source yields."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 from everyrank.errors import BadFile, describe
 from everyrank.shards.codec import Sample
+from everyrank.sources.own_splits import OwnSplits
 from everyrank.storage import sha256_of
 from everyrank.study.datasets import Limits
-
-_SPLIT_NAMES = {
-    "train": "train",
-    "training": "train",
-    "val": "validation",
-    "valid": "validation",
-    "validation": "validation",
-    "test": "test",
-    "testing": "test",
-}
 
 
 @dataclass(frozen=True)
@@ -44,21 +36,14 @@ class Source:
     """What tasks need to know about the data. It is complete once `items` is exhausted."""
 
 
-def split_named(name: str) -> str | None:
-    return _SPLIT_NAMES.get(name.lower())
-
-
-def split_of_folder(relative: str) -> str | None:
-    return next(filter(None, map(split_named, relative.split("/")[:-1])), None)
-
-
 def one_sample_each(
     files: dict[str, Path],
     read: Callable[[str, Path], Sample],
     limits: Limits,
-    split_of: Callable[[str], str | None] = split_of_folder,
+    listed_splits: Mapping[str, str | None] = MappingProxyType({}),
 ) -> Iterator[Item | Rejected]:
     """Turn every file into a sample or a rejection, never into nothing."""
+    own_splits = OwnSplits(files)
     for name, path in files.items():
         try:
             size = path.stat().st_size
@@ -66,7 +51,8 @@ def one_sample_each(
                 raise BadFile("the file is empty")
             if size > limits.member_bytes:
                 raise BadFile(f"has {size:,} bytes; if that is right, raise limits.member_mb")
-            yield Item(read(name, path) | {"source": name}, split_of(name), sha256_of(path))
+            split = listed_splits.get(name) or own_splits.of(name)
+            yield Item(read(name, path) | {"source": name}, split, sha256_of(path))
         except BadFile as error:
             yield Rejected(name, str(error))
         except Exception as error:  # Parsers raise anything on bad input; each is reported by name.

@@ -13,12 +13,13 @@ import numpy as np
 from everyrank.errors import DataError, bullets
 from everyrank.progress import Progress, say, warn
 from everyrank.shards import codec
-from everyrank.shards.manifest import DATASET, MANIFEST, Manifest
+from everyrank.shards.manifest import DATASET, MANIFEST, Manifest, differences, recorded_shards
 from everyrank.shards.reader import ShardDataset
 from everyrank.shards.writer import compressor, write_split
+from everyrank.shards.zstd import size_and_xxh128
 from everyrank.sources import archives, splits
 from everyrank.sources.base import Item, Rejected, Source
-from everyrank.sources.listing import is_read_in_place, only_shards, source_files
+from everyrank.sources.listing import existing_shards, is_read_in_place, only_shards, source_files
 from everyrank.storage import Record, digest_of, replacing_folder, scratch_folder, write_record
 from everyrank.study.catalogue import Bundled, Download
 from everyrank.study.datasets import SPLITS, Dataset
@@ -44,6 +45,7 @@ def write_dataset(dataset: Dataset, folder: Path, digest: str = "") -> Record:
     # A lone manifest is what an audit of existing shards leaves, before `repack` is turned on.
     if not (folder / DATASET).exists() and any(p.name != MANIFEST for p in folder.glob("*")):
         raise DataError(f"{folder}: holds files that everyrank did not write. Move them away.")
+    _hold_against_audit(dataset, folder / MANIFEST)
     kind = import_module(f"everyrank.sources.{dataset.kind}")
     with (
         scratch_folder(folder.with_name(f".{folder.name}.scratch")) as scratch,
@@ -71,6 +73,19 @@ def write_dataset(dataset: Dataset, folder: Path, digest: str = "") -> Record:
     parts = " + ".join(f"{manifest.samples:,} {split}" for split, manifest in manifests.items())
     say(f"{folder.name}: {record['found']:,} found = {parts} + {len(rejected):,} rejected")
     return record
+
+
+def _hold_against_audit(dataset: Dataset, manifest: Path) -> None:
+    if not (held := recorded_shards(manifest)):
+        return
+    shards = existing_shards(dataset.origin).items()
+    found = {name: size_and_xxh128(path) for name, path in shards if path.exists()}
+    if faults := differences(held, found):
+        raise DataError(
+            f"{dataset.source}: has changed since its audit:"
+            f"{bullets(f'{name}: {fault}' for name, fault in faults.items())}\n"
+            f"Restore what is named from a copy. If the change is intended, delete {manifest}."
+        )
 
 
 def refuse_rejected(dataset: Dataset, rejected: list[Rejected]) -> None:

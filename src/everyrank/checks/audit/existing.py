@@ -12,13 +12,13 @@ from everyrank.checks.verdict import verdict
 from everyrank.errors import ShardError
 from everyrank.parallel.ranks import Ranks
 from everyrank.progress import Progress
-from everyrank.shards.manifest import MANIFEST, differences
+from everyrank.shards.manifest import MANIFEST, differences, recorded_shards
 from everyrank.shards.stream import worker_place
 from everyrank.shards.zstd import CompressedTar
 from everyrank.sources.base import Rejected
 from everyrank.sources.listing import existing_shards
 from everyrank.sources.meshes.pickled import read_shard
-from everyrank.storage import Record, digest_of, read_record, write_record
+from everyrank.storage import Record, digest_of, write_record
 from everyrank.study.datasets import Dataset, Limits
 
 _IN_MANIFEST = ("name", "samples", "bytes", "xxh128")
@@ -105,7 +105,7 @@ def _count_checks(dataset: Dataset, samples: int, rejected: list[Rejected]) -> l
 
 def audit_existing(dataset: Dataset, folder: Path, ranks: Ranks) -> Findings:
     shards, manifest = existing_shards(dataset.origin), folder / MANIFEST
-    held = read_record(manifest, "existing-shards") if manifest.exists() else {}
+    held = recorded_shards(manifest)
     mine, own = share_by_size(shards, ranks.size)[ranks.rank], []
     total = sum(map(_size, mine.values()))
     progress = Progress(f"audit {folder.name}, rank {ranks.rank}", total or None, "B")
@@ -120,11 +120,9 @@ def audit_existing(dataset: Dataset, folder: Path, ranks: Ranks) -> Findings:
         rows.append({"rank": rank, "shards": len(of_rank), "batches": batches, "samples": samples})
     readings = sorted((r for of_rank in by_rank for r in of_rank), key=lambda r: r.name)
     faults = {reading.name: reading.fault for reading in readings if reading.fault}
-    is_held = held.get("source") == dataset.source
-    if is_held:
+    if held:
         found = {reading.name: (reading.bytes, reading.xxh128) for reading in readings}
-        before = {shard["name"]: (shard["bytes"], shard["xxh128"]) for shard in held["shards"]}
-        faults = differences(before, found) | faults
+        faults = differences(held, found) | faults
     rejected = [entry for reading in readings for entry in reading.rejected]
     samples = sum(row["samples"] for row in rows)
     checks = _count_checks(dataset, samples, rejected)
@@ -133,7 +131,7 @@ def audit_existing(dataset: Dataset, folder: Path, ranks: Ranks) -> Findings:
         listed = [{key: getattr(reading, key) for key in _IN_MANIFEST} for reading in readings]
         record = {"source": dataset.source, "samples": samples, "fingerprint": digest_of(listed)}
         write_record(manifest, "existing-shards", record | {"shards": listed})
-    accept = f" If the change is intended, delete {manifest}." if is_held else ""
+    accept = f" If the change is intended, delete {manifest}." if held else ""
     return Findings(
         shards=len(readings),
         ranks=rows,

@@ -12,7 +12,8 @@ from typing import IO
 import numpy as np
 
 from everyrank.errors import BadFile, describe
-from everyrank.sources.base import Item, Rejected, Source, split_of_folder
+from everyrank.sources.base import Item, Rejected, Source
+from everyrank.sources.own_splits import OwnSplits
 from everyrank.study.datasets import Images, Limits
 from everyrank.text import read_text
 
@@ -81,11 +82,11 @@ def _open_cifar(path: Path) -> tuple[tuple[int, ...], Labelled]:
     return (count, 32, 32, 3), _cifar_records(path)
 
 
-def _own_split(name: str) -> str | None:
+def _own_split(name: str, folders: OwnSplits) -> str | None:
     file = name.rpartition("/")[2].lower()
     if re.search("t10k|test", file):
         return "test"
-    return "train" if re.search("train|data_batch", file) else split_of_folder(name)
+    return "train" if re.search("train|data_batch", file) else folders.of(name)
 
 
 def open_records(dataset: Images, files: dict[str, Path]) -> Source | None:
@@ -100,7 +101,7 @@ def open_records(dataset: Images, files: dict[str, Path]) -> Source | None:
             groups[name] = {"cifar": path}
     if not groups:
         return None
-    rejected, parts, size = [], [], None
+    rejected, parts, size, folders = [], [], None, OwnSplits(files)
     for group in groups.values():
         name = names[group.get("images") or next(iter(group.values()))]
         try:
@@ -108,7 +109,7 @@ def open_records(dataset: Images, files: dict[str, Path]) -> Source | None:
             shape, records = _open_cifar(cifar) if cifar else _open_idx(group, dataset.limits)
             if shape[1:] != (size := size or shape[1:]):
                 raise BadFile(f"its images are {shape[1:]}, and the others' are {size}")
-            parts.append((_own_split(name), shape[0], records))
+            parts.append((_own_split(name, folders), shape[0], records))
         except BadFile as error:
             rejected.append(Rejected(name, str(error)))
         except _DAMAGE as error:

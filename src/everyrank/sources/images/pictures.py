@@ -1,6 +1,5 @@
 """Pictures in one folder a class, brought to one size and one number of channels."""
 
-import itertools
 import statistics
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,16 +7,17 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from everyrank.errors import BadFile
-from everyrank.progress import say
+from everyrank.progress import say, warn
 from everyrank.shards.codec import Sample
-from everyrank.sources.base import Item, Rejected, Source, one_sample_each, split_named
+from everyrank.sources.base import Item, Rejected, Source, one_sample_each
+from everyrank.sources.images.classes import ClassFolders
 from everyrank.sources.listing import with_suffix
 from everyrank.study.datasets import Images
 
 # Formats that Pillow may lack are listed too: they are then rejected by name, not overlooked.
 _SUFFIXES = ".png .jpg .jpeg .jfif .bmp .gif .webp .tif .tiff .ppm .pgm .avif .heic .heif"
 _LONGEST_DEFAULT_SIDE = 224
+_MOST_NAMED = 10
 _GREY = ("1", "L", "LA", "I", "F", "I;16", "I;16B", "I;16L")
 _QUARTER_TURNS = (5, 6, 7, 8)
 
@@ -27,7 +27,7 @@ def _open(path: Path) -> Image.Image:
     return Image.open(path, formats=("PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF"))
 
 
-def _header(name: str, path: Path) -> Sample:
+def _header(path: Path) -> Sample:
     with _open(path) as image:
         turned = image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
         return {"size": image.size[::-1] if turned else image.size, "grey": image.mode in _GREY}
@@ -47,17 +47,6 @@ def _pixels(path: Path, size: tuple[int, int], channels: int) -> np.ndarray:
     return np.asarray(image).reshape(size[1], size[0], channels)
 
 
-def _classes(names: list[str]) -> dict[str, str | None]:
-    """A file's class is the first folder that is neither a split nor common to all files."""
-    folders = {
-        name: [part for part in name.split("/")[:-1] if not split_named(part)] for name in names
-    }
-    nested = [parts for parts in folders.values() if parts] or [[""]]
-    shared = itertools.takewhile(lambda level: len(set(level)) == 1, zip(*nested, strict=False))
-    common = min(len(list(shared)), max(map(len, nested)) - 1)
-    return {name: next(iter(parts[common:]), None) for name, parts in folders.items()}
-
-
 def _size(dataset: Images, sizes: list[tuple[int, int]]) -> tuple[int, int]:
     if isinstance(wanted := dataset.image_size, int):
         return wanted, wanted
@@ -68,27 +57,40 @@ def _size(dataset: Images, sizes: list[tuple[int, int]]) -> tuple[int, int]:
     return max(1, round(width * scale)), max(1, round(height * scale))
 
 
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:_MOST_NAMED]) + (", ..." if names[_MOST_NAMED:] else "")
+
+
 def open_pictures(dataset: Images, files: dict[str, Path]) -> Source:
     files = with_suffix(files, *_SUFFIXES.split())
-    class_of = _classes(list(files))
-    sizes, grey, unreadable = [], True, {}
-    for item in one_sample_each(files, _header, dataset.limits):
+    folders = ClassFolders(list(files))
+
+    def survey(name: str, path: Path) -> Sample:
+        return _header(path) | {"class": folders.of(name)}
+
+    sizes, grey, found_classes, unreadable = [], True, set(), {}
+    for item in one_sample_each(files, survey, dataset.limits):
         if isinstance(item, Rejected):
             unreadable[item.file] = item
         else:
             sizes.append(item.fields["size"])
             grey &= item.fields["grey"]
+            found_classes.add(item.fields["class"])
     readable = {name: path for name, path in files.items() if name not in unreadable}
-    classes = sorted({found for name in readable if (found := class_of[name])})
+    classes = sorted(found_classes)
+    say(f"{len(classes):,} classes: {_some(classes)}")
+    if len(inner := folders.below_every_class()) > 1:
+        warn(
+            f"each class has the folders {_some(inner)}. If those are the classes, name the "
+            "folders above them train, validation and test."
+        )
     labels = {name: label for label, name in enumerate(classes)}
     size, channels = _size(dataset, sizes), dataset.channels or (1 if grey else 3)
     if resized := sum(found != size for found in sizes):
         say(f"scaling and cropping {resized:,} pictures to {size[1]} x {size[0]} (image_size)")
 
     def read(name: str, path: Path) -> Sample:
-        if (found := class_of[name]) is None:
-            raise BadFile("is in no class folder; move it into the folder of its class")
-        return {"image": _pixels(path, size, channels), "label": labels[found]}
+        return {"image": _pixels(path, size, channels), "label": labels[folders.of(name)]}
 
     def items() -> Iterator[Item | Rejected]:
         yield from unreadable.values()

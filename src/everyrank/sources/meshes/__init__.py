@@ -10,6 +10,7 @@ from everyrank.shards.zstd import CompressedTar
 from everyrank.sources.base import Item, Rejected, Source
 from everyrank.sources.listing import only_shards
 from everyrank.sources.meshes.pickled import read_shard
+from everyrank.sources.own_splits import OwnSplits
 from everyrank.study.datasets import Meshes
 
 
@@ -20,10 +21,11 @@ def open_bundled(dataset: Meshes) -> Source:
 
 
 def _repacked(dataset: Meshes, shards: dict[str, Path]) -> Iterator[Item | Rejected]:
-    damaged = []
+    damaged, own_splits = [], OwnSplits(shards)
     for name, path in shards.items():
+        archive = CompressedTar(path, dataset.limits)
         try:
-            yield from read_shard(name, CompressedTar(path, dataset.limits), dataset.limits, True)
+            yield from read_shard(name, archive, dataset.limits, own_splits.of(name), identify=True)
         except ShardError as error:
             damaged.append(f"{path}: {error}")
     if damaged:

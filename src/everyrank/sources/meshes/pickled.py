@@ -7,7 +7,7 @@ from typing import Any
 from everyrank.errors import BadFile, describe
 from everyrank.shards.codec import Sample
 from everyrank.shards.zstd import CompressedTar
-from everyrank.sources.base import Item, Rejected, split_of_folder
+from everyrank.sources.base import Item, Rejected
 from everyrank.sources.listing import is_clutter
 from everyrank.sources.meshes import unpickle
 from everyrank.sources.meshes.validation import mesh_sample
@@ -38,10 +38,14 @@ def _mesh(data: bytes | None, largest: int) -> Sample:
 
 
 def read_shard(
-    name: str, archive: CompressedTar, limits: Limits, identify: bool = False
+    name: str,
+    archive: CompressedTar,
+    limits: Limits,
+    split: str | None = None,
+    identify: bool = False,
 ) -> Iterator[Item | Rejected]:
     """Yield a sample or a rejection for each member but clutter and notes."""
-    split, largest = split_of_folder(name), limits.member_bytes
+    largest = limits.member_bytes
     for member, data in archive:
         if member.lower().endswith(_NOTES) or any(map(is_clutter, member.split("/"))):
             continue

@@ -12,16 +12,10 @@ from everyrank.errors import BadFile
 from everyrank.progress import say
 from everyrank.shards.codec import Sample
 from everyrank.shards.reader import ShardDataset
-from everyrank.sources.base import (
-    Item,
-    Rejected,
-    Source,
-    one_sample_each,
-    split_named,
-    split_of_folder,
-)
+from everyrank.sources.base import Item, Rejected, Source, one_sample_each
 from everyrank.sources.listing import with_suffix
 from everyrank.sources.midi import scores, smf, tokens
+from everyrank.sources.own_splits import split_named
 from everyrank.study.datasets import Midi
 from everyrank.text import open_text
 
@@ -65,9 +59,7 @@ def open_files(dataset: Midi, files: dict[str, Path]) -> Source:
         return {"tokens": ids}
 
     def items() -> Iterator[Item | Rejected]:
-        yield from one_sample_each(
-            pieces, read, dataset.limits, lambda name: official.get(name) or split_of_folder(name)
-        )
+        yield from one_sample_each(pieces, read, dataset.limits, official)
         say(", ".join(f"{count:,} {what.replace('_', ' ')}" for what, count in counts.items()))
 
     pieces = with_suffix(files, *_MIDI, *_SCORES)

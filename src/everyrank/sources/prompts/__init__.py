@@ -9,8 +9,9 @@ from typing import Any
 
 from everyrank.errors import BadFile, DataError
 from everyrank.shards.reader import ShardDataset
-from everyrank.sources.base import Item, Rejected, Source, split_named, split_of_folder
+from everyrank.sources.base import Item, Rejected, Source
 from everyrank.sources.listing import with_suffix
+from everyrank.sources.own_splits import OwnSplits
 from everyrank.study.datasets import Prompts
 from everyrank.study.problems import suggest
 from everyrank.text import open_text, read_text
@@ -71,10 +72,11 @@ def open_files(dataset: Prompts, files: dict[str, Path]) -> Source:
     chosen = with_suffix(files, ".jsonl", ".ndjson", ".json") if len(files) > 1 else files
 
     def items() -> Iterator[Item | Rejected]:
+        own_splits = OwnSplits(chosen, by_file_name=True)
         for name, path in chosen.items():
             if not path.is_file():
                 raise DataError(f"{path}: is a link to nothing. Mend or remove it.")
-            split = split_named(path.stem) or split_of_folder(name)
+            split = own_splits.of(name)
             for place, record in _records(path):
                 try:
                     question = _field(record, dataset.question, "question")

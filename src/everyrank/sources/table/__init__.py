@@ -9,8 +9,9 @@ import numpy as np
 
 from everyrank.errors import BadFile, DataError
 from everyrank.shards.reader import ShardDataset
-from everyrank.sources.base import Item, Rejected, Source, split_named, split_of_folder
+from everyrank.sources.base import Item, Rejected, Source
 from everyrank.sources.listing import with_suffix
+from everyrank.sources.own_splits import OwnSplits
 from everyrank.sources.table.sheet import Sheet
 from everyrank.study.datasets import Table
 
@@ -51,8 +52,9 @@ def open_files(dataset: Table, files: dict[str, Path]) -> Source:
     labels = {name: label for label, name in enumerate(sorted(found, key=_numbers_first))}
 
     def items() -> Iterator[Item | Rejected]:
+        own_splits = OwnSplits(sheets, by_file_name=True)
         for name, sheet in sheets.items():
-            split = split_named(sheet.path.stem) or split_of_folder(name)
+            split = own_splits.of(name)
             for line, cells in sheet.rows():
                 try:
                     features, label = sheet.parse(cells, columns)
