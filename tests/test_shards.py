@@ -134,6 +134,18 @@ def test_a_rank_reads_only_its_share_and_a_late_start_seeks(split):
     assert late.dataset.bytes_read == pytest.approx(total / 40, rel=0.1)
 
 
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_a_loader_with_workers_carries_on_where_it_stopped(split, shuffle):
+    def batches(start, **given):
+        samples = ShardStream(split, shuffle=shuffle, rank=1, world_size=3, **given)
+        samples.set_epoch(0, start)
+        return list(DataLoader(samples, 8, num_workers=2, collate_fn=keys))
+
+    assert batches(3 * 8 * 3, batch_size=8) == batches(0, batch_size=8)[3:]
+    with pytest.raises(ValueError, match="give ShardStream the batch_size"):
+        batches(3 * 8 * 3)
+
+
 def test_only_a_split_within_the_budget_is_cached(split):
     for cache_mb, readings in ((10, 1), (0.01, 2)):
         dataset = ShardDataset(split, cache_mb)

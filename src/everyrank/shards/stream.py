@@ -25,6 +25,7 @@ class ShardStream(IterableDataset[Sample]):
 
     Shares differ by one sample at most, whatever the shards' sizes; nothing is repeated to even
     them out. `rank` and `world_size` default to those of the process group, if there is one.
+    Given the DataLoader's `batch_size`, batches come in one order with any number of workers.
     """
 
     def __init__(
@@ -35,9 +36,10 @@ class ShardStream(IterableDataset[Sample]):
         seed: int = 0,
         rank: int | None = None,
         world_size: int | None = None,
+        batch_size: int | None = None,
     ) -> None:
         self.dataset = ShardDataset(folder)
-        self.shuffle, self.seed = shuffle, seed
+        self.shuffle, self.seed, self.batch_size = shuffle, seed, batch_size
         grouped = dist.is_initialized()
         self.rank = (dist.get_rank() if grouped else 0) if rank is None else rank
         self.world_size = world_size or (dist.get_world_size() if grouped else 1)
@@ -47,7 +49,7 @@ class ShardStream(IterableDataset[Sample]):
         self._epoch_and_start = torch.zeros(2, dtype=torch.int64).share_memory_()
 
     def set_epoch(self, epoch: int, start: int = 0) -> None:
-        """Choose the epoch's order, and skip its first `start` samples without reading them."""
+        """Choose the epoch's order, and seek past the `start` samples that all ranks have had."""
         self._epoch_and_start.copy_(torch.tensor([epoch, start]))
 
     def positions(self) -> np.ndarray:
@@ -57,16 +59,21 @@ class ShardStream(IterableDataset[Sample]):
         if self.shuffle:
             order = permutation(count, self.dataset.manifest.fingerprint, self.seed, epoch)
             return order[start + self.rank :: self.world_size]
-        order = np.arange(start, count)
-        return order[share(len(order), self.rank, self.world_size)]
+        own, done = (share(total, self.rank, self.world_size) for total in (count, start))
+        return np.arange(own.start + done.stop - done.start, own.stop)
 
     def __len__(self) -> int:
         return len(self.positions())
 
     def worker_positions(self) -> Iterator[int]:
         """Return the part of `positions` that falls to this DataLoader worker."""
-        positions = self.positions()
-        return map(int, positions[share(len(positions), *worker_place())])
+        positions, (worker, workers) = self.positions(), worker_place()
+        if self.batch_size:  # The DataLoader takes a batch from each worker in turn.
+            batches = np.arange(len(positions)) // self.batch_size
+            return map(int, positions[batches % workers == worker])
+        if workers > 1 and self._epoch_and_start[1]:
+            raise ValueError("to seek with several workers, give ShardStream the batch_size")
+        return map(int, positions[share(len(positions), worker, workers)])
 
     def __iter__(self) -> Iterator[Sample]:
         return (self.dataset[position] for position in self.worker_positions())
