@@ -79,6 +79,10 @@ def test_names_stay_text_in_csv_markdown_and_latex(tmp_path):
     assert r"50\%\_of \$x\$ \& \{y\} & 1 \\" in as_latex(NAMES)
 
 
+def test_a_swept_switch_is_not_worded_as_a_verdict():
+    assert as_markdown(pd.DataFrame({"lora": [True, False]})).endswith("| true |\n| false |\n")
+
+
 def test_the_generated_documents_are_current():
     assert (ROOT / "docs/study-file.md").read_text() == reference.markdown()
     assert (ROOT / "config/study.schema.json").read_text() == reference.json_schema()

@@ -99,10 +99,11 @@ def write_report(evidence: Evidence) -> None:
         lstrip_blocks=True,
     )
     templates.filters["cell"] = cell_text
-    checks, runs = tables["checks"], tables["runs"]
+    passed, runs = tables["checks"]["passed"].astype(bool), tables["runs"]
+    in_words = tables["checks"].assign(passed=passed.map({True: "passed", False: "FAILED"}))
     page = templates.get_template("report.html").render(
-        tables=tables,
-        failed_checks=checks[~checks["passed"].astype(bool)],
+        tables=tables | {"checks": in_words},
+        failed_checks=in_words[~passed],
         unfinished=runs.loc[runs["status"] != "finished", ["experiment", "run", "status"]],
         unaudited=[name for name in study.datasets if name not in evidence.audits],
         same_bits=evidence.same_bits_groups(),

@@ -39,7 +39,7 @@ def cell_text(value: Any) -> str:
     if pd.isna(value):
         return ""
     if isinstance(value, bool | np.bool_):
-        return "passed" if value else "FAILED"
+        return "true" if value else "false"
     if isinstance(value, int | np.integer):
         return f"{value:,}"
     if isinstance(value, float):
