@@ -11,7 +11,7 @@ from helpers import launch_command, run, write_idx, write_songs, write_study
 
 from everyrank import load_tables
 from everyrank.cli import main
-from everyrank.launch.gpus import visible_gpus
+from everyrank.launch.gpus import lease, visible_gpus
 
 
 @pytest.fixture
@@ -22,8 +22,8 @@ def machine(tmp_path, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     (tmp_path / "bin").mkdir()
 
-    def with_gpus(count):
-        lines = "".join(f"echo 'GPU {n}: Card (UUID: GPU-{n})'\n" for n in range(count))
+    def with_gpus(count, first=0):
+        lines = "".join(f"echo 'GPU {n}: Card (UUID: GPU-{first + n})'\n" for n in range(count))
         (tmp_path / "bin/nvidia-smi").write_text("#!/bin/sh\n" + lines)
         (tmp_path / "bin/nvidia-smi").chmod(0o755)
 
@@ -75,6 +75,17 @@ def test_too_few_gpus_stop_it_before_any_job(machine, gpu_profile, tmp_path, gpu
     assert done.returncode == 1
     assert message in done.stdout
     assert not (tmp_path / "lab/results/logs").exists()
+
+
+def test_two_cards_that_a_scheduler_both_numbers_0_are_leased_apart(machine, monkeypatch, tmp_path):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setattr("everyrank.launch.gpus.visible_gpus", visible_gpus.__wrapped__)
+    monkeypatch.setattr("everyrank.launch.gpus.say", pytest.fail)
+    machine(1, first=4)
+    with lease(1) as mine:
+        machine(1, first=5)
+        with lease(1) as theirs:
+            assert mine == theirs == ["0"]
 
 
 def test_jobs_get_different_gpus_and_a_killed_one_frees_its_own(machine, monkeypatch, tmp_path):

@@ -15,13 +15,19 @@ from everyrank.errors import StudyError
 from everyrank.progress import say
 
 
+def _uuids() -> dict[str, str]:
+    """Return each GPU's UUID by its number."""
+    if shutil.which("nvidia-smi") is None:
+        return {}
+    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
+    cards = [line for line in listing.splitlines() if line.startswith("GPU ")]
+    return {str(n): line.rpartition("UUID: ")[2].rstrip(")") for n, line in enumerate(cards)}
+
+
 @cache
 def visible_gpus() -> tuple[str, ...]:
     """Return the ids that CUDA_VISIBLE_DEVICES allows, or all."""
-    if shutil.which("nvidia-smi") is None:
-        return ()
-    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
-    present = [str(n) for n in range(sum(line.startswith("GPU ") for line in listing.splitlines()))]
+    present = _uuids()
     if not present or "CUDA_VISIBLE_DEVICES" not in os.environ:
         return tuple(present)
     allowed = []
@@ -44,14 +50,16 @@ def lease(count: int) -> Iterator[list[str]]:
         raise StudyError(f"this job needs {count} GPUs, and {len(visible_gpus())} are visible")
     folder = Path(tempfile.gettempdir(), f"everyrank-gpus-{os.getuid()}")
     folder.mkdir(exist_ok=True)
-    announced = False
+    # By UUID: where a scheduler hides other jobs' GPUs, each job's first one has the number 0.
+    uuids, announced = _uuids(), False
+    locks = {gpu: folder / uuids.get(gpu, gpu).replace("/", "_") for gpu in visible_gpus()}
     while True:
         with ExitStack() as held:
             taken: list[str] = []
             with (folder / "choosing").open("w") as choosing:
                 fcntl.flock(choosing, fcntl.LOCK_EX)
-                for gpu in visible_gpus():
-                    file = held.enter_context((folder / gpu.replace("/", "_")).open("w"))
+                for gpu, lock in locks.items():
+                    file = held.enter_context(lock.open("w"))
                     if len(taken) < count and _try_lock(file.fileno()):
                         taken.append(gpu)
                 if len(taken) < count:
