@@ -112,8 +112,11 @@ def main() -> None:
             if dice.random() < 0.25 and saved < STEPS - 3 * CHECKPOINT_EVERY:
                 kill_once(study, name, dice, tally)
                 tally["that were a run's second"] += 1
+            saved = max(_steps(run_folder(study, name) / "checkpoints"), default=0)
             run("train", study, name, ranks=dice.randint(1, 4))
             found = result(study, name)
+            if found["resumed_from_step"] != saved:
+                raise SystemExit(f"{name}: did not resume from its last checkpoint, step {saved}")
             same = found["weights_sha256"] == expected and all(c["passed"] for c in found["checks"])
             equal += same
             print(

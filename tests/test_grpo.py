@@ -2,6 +2,7 @@
 
 import json
 import sys
+from importlib.metadata import version
 from importlib.util import find_spec
 
 import pytest
@@ -10,6 +11,7 @@ from helpers import (
     DIGITS_REWARD,
     ROOT,
     checks_of,
+    flip_byte,
     on_ranks,
     result_of,
     run,
@@ -29,6 +31,7 @@ from everyrank.checks.evidence import Evidence
 from everyrank.errors import StudyError
 from everyrank.launch.accelerate import refuse_conflicting_config
 from everyrank.report.page import write_report
+from everyrank.study.digests import resume_digest, starting_point
 from everyrank.study.tasks import Grpo
 from everyrank.tasks.grpo import GrpoTask, objective, wilson_interval
 
@@ -97,6 +100,25 @@ def lab(tmp_path_factory, tiny):
     (study.layout.root / "output").write_text(on_ranks(1, study, *alone))
     on_ranks(2, study, *shared)
     return study
+
+
+def test_parity_says_when_it_had_no_gradient_to_compare(lab):
+    details = [checks_of(result_of(lab, name))["parity"]["detail"] for name in ("silent", "one")]
+    assert ["every gradient was zero" in detail for detail in details] == [True, False]
+
+
+def test_a_checkpoint_belongs_to_the_content_of_its_base_model(lab, tiny):
+    settings, result = lab.run("one").settings, result_of(lab, "one")
+
+    def digest():
+        return resume_digest(settings, result["data_fingerprint"], starting_point(settings, None))
+
+    assert digest() == result["resume_digest"]
+    flip_byte(tiny / "model.safetensors", -1)
+    changed = digest()
+    flip_byte(tiny / "model.safetensors", -1)
+    assert changed != result["resume_digest"]
+    assert result["environment"]["peft"] == version("peft")
 
 
 SAMPLES = [

@@ -7,7 +7,8 @@ from torch import nn
 
 from everyrank.parallel.fixed_point import FixedPointSum
 from everyrank.report.summary import over_seeds, t_quantile
-from everyrank.tasks.cnn import Dropout, SmallCnn, adaptive_average_pool
+from everyrank.study.tasks import Cnn
+from everyrank.tasks.cnn import CnnTask, Dropout, SmallCnn, adaptive_average_pool
 
 
 class OneRank:
@@ -24,6 +25,14 @@ def test_pooling_and_its_gradient_match_torchs_layer(shape):
     torch.testing.assert_close(
         *(torch.autograd.grad(out, images, upstream) for out in (ours, theirs))
     )
+
+
+def test_a_torchvision_model_gets_the_pooling_that_is_deterministic_on_a_gpu():
+    settings = Cnn(task="cnn", dataset="d", model={"architecture": "alexnet"})
+    info = {"classes": "ab", "shape": (99, 70, 3), "mean": [0.5], "std": [0.5]}
+    pool, images = CnnTask(settings, info).build_model().network.avgpool, torch.randn(2, 3, 2, 9)
+    assert not isinstance(pool, nn.AdaptiveAvgPool2d)
+    torch.testing.assert_close(pool(images), nn.AdaptiveAvgPool2d(6)(images))
 
 
 def test_the_cnn_is_the_textbook_network():

@@ -151,10 +151,10 @@ def test_sigterm_saves_a_checkpoint_first(tmp_path, unbroken, start):
     study = new_study(tmp_path)
     job, _ = start(command(study, 2), study, "slow,0,7")
     os.killpg(job.pid, signal.SIGTERM)
-    assert "saved step 8" in job.communicate()[0]
+    assert "saved step 7" in job.communicate()[0]
     assert job.returncode != 0
     train(study)
-    assert_resumed(study, unbroken, 8)
+    assert_resumed(study, unbroken, 7)
 
 
 def test_the_same_command_carries_on_after_snakemakes_group_is_killed(tmp_path, unbroken, start):

@@ -72,5 +72,5 @@ def test_a_two_node_run_that_is_cancelled_ends_with_the_local_hash(cluster, tmp_
             job.kill()
     here, there = (result_of(load_study(study), "e") for study in (local, remote))
     assert (here["nodes"], there["nodes"]) == (1, 2)
-    assert there["resumed_from_step"] == 16
+    assert there["resumed_from_step"] == 15
     assert here["weights_sha256"] == there["weights_sha256"]

@@ -18,7 +18,8 @@ from safetensors.torch import load_file
 from torch.nn import functional
 
 from everyrank import ShardDataset
-from everyrank.tasks.loading import load_task
+from everyrank.tasks.loading import load_reference, load_task
+from everyrank.training import checkpoints
 from everyrank.training.batches import Timetable, read_rows, seed_everything
 
 # 120 training images make two steps of five micro-batches and a short one of two.
@@ -65,6 +66,9 @@ JOBS[2] |= {
 }
 OWN = {"task": f"{ROOT}/examples/mesh_task.py:MeshTask", "dataset": "shapes", "steps": 3}
 JOBS[2] |= {f"own_{name}": OWN | {"strategy": name} for name in ("exact", "ddp", "fsdp")}
+AWKWARD = MLP | {"task": f"{ROOT}/tests/awkward_task.py:Awkward", "epochs": 2}
+JOBS[2] |= {f"awkward_{name}": AWKWARD | {"strategy": name} for name in ("exact", "ddp", "fsdp")}
+JOBS[1] |= {"awkward_transposed": AWKWARD | {"model": {"transposed": True}}}
 JOBS[3] |= {"own_3": OWN, "long_rows_3": LONG_ROWS}
 JOBS[3] |= {f"mlp_{name}": MLP | {"strategy": name} for name in ("ddp", "fsdp")}
 JOBS[4] |= {
@@ -87,6 +91,9 @@ JOBS[2] |= {
     "nan_ddp": CNN | {"strategy": "ddp"},
     "nan_fsdp": CNN | {"strategy": "fsdp"},
     "overflow": CNN,
+    "lone_row": CNN
+    | {"global_batch": 17, "micro_batch": 17, "model": {"architecture": "resnet18"}},
+    "small_images": CNN | {"model": {"architecture": "squeezenet1_1"}},
 }
 
 
@@ -139,6 +146,36 @@ def test_no_library_warns_during_a_run(lab, size):
 
 def test_a_users_own_task_gets_the_same_bits(lab):
     assert len({result_of(lab, name)["weights_sha256"] for name in ("own_exact", "own_3")}) == 1
+
+
+def test_a_weights_layout_in_memory_changes_nothing(lab):
+    torch.testing.assert_close(*(weights_of(lab, f"awkward_{n}") for n in ("transposed", "exact")))
+
+
+def test_a_metric_with_its_own_count_is_averaged_in_evaluation(lab):
+    assert result_of(lab, "awkward_exact")["metrics"]["test_three"] == 3
+
+
+def test_a_checkpoint_with_numbers_for_keys_counts_as_whole(lab):
+    (folder,) = lab.run("awkward_exact").folder.glob("checkpoints/step-*")
+    assert checkpoints.verify(folder)["history"]["evaluations"][-1]["test_by_class"]["11"] == 0.5
+
+
+@pytest.mark.parametrize(
+    ("job", "cause"),
+    [("lone_row", "step 8 ends with a micro-batch of one row"), ("small_images", "of 12 x 12")],
+)
+def test_a_model_that_cannot_take_the_data_is_refused_before_step_one(lab, job, cause):
+    assert cause in (lab.layout.root / f"{job}.rank1.error").read_text()
+
+
+def test_a_users_modules_come_before_others_of_their_name(tmp_path, monkeypatch):
+    for folder in ("mine", "theirs"):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "namesake.py").write_text(f"owner = {folder!r}")
+    (tmp_path / "mine/task.py").write_text("from namesake import owner")
+    monkeypatch.syspath_prepend(tmp_path / "theirs")
+    assert load_reference(f"{tmp_path}/mine/task.py:owner") == "mine"
 
 
 def test_attention_in_blocks_gets_the_same_bits(lab):

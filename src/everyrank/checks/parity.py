@@ -58,6 +58,7 @@ class Parity:
             errors["the loss"] = abs(loss - expected_loss) / (abs(expected_loss) + 1e-3)
             worst = max(errors, key=lambda name: (math.isnan(errors[name]), errors[name]))
             result = {"step": step, "error": errors[worst], "where": worst}
+            result["has_gradient"] = any(bool(gradient.any()) for gradient in expected.values())
         self._results.append(ranks.from_leader(result or {}))
         self.seconds += time.perf_counter() - started
         ranks.waited_s = waited
@@ -91,4 +92,6 @@ class Parity:
             f"over {len(self._results)} steps, the largest relative error is in {worst['where']}, "
             f"at step {worst['step']}"
         )
+        if not any(result["has_gradient"] for result in self._results):
+            detail += "; every gradient was zero, which shows little: raise parity_steps"
         return [verdict("parity", worst["error"], self._limit, detail)]

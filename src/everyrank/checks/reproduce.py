@@ -57,7 +57,7 @@ def _first_difference(before: Path, after: Path) -> str:
 
 
 def _circumstances(result: Record) -> Record:
-    keys = ("world_size", "data_fingerprint", "source_digest")
+    keys = ("world_size", "data_fingerprint", "source_digest", "starting_point")
     return result["environment"] | {key: result[key] for key in keys}
 
 

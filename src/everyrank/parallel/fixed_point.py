@@ -22,12 +22,14 @@ class FixedPointSum:
         device = like[0].device if like else None
         self._flat = torch.zeros(sum(sizes) + 2 * len(like), dtype=torch.int64, device=device)
         *parts, self._terms, self._faults = self._flat.split([*sizes, len(like), len(like)])
+        self._own_terms = [0] * len(like)  # On the host, so that `add` never waits for a GPU.
         self._sums = [part.view(tensor.shape) for part, tensor in zip(parts, like, strict=True)]
 
     def add(self, tensors: Sequence[Tensor | None]) -> None:
         """Add one term to each sum, or none where it is None. The tensors are overwritten."""
         extremes, nothing = [], self._flat.new_zeros((), dtype=torch.float32)
-        for total, tensor in zip(self._sums, tensors, strict=True):
+        for place, (total, tensor) in enumerate(zip(self._sums, tensors, strict=True)):
+            self._own_terms[place] += tensor is not None
             if tensor is None or not tensor.numel():
                 extremes += [nothing, nothing]
                 continue
@@ -37,12 +39,12 @@ class FixedPointSum:
         if extremes:
             in_range = torch.stack(extremes).abs().view(-1, 2) < self.largest_term
             self._faults += ~in_range.all(dim=1)
-            self._terms += self._terms.new_tensor([tensor is not None for tensor in tensors])
 
     def take(self, ranks: Ranks, dtype: torch.dtype) -> list[Tensor | None]:
         """Return the sums over all ranks, None where nothing was added, and start afresh."""
         if not self._sums:
             return []
+        self._terms.copy_(torch.tensor(self._own_terms))
         ranks.add_up(self._flat)
         terms, faults = self._terms.tolist(), self._faults.tolist()
         sums = [
@@ -50,4 +52,5 @@ class FixedPointSum:
             for total, count, fault in zip(self._sums, terms, faults, strict=True)
         ]
         self._flat.zero_()
+        self._own_terms = [0] * len(sums)
         return sums

@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
+from everyrank.errors import StudyError
 from everyrank.parallel.strategy import Strategy
 from everyrank.tasks.base import Loss
 
@@ -27,7 +28,15 @@ class Fsdp(Strategy):
         for block in [] if self.objective.task.has_unused_parameters else _blocks(self.model):
             if all(uses[id(parameter)] == 1 for parameter in block.parameters()):
                 fully_shard(block, mesh=mesh)  # Tied weights stay together, with the root.
-        fully_shard(self.objective, mesh=mesh, reshard_after_forward=True)
+        root: Any = fully_shard(self.objective, mesh=mesh, reshard_after_forward=True)
+        if self.objective.task.has_unused_parameters:
+            # Or each rank would send the gradients that it has, to be added to other weights'.
+            if not hasattr(root, "set_reduce_scatter_unused_params"):
+                raise StudyError(
+                    "this torch's FSDP cannot train a task with has_unused_parameters. "
+                    "Upgrade torch, or use the strategy exact or ddp."
+                )
+            root.set_reduce_scatter_unused_params(True)
 
     def backward(self, batch: Any, weight: float, last: bool) -> Loss:
         loss: Loss = self.objective(batch)

@@ -68,11 +68,18 @@ class Ranks:
     def leads(self) -> bool:
         return self.rank == 0
 
+    def _drain(self) -> None:
+        """A GPU only queues its work, collectives too. Left so, the wait would fall elsewhere."""
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
     @contextmanager
     def _waiting(self) -> Iterator[None]:
+        self._drain()
         self.watchdog.beat()
         started = time.perf_counter()
         yield
+        self._drain()
         self.waited_s += time.perf_counter() - started
         self.watchdog.beat()
 

@@ -66,10 +66,23 @@ def _settings_for_digest(settings: Experiment, left_out: set[str]) -> dict[str, 
     return values
 
 
-def resume_digest(settings: Experiment, fingerprint: str, starting_weights: str | None) -> str:
+def base_model_files(settings: Experiment) -> dict[str, Path]:
+    """Return the files of the pretrained model that a run tunes, if that is given as a folder."""
+    if isinstance(settings, Grpo) and (folder := expand_path(settings.model.name)).is_dir():
+        return source_files(folder)
+    return {}
+
+
+def starting_point(settings: Experiment, weights: Path | None) -> str | None:
+    """Hash the files that a run's first weights come from, if there are any."""
+    files = [*base_model_files(settings).values(), *([weights] if weights else [])]
+    return digest_of([sha256_of(path) for path in files if path.exists()]) if files else None
+
+
+def resume_digest(settings: Experiment, fingerprint: str, start: str | None) -> str:
     """Runs with one resume digest follow the same path, whatever their world size."""
     values = _settings_for_digest(settings, _RESUMABLE | {"dataset", "init_from"})
-    return digest_of([values, fingerprint, starting_weights, source_digest(settings)])
+    return digest_of([values, fingerprint, start, source_digest(settings)])
 
 
 def weights_file(path: Path) -> Path:
@@ -120,8 +133,8 @@ class Digests:
         elif isinstance(origin, Path):
             files = source_files(origin).items()
             values["source"] = {relative: self._content(path) for relative, path in files}
-        shared = ("sources/base", "sources/build", "sources/listing", "sources/splits")
-        return digest_of([values, code_digest("shards", f"sources/{dataset.kind}", *shared)])
+        code = (dataset.kind, "base", "build", "listing", "own_splits", "splits")
+        return digest_of([values, code_digest("shards", *(f"sources/{part}" for part in code))])
 
     def audit(self, name: str) -> str:
         settings = self._study.datasets[name].audit.model_dump()
@@ -134,8 +147,7 @@ class Digests:
             parts.append(self.run(earlier))
         elif settings.init_from:
             parts.append(self._content(weights_file(settings.init_from)))
-        if isinstance(settings, Grpo) and (folder := expand_path(settings.model.name)).is_dir():
-            parts += map(self._content, source_files(folder).values())
+        parts += map(self._content, base_model_files(settings).values())
         return digest_of([_settings_for_digest(settings, _OPERATIONAL), parts])
 
     def music(self, run: Run) -> str:

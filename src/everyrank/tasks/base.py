@@ -92,7 +92,7 @@ class Task(ABC):
         return rows
 
     def evaluate(self, model: nn.Module, batch: Any) -> dict[str, Any]:
-        """Return sums, which become `test_<name>` once divided by the count, and maybe lists."""
+        """Return sums or `Mean`s, whose averages become `test_<name>`, and maybe lists."""
         loss = as_loss(self.loss(model, batch))
         return {"loss": loss.total, **loss.metrics}
 
@@ -123,6 +123,9 @@ class Objective(nn.Module):
     def __init__(self, task: Task, model: nn.Module, device: torch.device, bf16: bool) -> None:
         super().__init__()
         self.task, self.model = task, model.to(device)
+        # Fused optimizers pair a weight with its gradient by place in memory, whatever the strides.
+        for parameter in model.parameters():
+            parameter.data = parameter.data.contiguous()
         self._device_type, self._bf16 = device.type, bf16
 
     def _autocast(self) -> torch.autocast:

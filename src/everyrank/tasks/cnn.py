@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from everyrank.errors import StudyError
+from everyrank.errors import StudyError, describe
 from everyrank.shards.codec import KEY
 from everyrank.study.problems import suggest
 from everyrank.tasks.base import Loss, Task
@@ -36,6 +36,15 @@ def adaptive_average_pool(images: Tensor, side: int) -> Tensor:
     rows = _averaging_matrix(height, side, images.device) @ pixels.reshape(count, height, -1)
     cells = _averaging_matrix(width, side, images.device) @ rows.view(-1, width, channels)
     return cells.view(count, side, side, channels).permute(0, 3, 1, 2)
+
+
+class AveragePool(nn.Module):
+    def __init__(self, side: int) -> None:
+        super().__init__()
+        self._side = side
+
+    def forward(self, images: Tensor) -> Tensor:
+        return adaptive_average_pool(images, self._side)
 
 
 class Normalise(nn.Module):
@@ -93,7 +102,7 @@ class SmallCnn(nn.Module):
         return self.classifier(pooled.flatten(1))
 
 
-def _torchvision_classifier(name: str, classes: int) -> nn.Module:
+def _torchvision_classifier(name: str, classes: int, height: int, width: int) -> nn.Module:
     from torchvision import models
 
     known = models.list_models(module=models)
@@ -101,7 +110,20 @@ def _torchvision_classifier(name: str, classes: int) -> nn.Module:
         raise StudyError(f"model.architecture: torchvision has no '{name}'; {suggest(name, known)}")
     single_output = {"aux_logits": False, "init_weights": True}
     options = single_output if name in ("googlenet", "inception_v3") else {}
-    return models.get_model(name, weights=None, num_classes=classes, **options)
+    model = models.get_model(name, weights=None, num_classes=classes, **options)
+    # VGG and AlexNet pool to a grid. The others pool to one cell, which torch does as a mean.
+    side = int(np.max(getattr(getattr(model, "avgpool", None), "output_size", 1)))
+    if side > 1:
+        model.avgpool = AveragePool(side)
+    try:
+        with torch.no_grad():
+            model.eval()(torch.zeros(1, 3, height, width))
+    except (AssertionError, RuntimeError) as error:
+        raise StudyError(
+            f"model.architecture: {name} cannot take images of {height} x {width} "
+            f"({describe(error)}). Choose another, or give pictures an image_size of 224."
+        ) from error
+    return model.train()
 
 
 class CnnTask(Task):
@@ -111,7 +133,8 @@ class CnnTask(Task):
         if min(height, width) < 4:
             raise StudyError(f"cnn needs images of 4 x 4 or more; these are {height} x {width}")
         if wanted.architecture:
-            channels, network = 3, _torchvision_classifier(wanted.architecture, classes)
+            channels = 3
+            network = _torchvision_classifier(wanted.architecture, classes, height, width)
         else:
             network = SmallCnn(channels, classes, wanted.dropout)
         normalise = Normalise(self.info["mean"], self.info["std"], channels)

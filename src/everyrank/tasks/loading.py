@@ -18,7 +18,7 @@ def load_reference(reference: str) -> Any:
     spec = importlib.util.spec_from_file_location(f"everyrank_own_{path.stem}", path)
     assert spec and spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(path.absolute().parent))
+    sys.path.insert(0, str(path.absolute().parent))
     spec.loader.exec_module(module)
     return getattr(module, name)
 

@@ -1,6 +1,7 @@
 """Checkpoints: whole tensors in one safetensors file, so any world size or strategy loads them."""
 
 import errno
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -117,6 +118,7 @@ class Checkpoints:
         with writing(path), replacing_folder(path) as fresh:
             save_file(tensors, fresh / _TENSORS)
             content = checkpoint.record | {"tensors_sha256": sha256_of(fresh / _TENSORS)}
+            content = json.loads(json.dumps(content))  # As it will be read: all keys become text.
             record = {"sha256": digest_of(content), "content": content}
             write_record(fresh / _RECORD, "checkpoint", record)
         for old in self._own()[: -self._keep]:

@@ -5,6 +5,7 @@ import platform
 import shutil
 import subprocess
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -43,6 +44,7 @@ def set_up(settings: Experiment, ranks: Ranks) -> str:
     torch.set_num_threads(settings.threads)
     if settings.strategy == "exact" and (ranks.device.type == "cuda" or settings.threads > 1):
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        os.environ["FLASH_ATTENTION_DETERMINISTIC"] = "1"  # torch's switch does not reach it.
         torch.use_deterministic_algorithms(True)
     if ranks.device.type == "cuda":
         torch.backends.cudnn.allow_tf32 = False  # fp32 has to mean fp32, for the parity limits.
@@ -59,13 +61,22 @@ def _git_commit() -> str | None:
     return subprocess.run(command, capture_output=True, text=True).stdout.strip() or None
 
 
+def _libraries(settings: Experiment) -> list[str]:
+    may_use = {
+        "peft": settings.task == "grpo",
+        "deepspeed": settings.strategy.startswith("zero"),
+        "flash_attn": settings.task == "piano" and settings.device == "cuda",
+    }
+    return [*_LIBRARIES, *(name for name in may_use if may_use[name] and find_spec(name))]
+
+
 def describe(settings: Experiment, ranks: Ranks, precision: str) -> Record:
     on_gpu = ranks.device.type == "cuda"
     return {
         "everyrank": __version__,
         "git_commit": _git_commit(),
         "python": platform.python_version(),
-        **{name: version(name) for name in _LIBRARIES},
+        **{name: version(name) for name in _libraries(settings)},
         "processor": processor(),
         "instructions": torch.backends.cpu.get_cpu_capability(),
         "gpu": torch.cuda.get_device_name(ranks.device) if on_gpu else None,

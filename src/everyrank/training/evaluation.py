@@ -1,6 +1,5 @@
 """Scores held-out samples, each once, with the same result on any number of ranks."""
 
-import math
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from everyrank.progress import Progress
 from everyrank.shards.reader import ShardDataset
 from everyrank.tasks.base import Objective
 from everyrank.training import batches
+from everyrank.training.means import as_sums, means_of
 
 
 def evaluate(strategy: Strategy, split: ShardDataset) -> dict[str, Any]:
@@ -36,15 +36,15 @@ def _evaluate(strategy: Strategy, objective: Objective, split: ShardDataset) -> 
         batch = task.prepare(batches.read_rows(split, rows, numbers), training=False)
         results = objective(batches.to_device(batch, ranks.device), evaluating=True)
         if slot < len(slots):
-            values = {k: v if isinstance(v, list) else float(v) for k, v in results.items()}
-            mine[slot] = (task.count(batch, len(numbers)), values)
+            lists = {name: value for name, value in results.items() if isinstance(value, list)}
+            numbers_only = {name: value for name, value in results.items() if name not in lists}
+            count = task.count(batch, len(numbers))
+            mine[slot] = (count, as_sums(numbers_only, count), lists)
         progress.advance()
 
-    counts, parts = zip(*ranks.gather_slots(mine), strict=True)
-    combined: dict[str, Any] = {}
-    for name, first in parts[0].items():
-        if isinstance(first, list):
-            combined[name] = [entry for part in parts for entry in part[name]]
-        else:
-            combined[name] = math.fsum(part[name] for part in parts) / max(sum(counts), 1)
+    counts, sums, listed = zip(*ranks.gather_slots(mine), strict=True)
+    combined: dict[str, Any] = means_of(sums)
+    for lists in listed:
+        for name, entries in lists.items():
+            combined.setdefault(name, []).extend(entries)
     return task.summarise(combined | {"samples": len(samples), "count": sum(counts)})

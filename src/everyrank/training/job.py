@@ -20,8 +20,14 @@ from everyrank.parallel.strategy import Strategy
 from everyrank.progress import say, warn
 from everyrank.shards.manifest import DATASET
 from everyrank.shards.reader import ShardDataset
-from everyrank.storage import Record, read_record, sha256_of
-from everyrank.study.digests import Digests, resume_digest, source_digest, weights_file
+from everyrank.storage import Record, read_record
+from everyrank.study.digests import (
+    Digests,
+    resume_digest,
+    source_digest,
+    starting_point,
+    weights_file,
+)
 from everyrank.study.schema import Run, Study
 from everyrank.tasks.base import Objective, Task
 from everyrank.tasks.loading import load_task
@@ -29,6 +35,7 @@ from everyrank.training import checkpoints, environment, records
 from everyrank.training.batches import Timetable, seed_everything
 from everyrank.training.checkpoints import Checkpoint, Checkpoints
 from everyrank.training.history import History
+from everyrank.training.lone_rows import refuse_lone_rows
 from everyrank.training.loop import Loop
 from everyrank.training.resuming import announce_resume, refuse_unfit
 from everyrank.training.trackers import tracking
@@ -83,12 +90,15 @@ def _train(
     precision = environment.set_up(settings, ranks)
     splits = {name: ShardDataset(job.data / name, settings.cache_mb) for name in dataset["splits"]}
     timetable = Timetable(task, splits["train"])
-    start_sha256 = sha256_of(job.starting_weights) if job.starting_weights else None
+    start = ranks.from_leader(
+        starting_point(settings, job.starting_weights) if ranks.leads else None
+    )
     origin: Record = {
         "settings": settings.model_dump(mode="json"),
         "data_fingerprint": dataset["fingerprint"],
         "source_digest": source_digest(settings),
-        "resume_digest": resume_digest(settings, dataset["fingerprint"], start_sha256),
+        "starting_point": start,
+        "resume_digest": resume_digest(settings, dataset["fingerprint"], start),
         "environment": environment.describe(settings, ranks, precision),
     }
     store = Checkpoints(
@@ -104,13 +114,14 @@ def _train(
     def plain_objective() -> Objective:
         seed_everything(settings.seed, "first weights")
         model = task.build_model()
-        if start := job.starting_weights:
+        if weights := job.starting_weights:
             init_report.update(
-                warm_start(model, start, settings.init_partial, task.saves_frozen_weights)
+                warm_start(model, weights, settings.init_partial, task.saves_frozen_weights)
             )
         return Objective(task, model, ranks.device, precision == "bf16").train()
 
     objective = plain_objective()
+    refuse_lone_rows(objective, plain_objective, timetable, splits["train"])
     if init_report and ranks.leads:
         say(f"init_from {job.starting_weights}:{summarise(init_report)}")
     if found and resumed:

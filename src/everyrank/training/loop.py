@@ -47,7 +47,7 @@ class Loop:
         for number in range(done + 1, steps + 1):
             started, waited = time.perf_counter() - self.parity.seconds, ranks.waited_s
             step = self.timetable.step(number)
-            outcome = stepper.run(step, self.wants_stop())
+            outcome = stepper.run(step, self.wants_stop)
             seconds = time.perf_counter() - self.parity.seconds - started
             work.add(outcome, seconds, ranks.waited_s - waited)
             history.training_s += seconds

@@ -1,6 +1,7 @@
 """One step: prepare each micro-batch alone, add up the counts, then compute the losses."""
 
 import math
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,10 +16,9 @@ from everyrank.parallel.optimizers import learning_rate
 from everyrank.parallel.strategy import Strategy
 from everyrank.shards.reader import ShardDataset
 from everyrank.storage import Record
-from everyrank.tasks.base import Loss, Mean, Row
+from everyrank.tasks.base import Row
 from everyrank.training.batches import Step, read_rows, seed_everything, to_device
-
-Sums = dict[str, Mean]
+from everyrank.training.means import Sums, as_sums, means_of
 
 
 @dataclass
@@ -40,22 +40,6 @@ class Outcome:
     own_loss_sum: float
     stop: bool
     """Whether any rank has been asked to stop."""
-
-
-@torch.no_grad()
-def _sums(loss: Loss, count: int) -> Sums:
-    values = {"loss": loss.total, **loss.metrics}
-    means = {name: v if isinstance(v, Mean) else Mean(v, count) for name, v in values.items()}
-    return {name: Mean(float(total), int(terms)) for name, (total, terms) in means.items()}
-
-
-def _means(parts: list[Sums]) -> dict[str, float]:
-    means = {}
-    for name in sorted({name for part in parts for name in part}):
-        totals, terms = zip(*(part[name] for part in parts if name in part), strict=True)
-        # `fsum` rounds once, so the order of the terms does not matter.
-        means[name] = math.fsum(totals) / max(1, sum(terms))
-    return means
 
 
 class Stepper:
@@ -98,11 +82,11 @@ class Stepper:
             self._buffers.collect(len(micro.rows) / step_rows)
             if micro.rows:
                 self._ledger.record(micro.rows)
-                losses[micro.slot] = (loss, micro.count)
+                losses[micro.slot] = ({"loss": loss.total, **loss.metrics}, micro.count)
         self._strategy.finish_gradients()
-        return {slot: _sums(*pair) for slot, pair in losses.items()}
+        return {slot: as_sums(*pair) for slot, pair in losses.items()}
 
-    def run(self, step: Step, wants_stop: bool) -> Outcome:
+    def run(self, step: Step, wants_stop: Callable[[], bool]) -> Outcome:
         ranks, strategy = self._ranks, self._strategy
         passes = self._prepare(step)
         mine = [micro for micro in passes if micro.rows]
@@ -110,7 +94,7 @@ class Stepper:
         count = max(1, int(ranks.add_up(torch.tensor(own_count))))
 
         own_sums = self._passes(step, passes, count)
-        gathered = ranks.gather((own_sums if ranks.tensor_rank == 0 else {}, wants_stop))
+        gathered = ranks.gather((own_sums if ranks.tensor_rank == 0 else {}, wants_stop()))
         sums = [part for of_rank, _ in gathered for part in of_rank.values()]
         norm = strategy.gradient_norm()
         if not math.isfinite(norm + sum(part["loss"].total for part in sums)):
@@ -118,7 +102,7 @@ class Stepper:
                 f"step {step.number}: the loss or the gradient is not finite, or overflows. Lower "
                 "optimizer.lr or scale the inputs. Earlier checkpoints are untouched."
             )
-        means = _means(sums)
+        means = dict(sorted(means_of(sums).items()))
         self._parity.check(step.number, {m.slot: m.batch for m in mine}, count, means["loss"])
 
         rate = learning_rate(self._settings, step.number, self._steps)
