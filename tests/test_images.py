@@ -147,6 +147,11 @@ def test_a_class_may_sound_like_a_split(tmp_path, classes):
     assert (record["info"]["classes"], record["splits"]) == (classes, {"train": 8, "test": 2})
 
 
+def test_a_bare_split_name_counts_beside_longer_ones(tmp_path):
+    record = laid_out(tmp_path, "training_set/cat", "test_set/cat", "val/cat")
+    assert record["splits"] == {"train": 5, "validation": 5, "test": 5}
+
+
 def test_a_folder_beside_the_splits_is_not_taken_for_a_class(tmp_path):
     with pytest.raises(DataError, match=r"pred/0\.png: is in 'pred', which stands beside a split"):
         laid_out(tmp_path, "train/cat", "train/dog", "val/cat", "pred")

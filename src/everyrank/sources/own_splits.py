@@ -38,10 +38,11 @@ class OwnSplits:
             if word := _WORD.search(text := part.lower()):
                 pattern = (depth, text[: word.start()], text[word.end() :])
                 alike[pattern][depth, part] = _WORDS[word[1]]
-        paired = [group for group in alike.values() if len(set(group.values())) > 1]
-        plain = [group for (_, before, after), group in alike.items() if not before + after]
+        paired = [pattern for pattern, group in alike.items() if len(set(group.values())) > 1]
+        # A bare `valid` counts too, unless the splits have shown themselves at another depth.
+        bare = [(depth, "", "") for depth, _, _ in paired or alike]
         self.are_paired = bool(paired)
-        self.places = {place: split for group in paired or plain for place, split in group.items()}
+        self.places = {place: split for key in paired + bare for place, split in alike[key].items()}
 
     def _places_of(self, name: str) -> list[Place]:
         folders = folders_of(name)
