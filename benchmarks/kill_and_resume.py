@@ -25,7 +25,7 @@ def kill_once(study: Path, name: str, dice: random.Random, tally: Counter) -> No
         run_folder(study, name) / "checkpoints",
         dice.choice(["rank", "torchrun", "group"]),
     )
-    done = max(_steps(checkpoints), default=0)
+    done = _newest_step(checkpoints)
     wanted, in_write = dice.randrange(done, STEPS - 2 * CHECKPOINT_EVERY), dice.random() < 0.4
     ranks, pause, pick = dice.randint(1, 4), dice.uniform(0, 0.1), dice.random()
     stale = set(checkpoints.glob(".step-*"))
@@ -43,7 +43,7 @@ def kill_once(study: Path, name: str, dice: random.Random, tally: Counter) -> No
 
     wait_for(lambda: len(_ranks_of(job)) == ranks)
     (torchrun,), workers = job.children(), _ranks_of(job)
-    wait_for(lambda: checkpoints.exists() and max(_steps(checkpoints), default=0) >= wanted - 3)
+    wait_for(lambda: checkpoints.exists() and _newest_step(checkpoints) >= wanted - 3)
     if in_write:
         # Frozen first, or ranks whose torchrun is killed would have time to finish the write.
         wait_for(
@@ -81,8 +81,8 @@ def _ranks_of(job: psutil.Process) -> list[psutil.Process]:
         return []
 
 
-def _steps(checkpoints: Path) -> list[int]:
-    return [int(path.name.split("-")[1]) for path in checkpoints.glob("step-*")]
+def _newest_step(checkpoints: Path) -> int:
+    return max((int(path.name.split("-")[1]) for path in checkpoints.glob("step-*")), default=0)
 
 
 def _is_alive(process: psutil.Process) -> bool:
@@ -108,11 +108,11 @@ def main() -> None:
         for name in names:
             dice = random.Random(f"{arguments.seed} {name}")
             kill_once(study, name, dice, tally)
-            saved = max(_steps(run_folder(study, name) / "checkpoints"), default=0)
+            saved = _newest_step(run_folder(study, name) / "checkpoints")
             if dice.random() < 0.25 and saved < STEPS - 3 * CHECKPOINT_EVERY:
                 kill_once(study, name, dice, tally)
                 tally["that were a run's second"] += 1
-            saved = max(_steps(run_folder(study, name) / "checkpoints"), default=0)
+            saved = _newest_step(run_folder(study, name) / "checkpoints")
             run("train", study, name, ranks=dice.randint(1, 4))
             found = result(study, name)
             if found["resumed_from_step"] != saved:
