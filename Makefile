@@ -32,6 +32,7 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
 
 # Takes options, as in `make bench ARGS="cnn audit --repeats 5"`.
 bench: $(INSTALLED)-bench

@@ -1,9 +1,7 @@
-from everyrank.pipeline import Pipeline
+from everyrank.pipeline import Planner
 
-# A default applies only when no --configfile is given, so none of it leaks into a study.
-pipeline = Pipeline(
-    workflow, default_study="config/quickstart.yaml", default_gpu_study="config/study.yaml"
-)
+# A default study applies only when no --configfile is given, so none of it leaks into another.
+pipeline = Planner(workflow, config)
 
 
 include: "workflow/rules/common.smk"
@@ -18,5 +16,5 @@ rule all:
     default_target: True
     input:
         pipeline.all_stamps(),
-        rules.report.output,
-        rules.verify.output,
+        pipeline.layout.report,
+        pipeline.stamp("verify"),

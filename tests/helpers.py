@@ -16,7 +16,7 @@ import pytest
 import zstandard
 
 from everyrank import ShardDataset, load_study
-from everyrank.sources.build import shard_dataset
+from everyrank.study.jobs import shard_dataset
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared" / "data"

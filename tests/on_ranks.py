@@ -8,14 +8,14 @@ from unittest.mock import patch
 import torch
 
 from everyrank import EveryrankError, ShardStream, load_study
-from everyrank.checks.audit import audit
+from everyrank.audit.job import audit
+from everyrank.exact.buffers import BufferChanges
+from everyrank.exact.fixed_point import FixedPointSum
 from everyrank.launch.rank import run_as_rank
-from everyrank.parallel.buffers import BufferChanges
 from everyrank.parallel.ddp import Ddp
-from everyrank.parallel.fixed_point import FixedPointSum
 from everyrank.shards.rows import Packed, WholeSamples
-from everyrank.tasks.cnn import CnnTask
-from everyrank.training import step
+from everyrank.tasks.cnn.task import CnnTask
+from everyrank.training import batches
 from everyrank.training.job import Job, train
 
 RANK = int(os.environ["RANK"])
@@ -35,9 +35,9 @@ def repeat_a_stretch(lookup, rows, row):
     return [s._replace(start=0, stop=s.stop - s.start) for s in lookup(rows, row)]
 
 
-def skip_all_reduce(take, total, ranks, dtype):
-    with patch.object(ranks, "add_up"):
-        return take(total, ranks, dtype)
+def skip_all_reduce(take, total, dtype):
+    with patch.object(total, "_group", None):
+        return take(total, dtype)
 
 
 def spoil_loss(factor):
@@ -50,11 +50,11 @@ def spoil_loss(factor):
 def drift(apply, changes, number):
     apply(changes, number)
     with torch.no_grad():
-        changes._buffers()[-2].add_(RANK * 1e-3)
+        list(changes.tracked().values())[-2].add_(RANK * 1e-3)
 
 
 FAULTS = {
-    "dropped_sample": lambda: altered(step, "read_rows", drop_a_row),
+    "dropped_sample": lambda: altered(batches, "read_rows", drop_a_row),
     "repeated_sample": lambda: altered(
         WholeSamples, "__getitem__", lambda lookup, rows, row: lookup(rows, max(row, 1))
     ),
@@ -67,7 +67,7 @@ FAULTS = {
     "nan_exact": lambda: spoil_loss(float("nan")),
     "nan_ddp": lambda: spoil_loss(float("nan")),
     "nan_fsdp": lambda: spoil_loss(float("nan")),
-    "overflow": lambda: spoil_loss(1e12),
+    "overflow": lambda: spoil_loss(1e39),
     "audit_drops": lambda: altered(ShardStream, "positions", lambda get, s: get(s)[RANK:]),
     "audit_repeats": lambda: altered(
         ShardStream, "positions", lambda get, s: get(s)[[0, *range(len(get(s)))]]

@@ -24,8 +24,8 @@ from helpers import (
 
 from everyrank import ShardDataset, load_study
 from everyrank.errors import DataError, ShardError
+from everyrank.shards.limits import Limits
 from everyrank.shards.zstd import CompressedTar
-from everyrank.study.datasets import Limits
 
 SPREAD = {"audit": {"workers": 2, "batch": 4}}
 

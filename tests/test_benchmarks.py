@@ -6,8 +6,8 @@ from suites import Race, Rival
 from suites.piano import flops_per_token
 from torch.utils.flop_counter import FlopCounterMode
 
-from everyrank.study.tasks import Piano
-from everyrank.tasks.piano import PianoTask
+from everyrank.tasks.piano.settings import Piano
+from everyrank.tasks.piano.task import PianoTask
 
 
 def test_contenders_alternate_and_ratios_are_taken_within_a_repeat():

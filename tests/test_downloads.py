@@ -10,8 +10,10 @@ from helpers import SHARED, needs_shared, shard, snakemake, write_study
 
 from everyrank.errors import DataError
 from everyrank.sources import downloads
-from everyrank.study.catalogue import CATALOGUE
-from everyrank.study.datasets import Images, Meshes, Table
+from everyrank.sources.images.settings import Images
+from everyrank.sources.meshes.settings import Meshes
+from everyrank.sources.registry import KINDS, kind_named
+from everyrank.sources.table.settings import Table
 
 BODY = b"x,label\n" + b"".join(b"%d,%d\n" % (n, n % 2) for n in range(30_000))
 SHA256 = hashlib.sha256(BODY).hexdigest()
@@ -53,7 +55,10 @@ def table_at(server, folder="good", **settings):
 
 
 def serve_built_in(monkeypatch, server, name):
-    monkeypatch.setitem(CATALOGUE, name, replace(CATALOGUE[name], mirrors=(server.url,)))
+    (kind,) = (kind for kind in KINDS if name in kind_named(kind).built_in)
+    built_in = kind_named(kind).built_in
+    monkeypatch.setitem(built_in, name, replace(built_in[name], mirrors=(server.url,)))
+    return kind_named(kind)(kind=kind, source=name)
 
 
 @pytest.mark.parametrize("faults", [[], ["busy", "busy"], ["wrong"], ["cut", "no ranges"]])
@@ -121,8 +126,8 @@ def test_the_pipeline_downloads_and_shards_a_url(server, tmp_path):
 def test_built_in_checksums_match_the_real_files(server, monkeypatch, tmp_path):
     folders = {"kenney-meshes": "meshes/kenney", "pop909": "pop909", "gsm8k": "gsm8k"}
     for name, folder in folders.items():
-        serve_built_in(monkeypatch, server, name)
+        dataset = serve_built_in(monkeypatch, server, name)
         server.content = lambda path, at=SHARED / folder: (at / path.split("/")[-1]).read_bytes()
-        fetched = downloads.fetch(Meshes(kind="meshes", source=name))
-        assert all((fetched / file).exists() for file in CATALOGUE[name].files)
+        fetched = downloads.fetch(dataset)
+        assert all((fetched / file).exists() for file in dataset.origin.files)
     assert shard(tmp_path, kind="meshes", source="kenney-meshes")[0]["found"] == 15

@@ -27,13 +27,15 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Config
 
 from everyrank import load_tables
-from everyrank.checks.evidence import Evidence
 from everyrank.errors import StudyError
-from everyrank.launch.accelerate import refuse_conflicting_config
+from everyrank.report.evidence import Evidence
 from everyrank.report.page import write_report
-from everyrank.study.digests import resume_digest, starting_point
-from everyrank.study.tasks import Grpo
-from everyrank.tasks.grpo import GrpoTask, objective, wilson_interval
+from everyrank.study.digests import resume_digest
+from everyrank.study.provenance import starting_point
+from everyrank.tasks.grpo import objective
+from everyrank.tasks.grpo.settings import Grpo
+from everyrank.tasks.grpo.task import GrpoTask, wilson_interval
+from everyrank.training.accelerate import refuse_conflicting_config
 
 END, END_OF_TURN = 1, 2
 TEMPLATE = (

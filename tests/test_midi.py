@@ -9,7 +9,8 @@ import symusic
 from helpers import SHARED, needs_shared, shard, write_songs
 
 from everyrank.errors import BadFile
-from everyrank.sources.midi import read_notes, smf, tokens
+from everyrank.sources.midi import smf, tokens
+from everyrank.sources.midi.reader import read_notes
 from everyrank.sources.midi.smf import Note
 
 END = "00 ff2f00"

@@ -5,10 +5,11 @@ import torch
 from scipy import stats
 from torch import nn
 
-from everyrank.parallel.fixed_point import FixedPointSum
-from everyrank.report.summary import over_seeds, t_quantile
-from everyrank.study.tasks import Cnn
-from everyrank.tasks.cnn import CnnTask, Dropout, SmallCnn, adaptive_average_pool
+from everyrank.exact.fixed_point import FixedPointSum
+from everyrank.report.summary import over_seeds
+from everyrank.tasks.cnn.model import Dropout, SmallCnn, adaptive_average_pool
+from everyrank.tasks.cnn.settings import Cnn
+from everyrank.tasks.cnn.task import CnnTask
 
 
 class OneRank:
@@ -83,11 +84,6 @@ def test_a_weight_that_no_pass_used_gets_no_gradient():
     total = FixedPointSum([torch.ones(1)] * 2, 40, 1)
     total.add([None, torch.zeros(1)])
     assert total.take(OneRank(), torch.float32) == [None, 0]
-
-
-@pytest.mark.parametrize("freedom", [1, 2, 3, 4, 9, 30, 999])
-def test_students_t_matches_scipy(freedom):
-    assert t_quantile(freedom) == pytest.approx(stats.t.ppf(0.975, freedom))
 
 
 def test_the_interval_over_seeds_matches_scipy():

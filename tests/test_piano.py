@@ -17,12 +17,12 @@ from transformers import AutoModelForCausalLM
 from everyrank import ShardDataset
 from everyrank.cli import main
 from everyrank.errors import StudyError
-from everyrank.music.baselines import ngram_loss
-from everyrank.sources.midi import read_notes
-from everyrank.study.tasks import Piano
+from everyrank.sources.midi.reader import read_notes
 from everyrank.tasks.base import Excerpt
-from everyrank.tasks.piano import NO_TARGET, PianoTask
 from everyrank.tasks.piano.attention import IN_BLOCKS, attend_in_blocks
+from everyrank.tasks.piano.baselines import ngram_loss
+from everyrank.tasks.piano.settings import Piano
+from everyrank.tasks.piano.task import NO_TARGET, PianoTask
 from everyrank.training.batches import Timetable, read_rows
 from everyrank.training.warm_start import warm_start
 

@@ -11,7 +11,7 @@ from helpers import ROOT, flip_byte, run, snakemake, snakemake_command, write_st
 from PIL import Image
 
 from everyrank import load_tables
-from everyrank.pipeline import TABLES
+from everyrank.report.table_names import TABLES
 
 ALONE = {"audit": {"world_size": 1, "workers": 0}}
 HOSTILE = "=cmd<img src=x>$(touch ran)$x$"

@@ -12,8 +12,8 @@ from helpers import (
 )
 
 from everyrank.errors import DataError, TrainingError
-from everyrank.study.tasks import GrpoModel
 from everyrank.tasks.grpo.rewards import Rewards, accuracy, final_number
+from everyrank.tasks.grpo.settings import GrpoModel
 
 
 @pytest.mark.parametrize(

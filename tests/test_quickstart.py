@@ -7,7 +7,7 @@ import pytest
 from helpers import ROOT, run
 
 from everyrank import load_tables
-from everyrank.music.baselines import ngram_loss
+from everyrank.tasks.piano.baselines import ngram_loss
 
 pytestmark = pytest.mark.slow
 OUTSIDE = {"PYTHONPATH": ""}

@@ -14,9 +14,9 @@ from helpers import ROOT, on_ranks, result_of, sharded_study, write_idx
 from PIL import Image
 
 from everyrank import ShardDataset, load_tables
-from everyrank.checks.evidence import Evidence
 from everyrank.cli import main
 from everyrank.report import previews
+from everyrank.report.evidence import Evidence
 from everyrank.report.page import write_report
 from everyrank.report.table_files import as_latex, as_markdown, write_tables
 from everyrank.study import reference

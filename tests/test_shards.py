@@ -18,11 +18,11 @@ from torch.utils.data import DataLoader
 
 from everyrank import ShardDataset, ShardStream, collate
 from everyrank.errors import DataError, ShardError
+from everyrank.exact.order import permutation
 from everyrank.shards import codec, stream, tar
-from everyrank.shards.order import permutation
 from everyrank.shards.rows import Packed, Windows
 from everyrank.sources import splits
-from everyrank.study.datasets import Split
+from everyrank.sources.settings import Split
 
 UNLIMITED = (2**40, 2**40)
 

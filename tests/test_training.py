@@ -18,9 +18,11 @@ from safetensors.torch import load_file
 from torch.nn import functional
 
 from everyrank import ShardDataset
-from everyrank.tasks.loading import load_reference, load_task
+from everyrank.exact.seeding import seed_everything
+from everyrank.own_code import load_reference
+from everyrank.tasks.loading import load_task
 from everyrank.training import checkpoints
-from everyrank.training.batches import Timetable, read_rows, seed_everything
+from everyrank.training.batches import Timetable, read_rows
 
 # 120 training images make two steps of five micro-batches and a short one of two.
 CNN = {"task": "cnn", "dataset": "images", "global_batch": 53, "micro_batch": 11, "epochs": 2}

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from common import output_of, result, run
 
 from everyrank import load_study
-from everyrank.study.catalogue import Download
+from everyrank.sources.origins import Download
 
 PEERS = Path(__file__).parent.parent / "peers"
 LITTLE_UNTIMED_WORK = {"max_test_samples": 1, "parity_steps": 1}
@@ -47,7 +47,7 @@ def bring_into_memory(folder: Path) -> None:
 
 def train(study: Path, experiment: str, ranks: int) -> float:
     """Train as the pipeline's rule does, and return rows a second."""
-    run("train", study, experiment, ranks=ranks)
+    run("train", study, experiment, "--force", ranks=ranks)
     record = result(study, experiment)
     if failed := [check for check in record["checks"] if not check["passed"]]:
         raise SystemExit(f"{experiment} failed its checks: {failed}")

@@ -7,7 +7,7 @@ import torch
 from common import write_study
 from peers.experiment import load_experiment
 
-from everyrank.study.tasks import PianoModel
+from everyrank.tasks.piano.settings import PianoModel
 from suites import LITTLE_UNTIMED_WORK, Race, Rival, peer, shard, train
 
 _RATED_BF16_FLOPS = {"NVIDIA H100 80GB HBM3": 989e12, "NVIDIA H200": 989e12}

@@ -1,26 +1,33 @@
 """Distributed PyTorch experiments with the same weights on any number of ranks."""
 
-from importlib import import_module
-from typing import Any
+from everyrank.exports import on_first_use
+from everyrank.released import names as _released_names
 
 __version__ = "0.1.0"
 
-# Imported on first use: Snakemake loads this package, and torch alone takes seconds.
 _PUBLIC = {
+    "Clip": "everyrank.panels",
+    "DatasetKind": "everyrank.sources.settings",
     "EveryrankError": "everyrank.errors",
+    "Experiment": "everyrank.tasks.settings",
+    "FollowUp": "everyrank.tasks.settings",
+    "Item": "everyrank.sources.base",
     "Loss": "everyrank.tasks.base",
     "Mean": "everyrank.tasks.base",
+    "Panel": "everyrank.panels",
+    "Picture": "everyrank.panels",
+    "Reader": "everyrank.sources.base",
+    "Rejected": "everyrank.sources.base",
+    "SNAKEFILE": "everyrank.installation",
+    "Settings": "everyrank.settings",
     "ShardDataset": "everyrank.shards.reader",
     "ShardStream": "everyrank.shards.stream",
+    "Source": "everyrank.sources.base",
     "Task": "everyrank.tasks.base",
     "collate": "everyrank.shards.stream",
     "load_study": "everyrank.study.loading",
     "load_tables": "everyrank.report.table_files",
 }
 __all__ = list(_PUBLIC)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _PUBLIC:
-        raise AttributeError(f"module 'everyrank' has no attribute {name!r}")
-    return getattr(import_module(_PUBLIC[name]), name)
+__getattr__ = on_first_use(__name__, _PUBLIC)
+_released_names.install()

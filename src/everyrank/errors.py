@@ -1,5 +1,6 @@
 """Errors that a user can act on. Each names the file, the cause and the fix."""
 
+import difflib
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -18,6 +19,10 @@ class DataError(EveryrankError):
     """A source, or something stored from it, cannot be used."""
 
 
+class Unreadable(DataError):
+    """A stored file may well be whole, but this process cannot read it, or not just now."""
+
+
 class ShardError(DataError):
     """A shard is damaged, or is not the one that its manifest describes."""
 
@@ -32,6 +37,12 @@ class TrainingError(EveryrankError):
 
 def bullets(lines: Iterable[str]) -> str:
     return "".join(f"\n  - {line}" for line in lines)
+
+
+def suggest(word: object, choices: Iterable[str]) -> str:
+    known = list(choices)
+    nearest = difflib.get_close_matches(str(word).lower(), known, n=1, cutoff=0.5)
+    return f"did you mean '{nearest[0]}'?" if nearest else f"choose from {', '.join(known)}"
 
 
 def describe(error: BaseException) -> str:

@@ -5,9 +5,17 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from everyrank.errors import StudyError, bullets
+from everyrank.installation import TEMPLATE
 from everyrank.progress import say
 
-_PARTS = ("Snakefile", "workflow", "scripts", "config", "examples")
+_COPIED = ("config", "examples", "workflow/profiles")
+_SNAKEFILE = """\
+import everyrank
+
+
+# The rules stay in the installed package, so that upgrades reach them. Add your own below.
+include: everyrank.SNAKEFILE
+"""
 _EXTRAS = {
     "quickstart": (("mlxtend", "music21"), "the quickstart's data"),
     "grpo": (("peft",), "GRPO, which the full study has"),
@@ -16,17 +24,13 @@ _EXTRAS = {
 
 
 def init(folder: Path) -> None:
-    package = Path(__file__).parent
-    # A wheel carries these inside the package; an editable install finds them in the checkout.
-    template = package / "template" if (package / "template").is_dir() else package.parent.parent
-    if taken := [part for part in (*_PARTS, "gpu") if (folder / part).exists()]:
+    if taken := [part for part in ("Snakefile", "gpu", *_COPIED) if (folder / part).exists()]:
         raise StudyError(f"{folder} already has {', '.join(taken)}. Name a new folder.")
     folder.mkdir(parents=True, exist_ok=True)
-    shutil.copyfile(template / "Snakefile", folder / "Snakefile")
-    for part in _PARTS[1:]:
-        shutil.copytree(
-            template / part, folder / part, ignore=shutil.ignore_patterns("__pycache__")
-        )
+    (folder / "Snakefile").write_text(_SNAKEFILE)
+    for part in _COPIED:
+        ignored = shutil.ignore_patterns("__pycache__")
+        shutil.copytree(TEMPLATE / part, folder / part, ignore=ignored)
     (folder / "gpu").symlink_to("workflow/profiles/gpu")
     say(f"Made {folder}. In it, run the quickstart with: snakemake --cores 2")
     missing = [

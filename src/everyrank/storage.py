@@ -9,18 +9,23 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from everyrank.errors import DataError
+from everyrank.errors import DataError, Unreadable
 
 Record = dict[str, Any]
 
-# Raise a number only together with a migration in `read_record`: what users stored must open.
+# Raise a number only together with a migration where the record is read, and a test of it.
 FORMAT_VERSIONS = {
     "audit": 1,
-    "checkpoint": 1,
+    "checkpoint": 2,
     "dataset": 1,
     "existing-shards": 1,
+    "follow-up": 1,
+    "kept": 1,
     "manifest": 1,
+    "pins": 1,
+    "progress": 1,
     "rank": 1,
+    "report": 1,
     "result": 1,
     "steps": 1,
 }
@@ -42,6 +47,16 @@ def flush_to_disk(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def make_ready(folder: Path) -> None:
+    """Flush a new folder, and give its files the umask's permissions, which safetensors ignores."""
+    mode = folder.stat().st_mode & 0o666
+    for path in folder.rglob("*"):
+        if path.is_file() and not path.is_symlink() and path.stat().st_mode & mode != mode:
+            path.chmod(path.stat().st_mode | mode)
+        flush_to_disk(path)
+    flush_to_disk(folder)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -74,8 +89,7 @@ def replacing_folder(path: Path) -> Iterator[Path]:
         fresh = scratch / "new"
         fresh.mkdir()
         yield fresh
-        for written in (*fresh.rglob("*"), fresh):
-            flush_to_disk(written)
+        make_ready(fresh)
         if path.exists():
             path.rename(scratch / "old")
         fresh.rename(path)
@@ -92,22 +106,35 @@ def write_record(path: Path, kind: str, record: Record) -> None:
     write_text(path, json.dumps(header | record, indent=1) + "\n")
 
 
+def unreadable(path: Path, error: OSError) -> Unreadable:
+    return Unreadable(
+        f"{path}: cannot be read ({error.strerror}). Nothing has been deleted: run the same "
+        "command again once the file can be read."
+    )
+
+
 def read_record(path: Path, kind: str) -> Record:
     fix = "Restore it from a copy, or delete it and run the pipeline again."
     try:
         record = json.loads(path.read_bytes())
-    except OSError as error:
+    except (FileNotFoundError, NotADirectoryError) as error:
         raise DataError(f"{path}: {error.strerror}. Run the step that writes it.") from error
+    except OSError as error:
+        raise unreadable(path, error) from error
     except ValueError as error:
         raise DataError(f"{path}: damaged JSON ({error}). {fix}") from error
     if not isinstance(record, dict) or record.get("format") != f"everyrank-{kind}":
         raise DataError(f"{path}: not an everyrank {kind} record. {fix}")
-    if record.get("version") != FORMAT_VERSIONS[kind]:
-        raise DataError(
+    if record.get("version") not in range(1, FORMAT_VERSIONS[kind] + 1):
+        raise Unreadable(
             f"{path}: has format version {record.get('version')}, and this release reads "
-            f"version {FORMAT_VERSIONS[kind]}. Upgrade everyrank."
+            f"up to version {FORMAT_VERSIONS[kind]}. Upgrade everyrank."
         )
     return record
+
+
+def record_if_any(path: Path, kind: str) -> Record | None:
+    return read_record(path, kind) if path.exists() else None
 
 
 def differences(before: Record, now: Record) -> list[str]:

@@ -1,40 +1,44 @@
 """Text files as people save them."""
 
-import codecs
-import io
+import math
 from pathlib import Path
 from typing import TextIO
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+from charset_normalizer import from_bytes
+
+from everyrank.errors import BadFile
 
 
-def _encoding_of(path: Path) -> str:
-    with path.open("rb") as file:
-        start = file.read(4)
-        for mark, encoding in _MARKS:
-            if start.startswith(mark):
-                return encoding
-        file.seek(0)
-        decoder = codecs.getincrementaldecoder("utf-8")()
-        try:
-            while chunk := file.read(1 << 20):
-                decoder.decode(chunk)
-            decoder.decode(b"", final=True)
-        except UnicodeDecodeError:
-            return "cp1252"
-    return "utf-8-sig"
+class Texts:
+    """Opens text files, with any line ending, and remembers those that are not UTF-8."""
 
+    def __init__(self, encoding: str | None = None) -> None:
+        self._given = encoding
+        self._found: dict[Path, str] = {}
 
-def open_text(path: Path) -> TextIO:
-    """Open UTF-8, UTF-16 or UTF-32 with a mark, or else Windows-1252, with any line ending."""
-    return io.TextIOWrapper(path.open("rb"), encoding=_encoding_of(path), errors="replace")
+    @property
+    def other_encodings(self) -> dict[Path, str]:
+        return {path: name for path, name in self._found.items() if name != "utf_8"}
 
+    def open(self, path: Path) -> TextIO:
+        if path not in self._found:
+            self._found[path] = self._encoding_of(path)
+        return path.open(encoding=self._found[path].replace("utf_8", "utf-8-sig"))
 
-def read_text(path: Path) -> str:
-    with open_text(path) as file:
-        return file.read()
+    def read(self, path: Path) -> str:
+        with self.open(path) as file:
+            return file.read()
+
+    def _encoding_of(self, path: Path) -> str:
+        data = path.read_bytes()
+        allowed = [self._given] if self._given else ["utf_8", "utf_16", "utf_32"]
+        # Windows-1252 takes nearly any bytes, and would garble a file that has UTF-8 letters.
+        if not self._given and data.decode(errors="ignore").isascii():
+            allowed.append("cp1252")
+        best = from_bytes(data, cp_isolation=allowed, threshold=math.inf).best()
+        if best is None:
+            raise BadFile(
+                f"{path.name} is not {self._given or 'UTF-8'} text throughout. Save it as UTF-8, "
+                "or give the dataset its encoding:"
+            )
+        return best.encoding

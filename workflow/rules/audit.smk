@@ -15,7 +15,6 @@ for dataset, settings in pipeline.study.datasets.items():
         params:
             dataset=dataset,
             ranks=settings.audit.world_size,
-            digest=pipeline.digests.audit(dataset),
         shell:
             "exec {PYTHON:q} {SCRIPTS:q}/launch.py --ranks {params.ranks} --log {log:q} "
             "{SCRIPTS:q}/audit.py {STUDY:q} {params.dataset:q}"

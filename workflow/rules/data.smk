@@ -10,7 +10,6 @@ for dataset in filter(pipeline.is_downloaded, pipeline.study.datasets):
         localrule: True
         params:
             dataset=dataset,
-            files=repr(pipeline.study.datasets[dataset].origin),
         shell:
             "{PYTHON:q} {SCRIPTS:q}/download.py {STUDY:q} {params.dataset:q} 2>&1 | tee {log:q}"
 
@@ -30,6 +29,5 @@ for dataset in filter(pipeline.is_sharded, pipeline.study.datasets):
             **pipeline.data_resources,
         params:
             dataset=dataset,
-            digest=pipeline.digests.dataset(dataset),
         shell:
             "{PYTHON:q} {SCRIPTS:q}/shard.py {STUDY:q} {params.dataset:q} 2>&1 | tee {log:q}"

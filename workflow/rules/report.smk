@@ -7,7 +7,5 @@ rule report:
     log:
         pipeline.log("report"),
     localrule: True
-    params:
-        digest=pipeline.report_digest(),
     shell:
         "{PYTHON:q} {SCRIPTS:q}/report.py {STUDY:q} 2>&1 | tee {log:q}"

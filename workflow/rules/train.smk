@@ -1,4 +1,4 @@
-for experiment, runs in pipeline.study.experiments.items():
+for experiment in pipeline.study.experiments:
 
     rule:
         name:
@@ -19,30 +19,28 @@ for experiment, runs in pipeline.study.experiments.items():
             # Ranks are a resource: Snakemake lowers `threads` to --cores, and a param would
             # rerun `world_size: auto` whenever --cores changes.
             **pipeline.train_resources(experiment),
-        params:
-            digest=pipeline.run_digest,
         shell:
             "exec {PYTHON:q} {SCRIPTS:q}/launch.py --ranks {resources.ranks} "
             "--device {resources.device} --nodes {resources.machines} --log {log:q} "
             "{SCRIPTS:q}/train.py {STUDY:q} {wildcards.experiment:q} {wildcards.run:q}"
 
-    if any(map(pipeline.makes_music, runs.values())):
+    for follow_up in pipeline.follow_ups(experiment):
 
         rule:
             name:
-                f"generate_{experiment}"
+                f"{follow_up}_{experiment}"
             input:
                 pipeline.stamp("train", "{experiment}", "{run}"),
             output:
-                touch(pipeline.stamp("generate", "{experiment}", "{run}")),
+                touch(pipeline.stamp(follow_up, "{experiment}", "{run}")),
             log:
-                pipeline.log("generate", "{experiment}", "{run}"),
+                pipeline.log(follow_up, "{experiment}", "{run}"),
             wildcard_constraints:
                 experiment=re.escape(experiment),
             resources:
                 **pipeline.data_resources,
             params:
-                digest=pipeline.music_digest,
+                follow_up=follow_up,
             shell:
-                "{PYTHON:q} {SCRIPTS:q}/generate.py {STUDY:q} {wildcards.experiment:q} "
-                "{wildcards.run:q} 2>&1 | tee {log:q}"
+                "{PYTHON:q} {SCRIPTS:q}/follow_up.py {params.follow_up:q} {STUDY:q} "
+                "{wildcards.experiment:q} {wildcards.run:q} 2>&1 | tee {log:q}"

@@ -1,14 +1,12 @@
 # Runs only write their verdicts. These gates fail the pipeline, once the report can show why.
 rule verify:
     input:
-        rules.report.output,
+        pipeline.layout.report,
     output:
         touch(pipeline.stamp("verify")),
     log:
         pipeline.log("verify"),
     localrule: True
-    params:
-        digest=pipeline.report_digest(),
     shell:
         "{PYTHON:q} {SCRIPTS:q}/verify.py {STUDY:q} 2>&1 | tee {log:q}"
 

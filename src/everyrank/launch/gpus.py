@@ -1,15 +1,16 @@
 """Finds the GPUs without importing torch, and lends them to one job at a time."""
 
-import fcntl
 import os
 import shutil
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
+
+from filelock import BaseFileLock, FileLock, Timeout
 
 from everyrank.errors import StudyError
 from everyrank.progress import say
@@ -52,16 +53,13 @@ def lease(count: int) -> Iterator[list[str]]:
     folder.mkdir(exist_ok=True)
     # By UUID: where a scheduler hides other jobs' GPUs, each job's first one has the number 0.
     uuids, announced = _uuids(), False
-    locks = {gpu: folder / uuids.get(gpu, gpu).replace("/", "_") for gpu in visible_gpus()}
+    locks = {
+        gpu: FileLock(folder / uuids.get(gpu, gpu).replace("/", "_")) for gpu in visible_gpus()
+    }
     while True:
         with ExitStack() as held:
-            taken: list[str] = []
-            with (folder / "choosing").open("w") as choosing:
-                fcntl.flock(choosing, fcntl.LOCK_EX)
-                for gpu, lock in locks.items():
-                    file = held.enter_context(lock.open("w"))
-                    if len(taken) < count and _try_lock(file.fileno()):
-                        taken.append(gpu)
+            with FileLock(folder / "choosing"):
+                taken = _take(locks, count, held)
                 if len(taken) < count:
                     held.close()  # All or none, or two jobs could each wait for the other's.
             if len(taken) == count:
@@ -73,9 +71,13 @@ def lease(count: int) -> Iterator[list[str]]:
         time.sleep(0.5)
 
 
-def _try_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+def _take(locks: Mapping[str, BaseFileLock], count: int, held: ExitStack) -> list[str]:
+    taken: list[str] = []
+    for gpu, lock in locks.items():
+        if len(taken) < count:
+            try:
+                held.enter_context(lock.acquire(blocking=False))
+            except Timeout:
+                continue  # Another job has it.
+            taken.append(gpu)
+    return taken

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from everyrank.errors import StudyError
 from everyrank.launch import gpus, slurm
-from everyrank.launch.rank import when_parent_ends
+from everyrank.launch.rank import fixed_hash_seed, when_parent_ends
 
 _LOOPBACK = "127.0.0.1"
 
@@ -29,7 +29,7 @@ def _environment(address: str) -> dict[str, str]:
             defaults["GLOO_SOCKET_IFNAME"] = name
     # Ranks set their own threads. Snakemake exports its count, which must not reach the bits.
     fixed = {f"{library}_NUM_THREADS": "1" for library in ("OMP", "MKL", "OPENBLAS")}
-    return defaults | os.environ | fixed
+    return defaults | os.environ | fixed | {"PYTHONHASHSEED": fixed_hash_seed()}
 
 
 def launch(

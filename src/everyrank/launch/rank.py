@@ -1,6 +1,7 @@
 """What every rank does around its work. It imports no torch, so that it can start first."""
 
 import os
+import resource
 import socket
 import sys
 import threading
@@ -45,12 +46,35 @@ def _take_turns() -> None:
             print(f"steps may be slower without batch scheduling: {error.strerror}", flush=True)
 
 
+def fixed_hash_seed() -> str:
+    """Python orders a set of strings anew in each process, unless it is started with this."""
+    chosen = os.environ.get("PYTHONHASHSEED", "")
+    return chosen if chosen.isdigit() else "0"
+
+
+def _fix_hash_seed() -> None:
+    """Our launcher has done this already. A rank that was started by hand starts again."""
+    if os.environ.get("PYTHONHASHSEED") != fixed_hash_seed():
+        environment = os.environ | {"PYTHONHASHSEED": fixed_hash_seed()}
+        sys.stdout.flush()
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
+
+
+def _allow_open_files() -> None:
+    """A shuffled epoch reads from all shards at once, and the usual limit is 1,024 files."""
+    allowed, ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if resource.RLIM_INFINITY not in (allowed, ceiling):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(allowed, min(ceiling, 1 << 18)), ceiling))
+
+
 def run_as_rank(work: Callable[[], object]) -> NoReturn:
     """Do the work, under torchrun or plain Python, and exit with a fitting status."""
     who = f"rank {os.environ['RANK']}: " if "RANK" in os.environ else ""
     status = 1
     try:
+        _fix_hash_seed()
         _take_turns()
+        _allow_open_files()
         if "TORCHELASTIC_RUN_ID" in os.environ:
             _follow_torchrun()
         work()

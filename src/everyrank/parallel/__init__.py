@@ -1,1 +1,1 @@
-"""Ranks, the strategies by which they share a step, and tensor-parallel plans."""
+"""Ranks, the watchdog over them, and the strategies by which they share a step."""

@@ -8,9 +8,10 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from everyrank.exact.tensors import from_local_part, local_part
 from everyrank.parallel.strategy import Strategy
-from everyrank.parallel.tensors import from_local_part, local_part
-from everyrank.tasks.base import Loss, Objective
+from everyrank.tasks.base import Loss
+from everyrank.tasks.objective import Objective
 
 
 class _LocalParts(nn.Module):
@@ -41,6 +42,16 @@ def _leave_buffers_alone() -> dict[str, Any]:
     return {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
 
 
+def _separate_gradients(module: nn.Module) -> None:
+    """Autograd may give two parameters views of one gradient, and each pass would count twice."""
+    seen = set()
+    for parameter in module.parameters():
+        if parameter.grad is not None and not parameter.grad.is_sparse:
+            if parameter.grad.data_ptr() in seen:
+                parameter.grad = parameter.grad.clone()
+            seen.add(parameter.grad.data_ptr())
+
+
 class Ddp(Strategy):
     def distribute(self) -> None:
         split = self.ranks.tensor_size > 1
@@ -56,6 +67,7 @@ class Ddp(Strategy):
             loss: Loss = self._ddp(batch)
             # DDP averages over ranks, and the weight already divides by the whole step's count.
             (loss.total * (weight * self.ranks.data_size)).backward()
+        _separate_gradients(self._ddp.module)
         return loss
 
     def finish_gradients(self) -> None:

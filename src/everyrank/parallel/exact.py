@@ -2,35 +2,38 @@
 
 from typing import Any
 
-import torch
-
-from everyrank.parallel.fixed_point import FixedPointSum
+from everyrank.exact.gradients import GradientSum
 from everyrank.parallel.strategy import Strategy
-from everyrank.parallel.tensors import from_local_part, local_part
+from everyrank.storage import Record
 from everyrank.tasks.base import Loss
-
-_FRACTION_BITS = 40
 
 
 class Exact(Strategy):
     in_lockstep = False
 
     def distribute(self) -> None:
-        parts = [local_part(p.detach()) for p in self.model.parameters() if p.requires_grad]
-        self._sum = FixedPointSum(parts, _FRACTION_BITS, self.settings.micro_batches)
+        ranks = self.ranks
+        self._sum = GradientSum(
+            self.model.parameters(),
+            ranks.data_group,
+            self.settings.micro_batches,
+            tensor_group=ranks.tensor_group,
+            waiting=ranks.waiting,
+        )
+        if self.objective.task.may_have_no_signal:
+            self._sum.tiny = False
 
     def backward(self, batch: Any, weight: float, last: bool) -> Loss:
         loss: Loss = self.objective(batch)
         (loss.total * weight).backward()
-        with torch.no_grad():
-            gradients = [parameter.grad for parameter in self.trainable.values()]
-            self._sum.add([g if g is None else local_part(g).to_dense() for g in gradients])
-        for parameter in self.trainable.values():
-            parameter.grad = None
+        self._sum.collect()
         return loss
 
     def finish_gradients(self) -> None:
-        sums = self._sum.take(self.ranks, torch.float32)
-        for parameter, total in zip(self.trainable.values(), sums, strict=True):
-            if total is not None:
-                parameter.grad = from_local_part(total.to(parameter.dtype), parameter)
+        self._sum.finish()
+
+    def state(self) -> Record:
+        return {"tiny_gradients": self._sum.tiny}
+
+    def load_state(self, state: Record) -> None:
+        self._sum.tiny = state.get("tiny_gradients", False)

@@ -22,6 +22,8 @@ class Fsdp(Strategy):
     shards_weights = True
 
     def distribute(self) -> None:
+        if any(parameter.is_complex() for parameter in self.model.parameters()):
+            raise StudyError("FSDP cannot shard complex weights. Use the strategy exact or ddp.")
         mesh = self.ranks.mesh["data"]
         uses = Counter(id(p) for _, p in self.model.named_parameters(remove_duplicate=False))
         # A block that some ranks skip would leave the others waiting for its weights.

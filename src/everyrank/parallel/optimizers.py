@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from everyrank.study.experiments import Experiment, Optimizer
+from everyrank.tasks.settings import Experiment, Optimizer
 
 
 def build_optimizer(parameters: Iterable[nn.Parameter], given: Optimizer) -> torch.optim.Optimizer:
@@ -22,7 +22,8 @@ def build_optimizer(parameters: Iterable[nn.Parameter], given: Optimizer) -> tor
     if given.name == "sgd":
         return torch.optim.SGD(groups, lr=given.lr, momentum=given.momentum)
     kind = torch.optim.AdamW if given.name == "adamw" else torch.optim.Adam
-    return kind(groups, lr=given.lr, betas=given.betas, eps=given.eps, fused=True)
+    fused = not any(p.is_complex() for members in grouped.values() for p in members)
+    return kind(groups, lr=given.lr, betas=given.betas, eps=given.eps, fused=fused)
 
 
 def learning_rate(settings: Experiment, step: int, steps: int) -> float:

@@ -2,17 +2,19 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 
-from everyrank.errors import TrainingError
-from everyrank.launch.watchdog import Watchdog
+from everyrank.errors import EveryrankError, TrainingError
+from everyrank.exact.peers import add_up
+from everyrank.parallel.watchdog import Watchdog, longest_wait
 
 T = TypeVar("T")
 _GRACE_S = 60
@@ -23,11 +25,9 @@ def _device(kind: str) -> torch.device:
         return torch.device("cpu")
     if not torch.cuda.is_available():
         raise TrainingError("the study asks for CUDA, and torch sees no GPU. Set device: cpu")
-    local_rank, gpus = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
-    if local_rank >= gpus:
-        raise TrainingError(f"there are more ranks on this machine than its {gpus} GPUs")
-    torch.cuda.set_device(local_rank)
-    return torch.device("cuda", local_rank)
+    number = int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count()
+    torch.cuda.set_device(number)
+    return torch.device("cuda", number)
 
 
 class Ranks:
@@ -37,17 +37,14 @@ class Ranks:
         self, device: str = "cpu", tensor_parallel: int = 1, stall_timeout: float = 600
     ) -> None:
         self.device = _device(device)
-        self.backend = "nccl" if device == "cuda" else "gloo"
+        on_this_node = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        self.share_a_gpu = device == "cuda" and on_this_node > torch.cuda.device_count()
+        # NCCL refuses two ranks on one card.
+        self.backend = "nccl" if self.device.type == "cuda" and not self.share_a_gpu else "gloo"
         # The watchdog fires first, because it can name the stuck rank.
-        timeout = timedelta(seconds=stall_timeout + _GRACE_S)
+        self._timeout = timedelta(seconds=longest_wait(stall_timeout) + _GRACE_S)
         if not dist.is_initialized():
-            if "RANK" in os.environ:
-                store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
-            else:
-                store, rank, size = dist.HashStore(), 0, 1
-            dist.init_process_group(
-                self.backend, store=store, rank=rank, world_size=size, timeout=timeout
-            )
+            self._join(timedelta(seconds=stall_timeout + _GRACE_S))
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         if self.size % tensor_parallel:
             raise TrainingError(
@@ -56,13 +53,41 @@ class Ranks:
             )
         self.data_size, self.tensor_size = self.size // tensor_parallel, tensor_parallel
         self.data_rank, self.tensor_rank = divmod(self.rank, tensor_parallel)
-        self.mesh = init_device_mesh(
-            device, (self.data_size, tensor_parallel), mesh_dim_names=("data", "tensor")
-        )
-        self.data_group = self.mesh.get_group("data")
+        self._grid = torch.arange(self.size).view(self.data_size, self.tensor_size)
+        self.data_group: Any = dist.group.WORLD
+        self.tensor_group: Any = None
+        if tensor_parallel > 1:
+            self.data_group = self._own_group(self._grid.T)
+            self.tensor_group = self._own_group(self._grid)
         self.waited_s = 0.0
         store = dist.distributed_c10d._get_default_store()
-        self.watchdog = Watchdog(store, self.rank, self.size, stall_timeout)
+        groups = [
+            group for group in (dist.group.WORLD, self.data_group, self.tensor_group) if group
+        ]
+        self.watchdog = Watchdog(store, groups, stall_timeout)
+
+    def _join(self, patience: timedelta) -> None:
+        if "RANK" in os.environ:
+            store, rank, size = next(dist.rendezvous("env://", timeout=patience))
+        else:
+            store, rank, size = dist.HashStore(), 0, 1
+        dist.init_process_group(
+            self.backend, store=store, rank=rank, world_size=size, timeout=self._timeout
+        )
+
+    def _own_group(self, members: torch.Tensor) -> Any:
+        """Make a group of each row. Those of `init_device_mesh` would have torch's own timeout."""
+        return dist.new_subgroups_by_enumeration(members.tolist(), timeout=self._timeout)[0]
+
+    @cached_property
+    def mesh(self) -> DeviceMesh:
+        """Has the axis `data`, and under tensor parallelism `tensor`."""
+        if self.tensor_group is None:
+            return DeviceMesh.from_group(
+                self.data_group, self.device.type, mesh_dim_names=("data",)
+            )
+        groups, names = [self.data_group, self.tensor_group], ("data", "tensor")
+        return DeviceMesh.from_group(groups, self.device.type, self._grid, mesh_dim_names=names)
 
     @property
     def leads(self) -> bool:
@@ -74,7 +99,7 @@ class Ranks:
             torch.cuda.synchronize(self.device)
 
     @contextmanager
-    def _waiting(self) -> Iterator[None]:
+    def waiting(self) -> Iterator[None]:
         self._drain()
         self.watchdog.beat()
         started = time.perf_counter()
@@ -85,29 +110,34 @@ class Ranks:
 
     def add_up(self, values: torch.Tensor) -> torch.Tensor:
         """Sum a tensor in place over the data-parallel ranks."""
-        if self.data_size > 1:
-            with self._waiting():
-                on_device = values.to(self.device)
-                dist.all_reduce(on_device, group=self.data_group)
-                values.copy_(on_device)
-        return values
+        return add_up(values, self.data_group, self.waiting)
 
     def gather(self, value: T) -> list[T]:
         """Return every rank's value, by rank."""
         gathered: list[Any] = [value] * self.size
         if self.size > 1:
-            with self._waiting():
+            with self.waiting():
                 dist.all_gather_object(gathered, value)
         return gathered
 
     def gather_slots(self, mine: dict[int, T]) -> list[T]:
-        """Return the values of all data-parallel ranks in slot order, whoever computed them."""
-        slots = {
-            slot: value
-            for part in self.gather(mine if self.tensor_rank == 0 else {})
-            for slot, value in part.items()
-        }
-        return [slots[slot] for slot in sorted(slots)]
+        """Give the leader the values of all data-parallel ranks in slot order, and others none."""
+        parts: list[Any] = [mine if self.tensor_rank == 0 else {}] * self.size
+        if self.size > 1:
+            with self.waiting():
+                dist.gather_object(parts[0], parts if self.leads else None, dst=0)
+        slots = {slot: value for part in parts for slot, value in part.items()}
+        return [slots[slot] for slot in sorted(slots)] if self.leads else []
 
-    def from_leader(self, value: T) -> T:
-        return self.gather(value)[0]
+    def on_leader(self, work: Callable[[], T]) -> T:
+        """Have the leader do something slow while the others wait. All get its result or error."""
+        outcome: Any = None
+        with self.watchdog.patient():
+            try:
+                outcome = work() if self.leads else None
+            except EveryrankError as error:
+                outcome = error
+            outcome = self.gather(outcome)[0]
+        if isinstance(outcome, EveryrankError):
+            raise outcome
+        return outcome

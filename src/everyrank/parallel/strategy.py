@@ -9,10 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from everyrank.errors import StudyError
+from everyrank.exact.tensors import as_real, is_distributed, local_part
 from everyrank.parallel import tensors
 from everyrank.parallel.optimizers import build_optimizer
 from everyrank.parallel.ranks import Ranks
-from everyrank.tasks.base import Loss, Objective
+from everyrank.storage import Record
+from everyrank.tasks.base import Loss
+from everyrank.tasks.objective import Objective
 
 Tensors = dict[str, Tensor]
 
@@ -31,17 +35,27 @@ class Strategy(ABC):
         self, objective: Objective, ranks: Ranks, plain_objective: Callable[[], Objective]
     ) -> None:
         self.objective, self.model, self.ranks = objective, objective.model, ranks
-        self.settings = settings = objective.task.settings
+        self.settings = objective.task.settings
         self.plain_objective = plain_objective
         self._copy: Objective | None = None
         self.sizes = {name: p.numel() for name, p in self.model.named_parameters()}
         if ranks.tensor_size > 1:
-            from everyrank.parallel.plans import split_layers
-
-            split_layers(settings.task, self.model, ranks.mesh["tensor"])
+            self._split_layers()
         self.distribute()
         self.trainable = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
         self.optimizer = self._build_optimizer()
+
+    def _split_layers(self) -> None:
+        from torch.distributed.tensor.parallel import parallelize_module
+
+        plan = self.objective.task.tensor_parallel_plan()
+        # Every rank has built the same weights, so each cuts its part from its own copy.
+        parallelize_module(self.model, self.ranks.mesh["tensor"], plan, src_data_rank=None)
+        if not any(map(is_distributed, self.model.parameters())):
+            raise StudyError(
+                f"{self.settings.task}: tensor_parallel_plan splits no weight. Name some of the "
+                f"submodules {', '.join(name for name, _ in self.model.named_children())}."
+            )
 
     def _build_optimizer(self) -> torch.optim.Optimizer:
         return build_optimizer(self.trainable.values(), self.settings.optimizer)
@@ -58,13 +72,20 @@ class Strategy(ABC):
     def finish_gradients(self) -> None:
         """Leave in each parameter's `grad` the sum over all ranks' passes."""
 
+    def state(self) -> Record:
+        """Return what a checkpoint has to hold beside the weights and the optimizer."""
+        return {}
+
+    def load_state(self, state: Record) -> None:  # noqa: B027
+        """The checkpoint may be another strategy's."""
+
     def gradient_norm(self) -> float:
         """Return the whole gradient's norm, to the bit the same at any data-parallel size."""
         ranks, counted = self.ranks, []
         for gradient in (p.grad for p in self.trainable.values() if p.grad is not None):
             cut = tensors.part_number(gradient)
             if "tensor" in cut or ranks.tensor_rank == 0:  # Of replicas, one counts.
-                part = tensors.local_part(gradient)
+                part = as_real(local_part(gradient))
                 counted.append(torch.linalg.vector_norm(part, dtype=torch.float64))
         norms = torch.stack(counted).tolist() if counted else []
         if ranks.tensor_size > 1 or self.shards_weights:
@@ -77,7 +98,7 @@ class Strategy(ABC):
         if gradient_scale != 1:
             for parameter in self.trainable.values():
                 if parameter.grad is not None:
-                    tensors.local_part(parameter.grad).mul_(gradient_scale)
+                    local_part(parameter.grad).mul_(gradient_scale)
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate
         self.optimizer.step()
@@ -103,6 +124,11 @@ class Strategy(ABC):
     def whole_weights(self) -> Tensors:
         """Return a state dict for the plain model. A tied weight stands under each of its names."""
         return self._at_leader(self._weights())
+
+    def whole_unsaved_buffers(self, buffers: Tensors) -> Tensors:
+        """Return those that a state dict leaves out, under the objective's names for them."""
+        saved = tensors.saved_buffers(self.model)
+        return self._at_leader((f"model.{n}", b) for n, b in buffers.items() if n not in saved)
 
     def whole_gradients(self) -> Tensors:
         gradients = ((n, p.grad) for n, p in self.trainable.items() if p.grad is not None)
@@ -138,14 +164,14 @@ class Strategy(ABC):
         for path, value in state.items():
             name, _, key = path.rpartition("/")
             parameter = self.trainable[name]
-            like = tensors.local_part(parameter) if key == "step" else parameter
+            like = local_part(parameter) if key == "step" else parameter
             self.optimizer.state[parameter][key] = tensors.from_whole(value, like)
 
     def local_parts(self) -> dict[str, tuple[Tensor, dict[str, int]]]:
         """Return what this rank holds of each weight and buffer, and which part that is."""
         named = dict(self.model.named_parameters()) | tensors.saved_buffers(self.model)
         return {
-            name: (tensors.local_part(tensor).detach(), tensors.part_number(tensor))
+            name: (local_part(tensor).detach(), tensors.part_number(tensor))
             for name, tensor in named.items()
         }
 
@@ -154,7 +180,7 @@ class Strategy(ABC):
             {
                 "name": name,
                 "global_shape": list(parameter.shape),
-                "local_shape": list(tensors.local_part(parameter).shape),
+                "local_shape": list(local_part(parameter).shape),
                 "placement": tensors.placement(parameter),
             }
             for name, parameter in self.model.named_parameters()

@@ -1,32 +1,28 @@
-"""Treats plain and distributed tensors alike."""
+"""Gathers, splits and describes the parts that ranks hold of a tensor."""
 
-import sys
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor, nn
 
-
-def is_distributed(tensor: Tensor) -> bool:
-    # Importing DTensor takes a second, and until something has, no tensor can be one.
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
-
-
-def local_part(tensor: Any) -> Tensor:
-    return tensor.to_local() if is_distributed(tensor) else tensor
+from everyrank.exact.tensors import is_distributed
 
 
 def whole(tensor: Any) -> Tensor:
     """Return the whole tensor. For a distributed one, every rank has to call this."""
-    return tensor.full_tensor() if is_distributed(tensor) else tensor
+    if not is_distributed(tensor):
+        return tensor
+    over_gloo = dist.get_backend(tensor.device_mesh.get_group(0)) == "gloo"
+    return (on_host(tensor) if over_gloo else tensor).full_tensor().to(tensor.device)
 
 
-def from_local_part(part: Tensor, like: Any) -> Tensor:
-    if not is_distributed(like):
-        return part
-    return type(like).from_local(
-        part, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
-    )
+def on_host(tensor: Any) -> Any:
+    """Ranks that share a GPU talk over gloo, which gathers reliably only in host memory."""
+    mesh = tensor.device_mesh
+    groups = mesh.get_all_groups() if mesh.ndim > 1 else mesh.get_group()
+    host = type(mesh).from_group(groups, "cpu", mesh.mesh, mesh_dim_names=mesh.mesh_dim_names)
+    layout = {"shape": tensor.shape, "stride": tensor.stride()}
+    return type(tensor).from_local(tensor.to_local().cpu(), host, tensor.placements, **layout)
 
 
 def from_whole(tensor: Tensor, like: Any) -> Tensor:

@@ -26,16 +26,16 @@ _BUCKET = 25_000_000
 
 
 class Zero(Strategy):
+    stage: int
+
     def distribute(self) -> None:
         """DeepSpeed needs the optimizer too, so all happens in `_build_optimizer`."""
 
     def _build_optimizer(self) -> torch.optim.Optimizer:
         settings, optimizer = self.settings, super()._build_optimizer()
-        stage = int(settings.strategy[-1])
-        self.shards_weights = stage == 3
-        zero: dict[str, Any] = {"stage": stage, "reduce_bucket_size": _BUCKET}
+        zero: dict[str, Any] = {"stage": self.stage, "reduce_bucket_size": _BUCKET}
         if settings.offload:
-            parts = ["optimizer", "param"] if stage == 3 else ["optimizer"]
+            parts = ["optimizer", "param"] if self.stage == 3 else ["optimizer"]
             zero |= {f"offload_{part}": {"device": "cpu"} for part in parts}
         config = {
             # The loop decides the batches, and says where each step ends.
@@ -149,3 +149,12 @@ class Zero(Strategy):
             }
             for name, parameter in self._sharded_parameters().items()
         ]
+
+
+class Zero2(Zero):
+    stage = 2
+
+
+class Zero3(Zero):
+    stage = 3
+    shards_weights = True

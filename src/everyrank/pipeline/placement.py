@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from everyrank.errors import StudyError
 from everyrank.launch.gpus import ranks_that_fit, visible_gpus
-from everyrank.study.experiments import Experiment, Resources
 from everyrank.study.schema import Run
+from everyrank.tasks.settings import Experiment, Resources
 
 
 def cluster_resources(wanted: Resources) -> dict[str, str | int]:
@@ -30,7 +30,8 @@ class Placement:
         """Without a cluster, all of a run's ranks share this machine."""
         return settings.nodes if self.on_cluster else 1
 
-    def ranks(self, settings: Experiment) -> int:
+    def ranks(self, run: Run) -> int:
+        settings = run.settings
         wanted, split = settings.world_size, settings.tensor_parallel
         if self.on_cluster:  # The machine that plans says nothing about those that run.
             return split if wanted == "auto" else wanted
@@ -43,12 +44,13 @@ class Placement:
             )
         return wanted
 
-    def threads(self, settings: Experiment) -> int:
+    def threads(self, run: Run) -> int:
         """Return the cores that the job needs on each node."""
-        return self.ranks(settings) // self.nodes(settings) * settings.threads
+        return self.ranks(run) // self.nodes(run.settings) * run.settings.threads
 
-    def resources(self, settings: Experiment) -> dict[str, str | int]:
-        ranks, nodes = self.ranks(settings), self.nodes(settings)
+    def resources(self, run: Run) -> dict[str, str | int]:
+        settings = run.settings
+        ranks, nodes = self.ranks(run), self.nodes(settings)
         resources: dict[str, str | int] = {"ranks": ranks, "machines": nodes}
         resources |= cluster_resources(settings.resources) | {"device": settings.device}
         if self.on_cluster:
@@ -57,7 +59,7 @@ class Placement:
             resources |= {"gres": f"gpu:{ranks // nodes}"} if settings.device == "cuda" else {}
         return resources
 
-    def refuse_missing_gpus(self, runs: Iterable[Run], cpu_command: str) -> None:
+    def refuse_unusable_gpus(self, runs: Iterable[Run], cpu_command: str) -> None:
         for run in runs:
             if run.settings.device != "cuda" or self.on_cluster:
                 continue

@@ -1,40 +1,51 @@
-"""A rule declares only a stamp, so Snakemake cannot see that its real output is gone or damaged."""
+"""Rules declare only stamps, since Snakemake deletes outputs. Records say which stamps are true."""
 
-from everyrank.shards.manifest import DATASET, MANIFEST, Manifest, differences
-from everyrank.sources.listing import existing_shards
-from everyrank.storage import read_record
-from everyrank.study.digests import Digests
-from everyrank.study.layout import Layout
-from everyrank.study.schema import Study
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from everyrank.report.evidence import Evidence
+from everyrank.shards.manifest import DATASET
+from everyrank.storage import record_if_any
+from everyrank.study.state import FOLLOW_UP, StudyState
 
 
-def withdraw_stale_stamps(study: Study, digests: Digests) -> None:
-    layout = study.layout
-    made = {("train", run.experiment, run.name): run.folder / "result.json" for run in study.runs}
-    made |= {("generate", run.experiment, run.name): run.folder / "samples" for run in study.runs}
-    stale: list[tuple[str, ...]] = [job for job, path in made.items() if not path.exists()]
+class Stamp(NamedTuple):
+    path: Path
+    record: Path | None
+    """The current record that it stands for, or None if the job has to run."""
+
+
+def stamps_of(state: StudyState) -> Iterator[Stamp]:
+    study, layout = state.study, state.study.layout
     for name in study.datasets:
-        if not (layout.data(name) / DATASET).exists():
-            stale.append(("shard", name))
-        if not layout.audit(name).exists() or _shards_have_changed(layout, name, digests):
-            stale.append(("audit", name))
-    for job in stale:
-        layout.stamp(*job).unlink(missing_ok=True)
+        shards = layout.data(name) / DATASET if state.dataset(name) else None
+        yield Stamp(layout.stamp("download", name), shards)
+        yield Stamp(layout.stamp("shard", name), shards)
+        audit = state.audit(name)
+        passed = audit and all(check["passed"] for check in audit["checks"])
+        yield Stamp(layout.stamp("audit", name), layout.audit(name) if passed else None)
+    for run in study.runs:
+        result = run.folder / "result.json" if state.result(run) else None
+        yield Stamp(layout.stamp("train", run.experiment, run.name), result)
+        for name, job in run.settings.follow_ups().items():
+            record = run.folder / job.folder / FOLLOW_UP if state.follow_up(run, name) else None
+            yield Stamp(layout.stamp(name, run.experiment, run.name), record)
 
 
-def _shards_have_changed(layout: Layout, dataset: str, digests: Digests) -> bool:
-    """Only the shards that were touched since the audit are read."""
-    folder, stamp = layout.data(dataset), layout.stamp("audit", dataset)
-    if not (stamp.exists() and (folder / DATASET).exists()):
-        return False
-    for split in read_record(folder / DATASET, "dataset")["splits"]:
-        if not (folder / split / MANIFEST).exists():
-            return True
-        audited, found = Manifest.read(folder / split).files, {}
-        for name, path in existing_shards(folder / split).items():
-            untouched = name in audited and path.stat().st_ctime <= stamp.stat().st_mtime
-            sha256 = audited[name][1] if untouched else digests.checksum(path)
-            found[name] = (path.stat().st_size, sha256)
-        if differences(audited, found):
-            return True
-    return False
+def restore(stamp: Stamp) -> None:
+    """Give a current record its stamp back, as after a failed rerun or a kill just at the end."""
+    if stamp.record and not stamp.path.exists():
+        stamp.path.parent.mkdir(parents=True, exist_ok=True)
+        stamp.path.touch()
+        written = stamp.record.stat().st_mtime_ns
+        os.utime(stamp.path, ns=(written, written))
+
+
+def outdated_conclusions(evidence: Evidence) -> list[Path]:
+    """Return the report if it shows other records, and the gate's stamp if the gate would fail."""
+    layout = evidence.study.layout
+    shown = record_if_any(layout.report_record, "report")
+    outdated = [] if shown and shown["digest"] == evidence.digest else [layout.report]
+    return outdated + ([layout.stamp("verify")] if evidence.faults() else [])

@@ -1,18 +1,16 @@
 """Writes the tables and `report.html`, one file that opens offline."""
 
-import json
 import shlex
-from typing import Any
 
 import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from everyrank.checks.evidence import Evidence
 from everyrank.report import plots, previews
+from everyrank.report.evidence import Evidence
 from everyrank.report.summary import group_of
 from everyrank.report.table_files import cell_text, write_tables
 from everyrank.report.tables import build_tables
-from everyrank.storage import Record, write_text
+from everyrank.storage import Record, write_record, write_text
 
 Tables = dict[str, pd.DataFrame]
 _NOT_CURVES = ("experiment", "run", "group", "step", "epoch", "rows", "count", "lr")
@@ -53,30 +51,14 @@ def _experiment(evidence: Evidence, tables: Tables, name: str) -> Record:
                 figures[column] = plots.curves(frame, column, named)
     ranks, parameters = (own[t][own[t]["run"] == run.name] for t in ("ranks", "parameters"))
     figures["time of each rank"] = plots.balance(ranks)
-    last = result["evaluations"][-1] if result["evaluations"] else {}
-    dataset = run.settings.dataset
-    readable = run.settings.task == "cnn" and previews.is_readable(evidence, dataset)
-    if readable and "test_confusion" in last:
-        classes = evidence.datasets[dataset]["info"]["classes"]
-        figures["confusion matrix"] = plots.confusion(last["test_confusion"], classes)
-    mistakes = last.get("test_mistakes", []) if readable else []
-    notes = run.folder / "samples" / "notes.json"
-    pieces = json.loads(notes.read_bytes()) if notes.exists() else {}
-
-    def embed(title: str, figure: Any) -> str:
-        file = "".join(letter if letter.isalnum() else "_" for letter in title)
-        return plots.embed(figure, layout.plots / "experiments" / name / f"{file}.svg")
-
+    folder = layout.plots / "experiments" / name
+    panels = [previews.for_page(p, folder, p.title) for p in previews.panels_of_run(evidence, run)]
+    images = {title: plots.embed(figure, folder, title) for title, figure in figures.items()}
     return section | {
         "shown": run.label,
         "has_grey_curves": len(set(groups.values())) > len(named),
-        "figures": {title: embed(title, figure) for title, figure in figures.items()},
-        "mistakes": previews.mistakes(evidence, dataset, mistakes),
-        "examples": pd.DataFrame(last.get("test_examples", [])).replace({True: "yes", False: "no"}),
-        "pieces": [
-            {"name": file, "notes": piece, "roll": embed(file, plots.piano_roll(piece))}
-            for file, piece in pieces.items()
-        ],
+        "figures": images | {p["title"]: p["figure"] for p in panels if p["figure"]},
+        "panels": [panel for panel in panels if not panel["figure"]],
         "ranks": ranks.drop(columns=["experiment", "run"]),
         "parameters": parameters.drop(columns=["experiment", "run"]),
         "is_split": bool((parameters["placement"] != "Replicate").any()),
@@ -100,19 +82,28 @@ def write_report(evidence: Evidence) -> None:
     )
     templates.filters["cell"] = cell_text
     passed, runs = tables["checks"]["passed"].astype(bool), tables["runs"]
-    in_words = tables["checks"].assign(passed=passed.map({True: "passed", False: "FAILED"}))
+    applies = tables["checks"]["applies"].astype(bool)
+    words = passed.map({True: "passed", False: "FAILED"}).where(applies, "does not apply")
+    in_words = tables["checks"].assign(passed=words).drop(columns="applies")
     page = templates.get_template("report.html").render(
         tables=tables | {"checks": in_words},
+        checks_made=int(applies.sum()),
+        failed_jobs=evidence.failed_jobs,
+        kept=evidence.kept(),
         failed_checks=in_words[~passed],
         unfinished=runs.loc[runs["status"] != "finished", ["experiment", "run", "status"]],
         unaudited=[name for name in study.datasets if name not in evidence.audits],
         same_bits=evidence.same_bits_groups(),
         warnings=[f"{n}: {w}" for n, audit in evidence.audits.items() for w in audit["warnings"]],
-        previews=[
-            previews.preview(evidence, name)
+        previews={
+            name: previews.for_page(
+                previews.panel_of_dataset(evidence, name), study.layout.plots / "data", name
+            )
             for name in study.datasets
             if previews.is_readable(evidence, name)
-        ],
+        },
         experiments=[_experiment(evidence, tables, name) for name in study.experiments],
     )
     write_text(study.layout.report, page)
+    digest = None if evidence.failed_jobs else evidence.digest
+    write_record(study.layout.report_record, "report", {"digest": digest})

@@ -1,19 +1,22 @@
-"""A look at each dataset's samples, and at the images that a classifier got most wrong."""
+"""Puts the panels of tasks and dataset kinds into the form that the page shows."""
 
 import base64
 import io
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from PIL import Image
 
-from everyrank.checks.evidence import Evidence
+from everyrank.own_code import load_reference
+from everyrank.panels import Panel
 from everyrank.report import plots
+from everyrank.report.evidence import Evidence
 from everyrank.shards.reader import ShardDataset
+from everyrank.sources.base import reader_of
 from everyrank.storage import Record
-
-_SHOWN = {"images": 12, "meshes": 6, "midi": 4, "table": 4, "prompts": 4}
-_MOST_CHARACTERS, _MOST_COLUMNS = 300, 10
+from everyrank.study.schema import Run
+from everyrank.tasks.finished import FinishedRun
 
 
 def _png(image: np.ndarray) -> str:
@@ -30,44 +33,43 @@ def is_readable(evidence: Evidence, dataset: str) -> bool:
     return audit is not None and all(check["passed"] for check in audit["checks"])
 
 
-def mistakes(evidence: Evidence, dataset: str, found: list[Record]) -> list[Record]:
-    if not found:
+def panels_of_run(evidence: Evidence, run: Run) -> list[Panel]:
+    reference, dataset = run.settings.panels_reference(), run.settings.dataset
+    if reference is None or dataset not in evidence.datasets:
         return []
-    classes = evidence.datasets[dataset]["info"]["classes"]
-    test = ShardDataset(evidence.study.layout.data(dataset) / "test")
-    return [
-        {
-            "image": _png(test[int(np.searchsorted(test.index["key"], entry["key"]))]["image"]),
-            "caption": f"{classes[entry['label']]}, taken for {classes[entry['guess']]}",
-        }
-        for entry in found
-    ]
+    data = evidence.study.layout.data(dataset) if is_readable(evidence, dataset) else None
+    info = evidence.datasets[dataset]["info"]
+    return load_reference(reference)(
+        FinishedRun(run.folder, evidence.results[run.label], info, data)
+    )
 
 
-def preview(evidence: Evidence, dataset: str) -> Record:
-    """Return pictures or table rows for a few samples, spread over the training split."""
-    layout, kind = evidence.study.layout, evidence.study.datasets[dataset].kind
-    train, info = ShardDataset(layout.data(dataset) / "train"), evidence.datasets[dataset]["info"]
-    places = np.unique(np.linspace(0, len(train) - 1, _SHOWN[kind]).astype(int))
-    pictures, rows = [], []
-    for number, sample in enumerate(train[int(place)] for place in places):
-        if kind == "images":
-            pictures.append(
-                {"image": _png(sample["image"]), "caption": info["classes"][sample["label"]]}
-            )
-        elif kind == "meshes":
-            figure = plots.mesh(sample["vertices"], sample["faces"])
-            image = plots.embed(figure, layout.plots / "data" / f"{dataset}_{number}.svg")
-            caption = sample["caption"] or sample.get("source", "")
-            pictures.append({"image": image, "caption": caption[:80]})
-        elif kind == "midi":
-            start = " ".join(info["vocabulary"][token] for token in sample["tokens"][1:9])
-            rows.append({"file": sample["source"], "tokens": len(sample["tokens"]), "start": start})
-        elif kind == "table":
-            features = zip(
-                info["columns"][:_MOST_COLUMNS], sample["features"].tolist(), strict=False
-            )
-            rows.append(dict(features) | {"(label)": info["classes"][sample["label"]]})
-        else:
-            rows.append({key: sample[key][:_MOST_CHARACTERS] for key in ("question", "answer")})
-    return {"name": dataset, "pictures": pictures, "rows": pd.DataFrame(rows)}
+def panel_of_dataset(evidence: Evidence, name: str) -> Panel:
+    """Show a few samples, spread over the training split."""
+    reader = reader_of(evidence.study.datasets[name])
+    train = ShardDataset(evidence.study.layout.data(name) / "train")
+    places = np.unique(np.linspace(0, len(train) - 1, reader.samples_shown).astype(int))
+    return reader.preview([train[int(place)] for place in places], evidence.datasets[name]["info"])
+
+
+def for_page(panel: Panel, folder: Path, name: str) -> Record:
+    """Figures are also saved in `folder`, under names that start with `name`."""
+
+    def address(image: object, suffix: object) -> str:
+        if isinstance(image, np.ndarray):
+            return _png(image)
+        return plots.embed(image, folder, f"{name}_{suffix}".rstrip("_"))  # type: ignore[arg-type]
+
+    return {
+        "title": panel.title,
+        "figure": panel.figure and address(panel.figure, ""),
+        "pictures": [
+            {"image": address(image, number), "caption": caption}
+            for number, (image, caption) in enumerate(panel.pictures)
+        ],
+        "rows": pd.DataFrame(panel.rows),
+        "clips": [
+            {"name": clip.name, "notes": clip.notes, "image": address(clip.figure, clip.name)}
+            for clip in panel.clips
+        ],
+    }

@@ -3,32 +3,13 @@
 import math
 import statistics
 from collections import defaultdict
-from functools import cache
 
-from everyrank.checks.evidence import Evidence
+from scipy import stats
+
+from everyrank.report.evidence import Evidence
 from everyrank.storage import Record
 from everyrank.study.schema import Run
 from everyrank.study.sweeps import run_name
-
-
-def _t_within(angle: float, freedom: int) -> float:
-    """P(|T| < sqrt(freedom) * tan(angle)), by the finite series for whole degrees of freedom."""
-    odd = freedom % 2
-    total, term = 0.0, math.cos(angle) if odd else 1.0
-    for power in range(odd, freedom - 1, 2):
-        total += term
-        term *= math.cos(angle) ** 2 * (power + 1) / (power + 2)
-    return (angle + math.sin(angle) * total) * 2 / math.pi if odd else math.sin(angle) * total
-
-
-@cache
-def t_quantile(freedom: int) -> float:
-    """Return the two-sided 95% quantile of Student's t, which saves depending on SciPy."""
-    low, high = 0.0, math.pi / 2
-    for _ in range(60):
-        middle = (low + high) / 2
-        low, high = (middle, high) if _t_within(middle, freedom) < 0.95 else (low, middle)
-    return math.sqrt(freedom) * math.tan(low)
 
 
 def over_seeds(values: list[float]) -> Record:
@@ -36,7 +17,7 @@ def over_seeds(values: list[float]) -> Record:
     if count < 2 or not math.isfinite(mean):
         return {"n": count, "mean": mean}
     std = statistics.stdev(values)
-    margin = t_quantile(count - 1) * std / math.sqrt(count)
+    margin = float(stats.t.ppf(0.975, count - 1)) * std / math.sqrt(count)
     return {"n": count, "mean": mean, "std": std, "ci_low": mean - margin, "ci_high": mean + margin}
 
 
@@ -48,6 +29,10 @@ def group_of(run: Run) -> Record:
 def _is_summarised(metric: str) -> bool:
     counts = ("_samples", "_count", "parameters", "steps", "_step", "_ci_low", "_ci_high")
     return not metric.endswith(counts)
+
+
+def _shares(result: Record) -> bool:
+    return result["shared_cores"] or result.get("shared_gpus", False)
 
 
 def scaling(evidence: Evidence) -> dict[str, Record]:
@@ -65,9 +50,7 @@ def scaling(evidence: Evidence) -> dict[str, Record]:
             rows[run.label] = {
                 "speedup": speedup,
                 "efficiency": speedup * base["world_size"] / result["world_size"],
-                "shared_hardware": "yes"
-                if result["shared_cores"] or base["shared_cores"]
-                else "no",
+                "shared_hardware": "yes" if _shares(result) or _shares(base) else "no",
             }
     return rows
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from everyrank.checks.evidence import Evidence
+from everyrank.report.evidence import Evidence
 from everyrank.report.summary import scaling, summary_rows
 from everyrank.shards.manifest import MANIFEST
 from everyrank.storage import Record, read_record
@@ -24,9 +24,10 @@ COLUMNS = {
     "evaluations": "experiment run step epoch",
     "ranks": "experiment run rank epoch samples loss compute_s wait_s peak_memory_mb",
     "parameters": "experiment run rank name global_shape local_shape placement",
-    "checks": "subject check passed value limit detail",
+    "checks": "subject check passed applies value limit detail",
     "summary": "experiment metric n mean std ci_low ci_high",
 }
+_SETTINGS_SHOWN = ("task", "strategy", "tensor_parallel", "device", "seed")
 Rows = dict[str, list[Record]]
 
 
@@ -58,13 +59,16 @@ def _add_run(rows: Rows, evidence: Evidence, run: Run) -> None:
     named, settings = {"experiment": run.experiment, "run": run.name}, run.settings
     row = named | {key: plain(value) for key, value in run.swept.items()}
     row |= {"status": evidence.status(run), "path": str(run.folder)}
-    row |= settings.model_dump(include={"task", "strategy", "tensor_parallel", "device", "seed"})
+    row |= settings.model_dump(include=set(_SETTINGS_SHOWN))
     rows["runs"].append(row)
     if (result := evidence.results.get(run.label)) is None:
         return
     row |= {
         key: result[key] for key in ("world_size", "nodes", "resumed_from_step", "weights_sha256")
     }
+    row |= {key: result["settings"][key] for key in _SETTINGS_SHOWN}  # A kept run's may differ.
+    row["shared_gpus"] = result.get("shared_gpus", False)
+    row["kept"] = "; ".join(c for use in result.get("kept", []) for c in use["changes"]) or None
     row |= {"precision": result["environment"]["precision"]} | result["metrics"]
     rows["steps"] += [named | s for s in read_record(run.folder / "steps.json", "steps")["steps"]]
     for evaluation in result["evaluations"]:

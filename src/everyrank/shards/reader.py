@@ -1,6 +1,7 @@
 """Random access to the samples of one split."""
 
 import os
+import resource
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,7 +16,12 @@ from everyrank.shards.manifest import INDEX, Manifest, size_fault
 from everyrank.storage import sha256_of
 
 REPAIR = "Restore it from a copy, or delete the dataset's folder and run the pipeline again."
-_MOST_OPEN_FILES = 64
+
+
+def _most_open_files() -> int:
+    """Leave room for a study's other splits, and for the process's other files."""
+    allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return 1 << 16 if allowed == resource.RLIM_INFINITY else max(1, allowed // 4)
 
 
 class ShardDataset:
@@ -78,7 +84,7 @@ class ShardDataset:
                 raise self._damaged(shard, "is missing")
             if fault := size_fault(expected.bytes, path.stat().st_size):
                 raise self._damaged(shard, fault)
-            if len(self._open) >= _MOST_OPEN_FILES:
+            if len(self._open) >= _most_open_files():
                 os.close(self._open.pop(next(iter(self._open))))
             self._open[shard] = os.open(path, os.O_RDONLY)
         return self._open[shard]

@@ -4,12 +4,14 @@ A row is what a batch counts: one whole sample, or a stretch of tokens from one 
 Any row can be looked up directly, which is why resuming needs no loader state.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 Positions = NDArray[np.int64]
+_ROWS_AT_ONCE = 1 << 16
 
 
 class Span(NamedTuple):
@@ -36,6 +38,10 @@ class WholeSamples:
 
     def __getitem__(self, row: int) -> list[Span]:
         return [Span(self._order.item(row), 0, self._lengths.item(row))]
+
+    def spans(self, rows: slice) -> Positions:
+        order = self._order[rows]
+        return np.stack([order, np.zeros_like(order), self._lengths[rows]])
 
 
 class Packed:
@@ -75,3 +81,14 @@ class Windows:
         start = (row - self._first_rows.item(piece)) * self._width
         stop = min(start + self._width, self._lengths.item(piece))
         return [Span(self._order.item(piece), start, stop)]
+
+
+def first_spans(rows: Rows, count: int) -> Iterator[Positions]:
+    """Yield the positions, starts and stops in the first rows, a few rows at a time."""
+    for first in range(0, count, _ROWS_AT_ONCE):
+        stop = min(first + _ROWS_AT_ONCE, count)
+        if type(rows) is WholeSamples:
+            yield rows.spans(slice(first, stop))
+        else:
+            spans = [span for row in range(first, stop) for span in rows[row]]
+            yield np.array(spans, np.int64).reshape(-1, 3).T

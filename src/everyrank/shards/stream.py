@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import IterableDataset, get_worker_info
 
+from everyrank.exact.order import permutation, share
 from everyrank.shards.codec import Sample
-from everyrank.shards.order import permutation, share
 from everyrank.shards.reader import ShardDataset
 
 

@@ -14,8 +14,8 @@ from typing import IO, Any
 
 from everyrank.errors import DataError, ShardError, describe
 from everyrank.shards import tar
+from everyrank.shards.limits import Limits
 from everyrank.shards.zstd import CompressedTar
-from everyrank.study.datasets import Limits
 
 _TAR_OPENERS: dict[str, Any] = {
     ".tar": open,

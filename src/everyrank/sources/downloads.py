@@ -13,16 +13,16 @@ from platformdirs import user_cache_path
 
 from everyrank.errors import DataError, bullets, describe
 from everyrank.progress import Progress, say
+from everyrank.sources.origins import Download
+from everyrank.sources.settings import DatasetKind
 from everyrank.storage import sha256_of
-from everyrank.study.catalogue import Download
-from everyrank.study.datasets import Dataset
 
 ATTEMPTS = 3
 FIRST_PAUSE_S = 1.0
 _TIMEOUTS_S = (10, 60)
 
 
-def cache_folder(dataset: Dataset) -> Path:
+def cache_folder(dataset: DatasetKind) -> Path:
     root = Path(os.environ.get("EVERYRANK_CACHE") or user_cache_path("everyrank")).expanduser()
     name = str(dataset.sha256).lower()[:16] if dataset.is_url else dataset.source
     return root / "downloads" / name
@@ -75,7 +75,7 @@ def _fetch_file(session: requests.Session, urls: list[str], path: Path, sha256: 
     )
 
 
-def fetch(dataset: Dataset) -> Path:
+def fetch(dataset: DatasetKind) -> Path:
     """Return the folder of a download's verified files, fetching those that are not there."""
     download = dataset.origin
     if not isinstance(download, Download):

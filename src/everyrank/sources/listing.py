@@ -6,7 +6,6 @@ import unicodedata
 from pathlib import Path
 
 from everyrank.errors import DataError
-from everyrank.study.datasets import Dataset, Meshes
 
 _CLUTTER = {"__macosx", "thumbs.db", "desktop.ini"}
 _SHARD = re.compile(r"shard_.*\.tar\.zst", re.IGNORECASE)
@@ -58,10 +57,3 @@ def only_shards(files: dict[str, Path]) -> dict[str, Path]:
 
 def existing_shards(origin: object) -> dict[str, Path]:
     return only_shards(source_files(origin)) if isinstance(origin, Path) else {}
-
-
-def is_read_in_place(dataset: Dataset) -> bool:
-    """Whether a dataset is a folder of existing shards that is audited but not copied."""
-    if not isinstance(dataset, Meshes) or dataset.repack:
-        return False
-    return bool(existing_shards(dataset.origin))

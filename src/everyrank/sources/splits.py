@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from everyrank.shards.order import derive_seed, scramble
-from everyrank.study.datasets import SPLITS, Split
+from everyrank.exact.order import derive_seed, scramble
+from everyrank.sources.settings import SPLITS, Split
 
 UNASSIGNED = len(SPLITS)
 _TRAIN = SPLITS.index("train")

@@ -6,10 +6,10 @@ from typing import Any
 
 import yaml
 
-from everyrank.errors import StudyError
-from everyrank.text import read_text
+from everyrank.errors import BadFile, StudyError
+from everyrank.problems import KeyPath
+from everyrank.text import Texts
 
-KeyPath = tuple[str, ...]
 _TAG = "tag:yaml.org,2002:"
 
 
@@ -51,9 +51,11 @@ def _index_keys(node: yaml.Node, path: Path, at: KeyPath, lines: dict[KeyPath, s
 def read_document(path: Path) -> tuple[dict[str, Any], dict[KeyPath, str]]:
     """Return a study file's content, and where in the file each key stands."""
     try:
-        text = read_text(path)
+        text = Texts().read(path)
     except OSError as error:
         raise StudyError(f"{path}: {error.strerror}. Give the path of a study file.") from error
+    except BadFile as error:
+        raise StudyError(f"{path}: is not UTF-8 text throughout. Save it as UTF-8.") from error
     lines: dict[KeyPath, str] = {}
     try:
         loader = _Loader(text)

@@ -7,11 +7,17 @@ from pathlib import Path
 @dataclass(frozen=True)
 class Layout:
     root: Path
+    study_name: str = ""
+    """Tells apart the studies that share this folder."""
 
     @property
     def snapshot(self) -> Path:
         """The study as the pipeline last started it, with all overrides applied."""
-        return self.root / "study.json"
+        return self.root / ("studies" if self.study_name else "") / self.study_name / "study.json"
+
+    @property
+    def pins(self) -> Path:
+        return self.root / "pins.json"
 
     @property
     def tables(self) -> Path:
@@ -28,6 +34,11 @@ class Layout:
     @property
     def checksums(self) -> Path:
         return self.root / "stamps" / "checksums.json"
+
+    @property
+    def report_record(self) -> Path:
+        """Says which records the report was made from."""
+        return self.root / "tables" / "sources.json"
 
     def data(self, dataset: str) -> Path:
         return self.root / "data" / dataset

@@ -1,22 +1,25 @@
 """Study files to a validated `Study`."""
 
 import re
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+from everyrank.problems import KeyPath, Problems
+from everyrank.settings import merged
+from everyrank.sources.registry import kind_named
+from everyrank.sources.settings import DatasetKind
 from everyrank.study import sweeps
-from everyrank.study.datasets import KINDS, Dataset
-from everyrank.study.document import KeyPath, read_document
-from everyrank.study.experiments import Experiment, merged
+from everyrank.study.document import read_document
 from everyrank.study.layout import Layout
-from everyrank.study.problems import Problems, suggest
 from everyrank.study.references import check_references
 from everyrank.study.schema import Run, Study, TopLevel
-from everyrank.study.tasks import TASKS, OwnTask
+from everyrank.tasks.registry import task_named
+from everyrank.tasks.settings import Experiment
 
 # Names become folders and Snakemake targets.
 _NAME = re.compile(r"\w[\w.-]{0,99}")
-_TAKEN = re.compile(r"all|report|verify|(download|shard|audit|train|generate)_.*")
+_TAKEN = re.compile(r"all|report|verify|(download|shard|audit|train)_.*")
 
 
 def load_study(*files: str | Path, overrides: dict[str, Any] | None = None) -> Study:
@@ -50,6 +53,7 @@ def load_study(*files: str | Path, overrides: dict[str, Any] | None = None) -> S
     }
     problems.raise_any()
     study = Study(document, paths, layout, top.resources, datasets, experiments)
+    _check_rule_names(study, problems)
     check_references(study, problems)
     problems.raise_any()
     return study
@@ -66,16 +70,17 @@ def _check_names(top: TopLevel, problems: Problems) -> None:
                 problems.add((section, name), "the pipeline's own rules use this name; rename it")
 
 
-def _dataset(name: str, given: dict[str, Any], problems: Problems) -> Dataset | None:
+def _check_rule_names(study: Study, problems: Problems) -> None:
+    rules = {f"{job}_{run.experiment}" for run in study.runs for job in run.settings.follow_ups()}
+    for name in rules & study.experiments.keys():
+        problems.add(("experiments", name), "the pipeline's own rules use this name; rename it")
+
+
+def _dataset(name: str, given: dict[str, Any], problems: Problems) -> DatasetKind | None:
     at, kind = ("datasets", name), given.get("kind")
-    if kind is not None and str(kind) not in KINDS:
-        problems.add((*at, "kind"), f"unknown kind '{kind}'; {suggest(kind, KINDS)}")
-        return None
-    return problems.validate(KINDS.get(str(kind), Dataset), given, at)
-
-
-def schema_of(task: object) -> type[Experiment]:
-    return TASKS.get(str(task), OwnTask)
+    with problems.noting((*at, "kind")):
+        return problems.validate(DatasetKind if kind is None else kind_named(str(kind)), given, at)
+    return None
 
 
 def _runs(name: str, given: dict[str, Any], layout: Layout, problems: Problems) -> dict[str, Run]:
@@ -84,14 +89,14 @@ def _runs(name: str, given: dict[str, Any], layout: Layout, problems: Problems) 
         problems.add((*at, "sweep"), "give each key a list of values, as in {seed: [1, 2]}")
         return {}
     runs: dict[str, Run] = {}
+    named = cache(task_named)
     for swept in sweeps.combinations(sweep):
         values, run = sweeps.with_values(given, swept), sweeps.run_name(swept)
-        task = values.get("task")
-        if task is not None and str(task) not in TASKS and ".py:" not in str(task):
-            choices = [*TASKS, "file.py:ClassName"]
-            problems.add((*at, "task"), f"unknown task '{task}'; {suggest(task, choices)}")
-        elif run in runs:
+        if run in runs:
             problems.add((*at, "sweep"), f"{run} comes up twice; remove the repeated value")
-        elif settings := problems.validate(schema_of(task), values, at):
-            runs[run] = Run(name, run, settings, swept, layout.run(name, run))
+            continue
+        with problems.noting((*at, "task")):
+            schema = Experiment if values.get("task") is None else named(str(values["task"]))
+            if settings := problems.validate(schema, values, at):
+                runs[run] = Run(name, run, settings, swept, layout.run(name, run))
     return runs

@@ -6,23 +6,30 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from everyrank.study.datasets import KINDS, Dataset
-from everyrank.study.experiments import Experiment
+from everyrank.sources.registry import KINDS, kind_named
+from everyrank.sources.settings import DatasetKind
 from everyrank.study.schema import TopLevel
-from everyrank.study.tasks import TASKS, OwnTask
+from everyrank.tasks.own import OwnTask
+from everyrank.tasks.registry import TASKS, task_named
+from everyrank.tasks.settings import Experiment
+
+
+def _kinds() -> dict[str, Any]:
+    return {name: kind_named(name) for name in KINDS}
+
+
+def _tasks() -> dict[str, Any]:
+    return {name: task_named(name) for name in TASKS}
 
 
 def json_schema() -> str:
-    blocks: list[type[BaseModel]] = [*KINDS.values(), *TASKS.values(), OwnTask]
+    blocks: list[type[BaseModel]] = [*_kinds().values(), *_tasks().values(), OwnTask]
     definitions = models_json_schema([(block, "validation") for block in blocks])[1]["$defs"]
     schema = TopLevel.model_json_schema()
-    for key, named in (("kind", KINDS), ("task", TASKS)):
+    for key, named in (("kind", _kinds()), ("task", _tasks())):
         for name, block in named.items():
             definitions[block.__name__]["properties"][key]["const"] = name
     definitions["OwnTask"]["properties"]["task"]["pattern"] = r"\.py:"
-    definitions["GrpoModel"]["properties"]["lora"] = {
-        "anyOf": [{"$ref": "#/$defs/Lora"}, {"type": "boolean"}]
-    }
     for definition in definitions.values():
         for field in definition["properties"].values():
             field.pop("default", None)  # They differ by task and preset; the Markdown has them.
@@ -68,13 +75,13 @@ def markdown() -> str:
         "Relative paths start\nat the working directory. A dotted key is nested: "
         "`optimizer.lr` is `optimizer: {lr: ...}`.",
         _table("Top level", _rows(TopLevel(datasets={}))),
-        _table("Every dataset", _rows(Dataset.model_validate(dataset))),
+        _table("Every dataset", _rows(DatasetKind.model_validate(dataset))),
     ]
-    for kind, block in KINDS.items():
-        own = block.model_fields.keys() - Dataset.model_fields.keys()
+    for kind, block in _kinds().items():
+        own = block.model_fields.keys() - DatasetKind.model_fields.keys()
         sections.append(_table(f"`kind: {kind}`", _rows(block.model_validate(dataset), own)))
     sections.append(_table("Every experiment", _rows(Experiment.model_validate(experiment))))
-    for name, task in TASKS.items():
+    for name, task in _tasks().items():
         changed = json.dumps(task.task_defaults).replace('"', "")
         rows = _rows(task.model_validate(experiment), {"model"})
         sections.append(_table(f"`task: {name}`", rows, f"Its own defaults: `{changed}`\n\n"))

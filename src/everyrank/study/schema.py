@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from everyrank.errors import StudyError
-from everyrank.study.datasets import Dataset
-from everyrank.study.experiments import Device, Experiment, Resources
-from everyrank.study.fields import Settings, UserPath
+from everyrank.settings import Settings, UserPath
+from everyrank.sources.settings import DatasetKind
 from everyrank.study.layout import Layout
+from everyrank.tasks.settings import WEIGHTS, Device, Experiment, Resources
 
 T = TypeVar("T")
 
@@ -47,15 +47,18 @@ class Study:
     files: tuple[Path, ...]
     layout: Layout
     resources: Resources
-    datasets: dict[str, Dataset]
+    datasets: dict[str, DatasetKind]
     experiments: dict[str, dict[str, Run]]
 
     @property
     def runs(self) -> list[Run]:
         return [run for runs in self.experiments.values() for run in runs.values()]
 
-    def dataset(self, name: str) -> Dataset:
+    def dataset(self, name: str) -> DatasetKind:
         return _pick(self.datasets, name, "the study has no dataset")
+
+    def runs_of(self, experiment: str) -> list[Run]:
+        return list(_pick(self.experiments, experiment, "the study has no experiment").values())
 
     def run(self, experiment: str, name: str | None = None) -> Run:
         runs = _pick(self.experiments, experiment, "the study has no experiment")
@@ -75,6 +78,13 @@ class Study:
         if wanted.absolute() == self.layout.run(wanted.parent.name, wanted.name).absolute():
             return self.experiments.get(wanted.parent.name, {}).get(wanted.name)
         return None
+
+    def starting_weights(self, run: Run) -> Path | None:
+        """Return the safetensors file that `init_from` means."""
+        if earlier := self.starting_run(run):
+            return earlier.folder / WEIGHTS
+        path = run.settings.init_from
+        return path / WEIGHTS if path and path.is_dir() else path
 
 
 def _pick(choices: dict[str, T], name: str, complaint: str) -> T:

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from everyrank.settings import merged
 from everyrank.storage import digest_of
-from everyrank.study.experiments import merged
 
 
 def combinations(sweep: dict[str, list[Any]]) -> Iterator[dict[str, Any]]:

@@ -6,16 +6,16 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from everyrank.panels import Panel
 from everyrank.shards.codec import Sample
+from everyrank.shards.reader import ShardDataset
 from everyrank.shards.rows import Positions, Rows, WholeSamples
 from everyrank.shards.stream import collate
-from everyrank.study.experiments import Experiment
-
-WEIGHTS = "model.safetensors"
+from everyrank.tasks.finished import FinishedRun
+from everyrank.tasks.settings import WEIGHTS, Experiment
 
 
 class Mean(NamedTuple):
@@ -52,10 +52,14 @@ class Task(ABC):
 
     unit = "samples"
     """What a sample's length is counted in."""
+    headline = "loss"
+    """The column of the `steps` table that the progress line shows."""
     has_unused_parameters = False
     """Set this if some passes leave trainable weights out."""
     generates = False
     """Set this to get `roll_out` called, and a model with whole weights there and in `evaluate`."""
+    may_have_no_signal = False
+    """Set this if a tiny gradient means that a step has nothing to learn from, as in GRPO."""
     evaluates_at_start = False
     """Set this to score the model before training too."""
     saves_frozen_weights = True
@@ -66,6 +70,8 @@ class Task(ABC):
         """The experiment. `settings.model` holds the task's own keys."""
         self.info = info
         """Facts about the dataset, such as `classes`, `mean` and `std`."""
+        self.revisions: dict[str, str] = {}
+        """The commit to load of each of `settings.hub_models()`. It is set before any call."""
 
     @abstractmethod
     def build_model(self) -> nn.Module:
@@ -82,6 +88,9 @@ class Task(ABC):
     def roll_out(self, model: nn.Module, batch: Any, step: int) -> Any:
         """Complete a training batch with the current model's help, without gradients."""
         return batch
+
+    def review_data(self, splits: dict[str, ShardDataset]) -> None:  # noqa: B027
+        """Before training, on one rank: warn of data that will not do, or raise an error."""
 
     def advise(self, steps: list[dict[str, Any]]) -> str | None:
         """After each step, return a warning if the rows of the `steps` table call for one."""
@@ -108,6 +117,15 @@ class Task(ABC):
         """Turn the rows of a micro-batch into a batch."""
         return self.make_batch([row[0].sample for row in rows], training)
 
+    def tensor_parallel_plan(self) -> dict[str, Any]:
+        """Return torch's `ParallelStyle` for each submodule to split, for `parallelize_module`."""
+        return {}
+
+    @staticmethod
+    def panels(run: FinishedRun) -> list[Panel]:
+        """Return figures, pictures or tables for the run's part of the report."""
+        return []
+
     def export(self, weights: dict[str, Tensor], folder: Path) -> None:
         """Write `model.safetensors`, and whatever else it takes to use the model."""
         save_file(weights, folder / WEIGHTS, metadata={"format": "pt"})
@@ -115,29 +133,3 @@ class Task(ABC):
 
 def as_loss(value: Tensor | Loss) -> Loss:
     return value if isinstance(value, Loss) else Loss(value)
-
-
-class Objective(nn.Module):
-    """A task and its model as one module, which strategies wrap while the task sees no wrapper."""
-
-    def __init__(self, task: Task, model: nn.Module, device: torch.device, bf16: bool) -> None:
-        super().__init__()
-        self.task, self.model = task, model.to(device)
-        # Fused optimizers pair a weight with its gradient by place in memory, whatever the strides.
-        for parameter in model.parameters():
-            parameter.data = parameter.data.contiguous()
-        self._device_type, self._bf16 = device.type, bf16
-
-    def _autocast(self) -> torch.autocast:
-        return torch.autocast(self._device_type, torch.bfloat16, enabled=self._bf16)
-
-    @torch.no_grad()
-    def roll_out(self, batch: Any, step: int) -> Any:
-        with self._autocast():
-            return self.task.roll_out(self.model, batch, step)
-
-    def forward(self, batch: Any, evaluating: bool = False) -> Any:
-        with self._autocast():
-            if evaluating:
-                return self.task.evaluate(self.model, batch)
-            return as_loss(self.task.loss(self.model, batch))

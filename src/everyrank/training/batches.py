@@ -1,26 +1,17 @@
 """Which rows make up each step, and how they become a batch. No part of it depends on the ranks."""
 
-import math
-import random
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from everyrank.shards.order import derive_seed, permutation
+from everyrank.exact.order import permutation
+from everyrank.exact.plan import StepPlan
+from everyrank.exact.seeding import seed_everything
 from everyrank.shards.reader import ShardDataset
 from everyrank.shards.rows import Positions, Rows
 from everyrank.tasks.base import Excerpt, Row, Task
-
-
-def seed_everything(*parts: object) -> None:
-    seed = derive_seed(*parts)
-    torch.default_generator.manual_seed(seed)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed(seed)
-    np.random.seed(seed % 2**32)
-    random.seed(seed)
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
@@ -41,10 +32,6 @@ def chosen_samples(split: ShardDataset, most: int | None) -> Positions:
     if most is None:
         return np.arange(len(split))
     return np.sort(permutation(len(split), split.manifest.fingerprint, "subset")[:most])
-
-
-def cut(rows: range, size: int) -> list[range]:
-    return [rows[start : start + size] for start in range(0, len(rows), size)]
 
 
 def lay_out(task: Task, split: ShardDataset, order: Positions, training: bool) -> Rows:
@@ -71,24 +58,26 @@ class Timetable:
     """Gives any step directly from its number."""
 
     def __init__(self, task: Task, split: ShardDataset) -> None:
-        self._task, self._split, settings = task, split, task.settings
+        self._task, self.split, settings = task, split, task.settings
         self.samples = chosen_samples(split, settings.max_samples)
         self._epoch, self._rows = 1, self._lay_out(1)
-        self.rows_per_epoch = len(self._rows)
-        self.steps_per_epoch = math.ceil(self.rows_per_epoch / settings.global_batch)
-        self.steps = settings.steps or (settings.epochs or 0) * self.steps_per_epoch
+        self.plan = StepPlan(len(self._rows), settings.global_batch, settings.micro_batch)
+        self.steps = settings.steps or (settings.epochs or 0) * self.plan.steps_per_epoch
 
     def _lay_out(self, epoch: int) -> Rows:
-        fingerprint, seed = self._split.manifest.fingerprint, self._task.settings.seed
+        fingerprint, seed = self.split.manifest.fingerprint, self._task.settings.seed
         order = self.samples[permutation(len(self.samples), fingerprint, seed, epoch)]
-        return lay_out(self._task, self._split, order, training=True)
+        return lay_out(self._task, self.split, order, training=True)
 
     def step(self, number: int) -> Step:
-        settings = self._task.settings
-        finished_epochs, within = divmod(number - 1, self.steps_per_epoch)
-        if self._epoch != finished_epochs + 1:
-            self._epoch, self._rows = finished_epochs + 1, self._lay_out(finished_epochs + 1)
-        first = within * settings.global_batch
-        rows = range(first, min(first + settings.global_batch, self.rows_per_epoch))
-        ends_epoch = rows.stop == self.rows_per_epoch
-        return Step(number, self._epoch, self._rows, cut(rows, settings.micro_batch), ends_epoch)
+        plan, epoch = self.plan, self.plan.epoch_of(number)
+        if self._epoch != epoch:
+            self._epoch, self._rows = epoch, self._lay_out(epoch)
+        return Step(number, epoch, self._rows, plan.micro_batches(number), plan.ends_epoch(number))
+
+
+def prepare(task: Task, split: ShardDataset, step: Step, slot: int) -> tuple[list[Row], Any]:
+    """Read one micro-batch of a step, and return its rows and the batch made of them."""
+    rows = read_rows(split, step.rows, step.micro_batches[slot])
+    seed_everything(task.settings.seed, step.number, slot, "prepare")
+    return rows, task.prepare(rows, training=True)

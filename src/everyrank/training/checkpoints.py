@@ -1,7 +1,13 @@
-"""Checkpoints: whole tensors in one safetensors file, so any world size or strategy loads them."""
+"""The format of a checkpoint: whole tensors in one safetensors file, and a record.
+
+Any world size or strategy can load it. The history lies in a log beside the run's checkpoints,
+each of which names the length and checksum of the part that it covers.
+"""
 
 import errno
+import hashlib
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,50 +18,39 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from everyrank.errors import DataError, TrainingError
-from everyrank.progress import say, warn
 from everyrank.storage import (
     Record,
     digest_of,
     read_record,
-    remove_folder,
     replacing_folder,
     sha256_of,
+    unreadable,
     write_record,
-    write_text,
 )
+from everyrank.study.run_folder import CHECKPOINT
+from everyrank.training.history import LOGGED, History
 
-_RECORD, _TENSORS = "checkpoint.json", "state.safetensors"
+_TENSORS = "state.safetensors"
+_GROUPS = ("model", "buffers", "optimizer", "ledger", "best")
 
 
 @dataclass
 class Checkpoint:
     record: Record
     tensors: dict[str, dict[str, Tensor]]
-    """By group: `model`, `optimizer`, `ledger` and `best`."""
-
-    @property
-    def step(self) -> int:
-        return len(self.record["history"]["steps"])
+    """By group. `buffers` holds those that are not persistent, and so not under `model`."""
+    history: History
 
 
-def verify(folder: Path) -> Record:
-    """Return a checkpoint's record, if both of its files are as they were written."""
-    stored = read_record(folder / _RECORD, "checkpoint")
-    if stored.get("sha256") != digest_of(stored.get("content")):
-        raise DataError(f"{folder / _RECORD}: has changed since it was written.")
-    path = folder / _TENSORS
-    if not path.is_file() or sha256_of(path) != stored["content"]["tensors_sha256"]:
-        raise DataError(f"{path}: is missing, cut short or changed.")
-    return stored["content"]
-
-
-def load(folder: Path) -> Checkpoint:
-    """Read a checkpoint that `verify` has passed."""
-    groups: dict[str, dict[str, Tensor]] = {"model": {}, "optimizer": {}, "ledger": {}, "best": {}}
-    for path, tensor in load_file(folder / _TENSORS).items():
-        group, _, name = path.partition("/")
-        groups[group][name] = tensor
-    return Checkpoint(read_record(folder / _RECORD, "checkpoint")["content"], groups)
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    """Tell a file that is gone from one that cannot be read just now."""
+    try:
+        yield
+    except FileNotFoundError as error:
+        raise DataError(f"{path}: is missing.") from error
+    except OSError as error:
+        raise unreadable(path, error) from error
 
 
 @contextmanager
@@ -71,64 +66,101 @@ def writing(path: Path) -> Iterator[None]:
         ) from error
 
 
-class Checkpoints:
-    """The checkpoints of one run. Their names carry the resume digest, so none is mistaken."""
+def has_its_log(folder: Path, record: Record) -> bool:
+    return "log" not in record or folder.with_name(record["log"]["name"]).exists()
 
-    def __init__(self, run_folder: Path, digest: str, keep: int, resume_from: Path | None) -> None:
-        self._folder, self._tag, self._keep = run_folder / "checkpoints", digest[:12], keep
-        self._resume_from = resume_from
-        self._unfinished = self._folder / f".unfinished-{self._tag}"
 
-    def _own(self) -> list[Path]:
-        return sorted(self._folder.glob(f"step-*-{self._tag}"))
+def _logged(folder: Path, record: Record) -> bytes:
+    log, path = record["log"], folder.with_name(record["log"]["name"])
+    with _reading(path), path.open("rb") as file:
+        text = file.read(log["bytes"])
+    if hashlib.sha256(text).hexdigest() != log["sha256"]:
+        raise DataError(f"{path}: is cut short or changed.")
+    return text
 
-    def begin(self) -> Path | None:
-        """Return the verified checkpoint to carry on from, if any, and say why or why not."""
-        if self._unfinished.exists():
-            for folder in reversed(self._own()):
-                try:
-                    verify(folder)
-                    return folder
-                except DataError as error:
-                    warn(f"passing over the damaged checkpoint {folder.name}: {error}")
-                    remove_folder(folder)
-            reason = "the unfinished run has no usable checkpoint"
-        elif self._own():
-            reason = "the last run finished, so this is a rerun"
-            for folder in self._own():
-                remove_folder(folder)
-        elif any(self._folder.glob("step-*")):
-            reason = "the checkpoints here belong to other settings, data or code"
-        else:
-            reason = "there is no checkpoint"
-        write_text(self._unfinished, "")
-        if self._resume_from:
-            verify(self._resume_from)
-            return self._resume_from
-        say(f"starting at step 0: {reason}")
-        return None
 
-    def save(self, checkpoint: Checkpoint) -> None:
-        path = self._folder / f"step-{checkpoint.step:08}-{self._tag}"
-        tensors = {
-            f"{group}/{name}": tensor
-            for group, members in checkpoint.tensors.items()
-            for name, tensor in members.items()
+def verify_own_files(folder: Path) -> Record:
+    """Return a checkpoint's record, if the two files in its folder are as they were written."""
+    stored = read_record(folder / CHECKPOINT, "checkpoint")
+    if stored.get("sha256") != digest_of(stored.get("content")):
+        raise DataError(f"{folder / CHECKPOINT}: has changed since it was written.")
+    with _reading(folder / _TENSORS):
+        if sha256_of(folder / _TENSORS) != stored["content"]["tensors_sha256"]:
+            raise DataError(f"{folder / _TENSORS}: is cut short or changed.")
+    return stored["content"]
+
+
+def verify(folder: Path) -> Record:
+    """Check the log too, if it is there. Without it, only the tables lack the earlier steps."""
+    record = verify_own_files(folder)
+    if "log" in record and has_its_log(folder, record):
+        _logged(folder, record)
+    return record
+
+
+def load(folder: Path) -> Checkpoint:
+    """Read a checkpoint that `verify` has passed."""
+    groups: dict[str, dict[str, Tensor]] = {group: {} for group in _GROUPS}
+    with _reading(folder / _TENSORS):
+        for path, tensor in load_file(folder / _TENSORS).items():
+            group, _, name = path.partition("/")
+            groups[group][name] = tensor
+    stored = read_record(folder / CHECKPOINT, "checkpoint")
+    record = stored["content"]
+    if stored["version"] == 1:
+        return Checkpoint(record, groups, History.from_version_1(record["history"]))
+    history = History(**record["history"])
+    if has_its_log(folder, record):
+        for line in _logged(folder, record).splitlines():
+            for name, entries in json.loads(line).items():
+                getattr(history, name).extend(entries)
+    else:
+        history.training_s = 0.0
+    return Checkpoint(record, groups, history)
+
+
+class HistoryLog:
+    """Appends one JSON line at each checkpoint, with all that the history has gained since."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._bytes, self._hash = path, 0, hashlib.sha256()
+        self._written = dict.fromkeys(LOGGED, 0)
+
+    def carry_on(self, folder: Path, checkpoint: Checkpoint) -> None:
+        """Go on where a checkpoint left this log. After any other's, the first line has it all."""
+        record = checkpoint.record
+        is_here = "log" in record and folder.with_name(record["log"]["name"]) == self._path
+        if is_here and has_its_log(folder, record):
+            self._hash.update(_logged(folder, record))
+            self._bytes = record["log"]["bytes"]
+            self._written = {name: len(getattr(checkpoint.history, name)) for name in LOGGED}
+
+    def append(self, history: History) -> Record:
+        news = {name: getattr(history, name)[done:] for name, done in self._written.items()}
+        line = json.dumps({name: entries for name, entries in news.items() if entries}).encode()
+        with self._path.open("ab") as file:
+            file.truncate(self._bytes)  # A killed job may have written past its last checkpoint.
+            self._bytes += file.write(line + b"\n")
+            file.flush()
+            os.fsync(file.fileno())
+        self._hash.update(line + b"\n")
+        self._written = {name: len(getattr(history, name)) for name in LOGGED}
+        return {"name": self._path.name, "bytes": self._bytes, "sha256": self._hash.hexdigest()}
+
+
+def save(folder: Path, checkpoint: Checkpoint, log: HistoryLog) -> None:
+    tensors = {
+        f"{group}/{name}": tensor
+        for group, members in checkpoint.tensors.items()
+        for name, tensor in members.items()
+    }
+    with writing(folder), replacing_folder(folder) as fresh:
+        save_file(tensors, fresh / _TENSORS)
+        content = checkpoint.record | {
+            "history": checkpoint.history.unlogged(),
+            "log": log.append(checkpoint.history),
+            "tensors_sha256": sha256_of(fresh / _TENSORS),
         }
-        with writing(path), replacing_folder(path) as fresh:
-            save_file(tensors, fresh / _TENSORS)
-            content = checkpoint.record | {"tensors_sha256": sha256_of(fresh / _TENSORS)}
-            content = json.loads(json.dumps(content))  # As it will be read: all keys become text.
-            record = {"sha256": digest_of(content), "content": content}
-            write_record(fresh / _RECORD, "checkpoint", record)
-        for old in self._own()[: -self._keep]:
-            remove_folder(old)
-
-    def finish(self) -> None:
-        """Clear away what other settings and killed jobs left, and mark the run as finished."""
-        kept = {path.resolve() for path in (*self._own(), self._resume_from) if path}
-        for path in (*self._folder.glob("step-*"), *self._folder.glob(".step-*")):
-            if path.resolve() not in kept:
-                remove_folder(path)
-        for marker in self._folder.glob(".unfinished-*"):
-            marker.unlink()
+        content = json.loads(json.dumps(content))  # As it will be read: all keys become text.
+        record = {"sha256": digest_of(content), "content": content}
+        write_record(fresh / CHECKPOINT, "checkpoint", record)

@@ -4,7 +4,7 @@ import os
 import platform
 import shutil
 import subprocess
-from importlib.metadata import version
+from importlib.metadata import distributions, packages_distributions, version
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -13,7 +13,7 @@ import torch
 from everyrank import __version__
 from everyrank.parallel.ranks import Ranks
 from everyrank.storage import Record
-from everyrank.study.experiments import Experiment
+from everyrank.tasks.settings import Experiment
 
 _LIBRARIES = ("torch", "torchvision", "transformers", "numpy", "safetensors", "miditok")
 
@@ -61,13 +61,16 @@ def _git_commit() -> str | None:
     return subprocess.run(command, capture_output=True, text=True).stdout.strip() or None
 
 
-def _libraries(settings: Experiment) -> list[str]:
-    may_use = {
-        "peft": settings.task == "grpo",
-        "deepspeed": settings.strategy.startswith("zero"),
-        "flash_attn": settings.task == "piano" and settings.device == "cuda",
-    }
-    return [*_LIBRARIES, *(name for name in may_use if may_use[name] and find_spec(name))]
+def _versions(settings: Experiment) -> dict[str, str]:
+    wanted = [*_LIBRARIES, *settings.libraries()]
+    wanted += ["deepspeed"] if settings.strategy.startswith("zero") else []
+    versions = {}
+    for name in wanted:
+        if list(distributions(name=name)):
+            versions[name] = version(name)
+        elif find_spec(name):  # Imported under another name, as pillow is. This look-up is slow.
+            versions |= {other: version(other) for other in packages_distributions().get(name, ())}
+    return versions
 
 
 def describe(settings: Experiment, ranks: Ranks, precision: str) -> Record:
@@ -76,11 +79,12 @@ def describe(settings: Experiment, ranks: Ranks, precision: str) -> Record:
         "everyrank": __version__,
         "git_commit": _git_commit(),
         "python": platform.python_version(),
-        **{name: version(name) for name in _libraries(settings)},
+        **_versions(settings),
         "processor": processor(),
         "instructions": torch.backends.cpu.get_cpu_capability(),
         "gpu": torch.cuda.get_device_name(ranks.device) if on_gpu else None,
         "backend": ranks.backend,
+        "hash_seed": os.environ.get("PYTHONHASHSEED"),
         "threads": settings.threads,
         "precision": precision,
     }

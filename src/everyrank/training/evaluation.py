@@ -4,10 +4,12 @@ from typing import Any
 
 import torch
 
+from everyrank.exact.plan import cut
+from everyrank.exact.seeding import seed_everything
 from everyrank.parallel.strategy import Strategy
 from everyrank.progress import Progress
 from everyrank.shards.reader import ShardDataset
-from everyrank.tasks.base import Objective
+from everyrank.tasks.objective import Objective
 from everyrank.training import batches
 from everyrank.training.means import as_sums, means_of
 
@@ -21,7 +23,7 @@ def _evaluate(strategy: Strategy, objective: Objective, split: ShardDataset) -> 
     ranks, settings, task = strategy.ranks, strategy.settings, strategy.objective.task
     samples = batches.chosen_samples(split, settings.max_test_samples)
     rows = batches.lay_out(task, split, samples, training=False)
-    slots = batches.cut(range(len(rows)), settings.test_batch or settings.micro_batch)
+    slots = cut(range(len(rows)), settings.test_batch or settings.micro_batch)
     rounds = range(ranks.data_rank, len(slots) + ranks.data_rank, ranks.data_size)
     progress = Progress("evaluate", len(rounds), "batch", shown=ranks.leads, only_if_slow=True)
     mine = {}
@@ -32,19 +34,24 @@ def _evaluate(strategy: Strategy, objective: Objective, split: ShardDataset) -> 
         if slot >= len(slots) and not lends_weights:
             break
         numbers = slots[slot % len(slots)]
-        batches.seed_everything(settings.seed, "evaluate", slot)
+        seed_everything(settings.seed, "evaluate", slot)
         batch = task.prepare(batches.read_rows(split, rows, numbers), training=False)
         results = objective(batches.to_device(batch, ranks.device), evaluating=True)
         if slot < len(slots):
             lists = {name: value for name, value in results.items() if isinstance(value, list)}
             numbers_only = {name: value for name, value in results.items() if name not in lists}
-            count = task.count(batch, len(numbers))
+            count = objective.count(batch, len(numbers))
             mine[slot] = (count, as_sums(numbers_only, count), lists)
         progress.advance()
 
-    counts, sums, listed = zip(*ranks.gather_slots(mine), strict=True)
+    parts = ranks.gather_slots(mine)
+    return ranks.on_leader(lambda: task.summarise(_combined(parts, len(samples))))
+
+
+def _combined(parts: list[Any], samples: int) -> dict[str, Any]:
+    counts, sums, listed = zip(*parts, strict=True)
     combined: dict[str, Any] = means_of(sums)
     for lists in listed:
         for name, entries in lists.items():
             combined.setdefault(name, []).extend(entries)
-    return task.summarise(combined | {"samples": len(samples), "count": sum(counts)})
+    return combined | {"samples": samples, "count": sum(counts)}

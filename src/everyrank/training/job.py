@@ -3,43 +3,41 @@
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from importlib import import_module
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import filelock
+import torch
 
-from everyrank.checks.ledger import Ledger
-from everyrank.checks.parity import Parity
-from everyrank.errors import DataError, TrainingError
-from everyrank.launch.accelerate import refuse_conflicting_config
+from everyrank.errors import DataError, TrainingError, bullets
+from everyrank.exact.seeding import seed_everything
+from everyrank.own_code import load_reference
 from everyrank.parallel.ranks import Ranks
-from everyrank.parallel.strategy import Strategy
 from everyrank.progress import say, warn
 from everyrank.shards.manifest import DATASET
 from everyrank.shards.reader import ShardDataset
-from everyrank.storage import Record, read_record
-from everyrank.study.digests import (
-    Digests,
-    resume_digest,
-    source_digest,
-    starting_point,
-    weights_file,
-)
+from everyrank.storage import Record, read_record, sha256_of
+from everyrank.strategies import STRATEGIES
+from everyrank.study import pins
+from everyrank.study.provenance import Provenance
+from everyrank.study.run_folder import RunFolder
 from everyrank.study.schema import Run, Study
-from everyrank.tasks.base import Objective, Task
+from everyrank.study.state import StudyState, is_whole, stands_for
 from everyrank.tasks.loading import load_task
+from everyrank.tasks.settings import Experiment
 from everyrank.training import checkpoints, environment, records
-from everyrank.training.batches import Timetable, seed_everything
-from everyrank.training.checkpoints import Checkpoint, Checkpoints
-from everyrank.training.history import History
+from everyrank.training.accelerate import refuse_conflicting_config
+from everyrank.training.batches import Timetable
+from everyrank.training.checkpoint_store import CheckpointStore
+from everyrank.training.checkpoints import Checkpoint
 from everyrank.training.lone_rows import refuse_lone_rows
 from everyrank.training.loop import Loop
+from everyrank.training.models import ModelMaker
 from everyrank.training.resuming import announce_resume, refuse_unfit
-from everyrank.training.trackers import tracking
-from everyrank.training.warm_start import summarise, warm_start
+from everyrank.training.trackers import forget_finished, tracking
+from everyrank.training.warm_start import summarise
 
 _LOCK_WAIT_S = 45
 
@@ -48,139 +46,149 @@ _LOCK_WAIT_S = 45
 class Job:
     run: Run
     data: Path
-    starting_weights: Path | None = None
-    digest: str = ""
-    """The rerun digest, by which the tables know a result to be current."""
+    starting_weights: Path | None
+    find_provenance: Callable[[], Provenance]
+    """It reads the source and the code, so only the leader calls it."""
+    force: bool = False
+    """Start at step 0, even if the run has finished or has checkpoints."""
 
     @classmethod
-    def from_study(cls, study: Study, run: Run) -> "Job":
-        earlier = study.starting_run(run)
-        start = earlier.folder if earlier else run.settings.init_from
+    def from_study(cls, study: Study, run: Run, force: bool = False) -> "Job":
         data = study.layout.data(run.settings.dataset)
-        digests, name = Digests(study), run.settings.dataset
-        if read_record(data / DATASET, "dataset")["digest"] != digests.dataset(name):
+
+        def find_provenance() -> Provenance:
+            pins.pin(study.layout.pins, run.settings)
+            state = StudyState(study)
+            if provenance := state.provenance(run):
+                return provenance
+            if (earlier := study.starting_run(run)) and state.dataset(run.settings.dataset):
+                raise DataError(f"{run.label} starts from {earlier.label}. Train that first.")
             raise DataError(f"{data}: is older than its source or settings. Shard it again.")
-        return cls(run, data, start and weights_file(start), digests.run(run))
+
+        return cls(run, data, study.starting_weights(run), find_provenance, force)
 
 
-def train(job: Job) -> Record | None:
-    """Run this rank's part of a job. The leader returns the result."""
-    settings = job.run.settings
-    dataset = read_record(job.data / DATASET, "dataset")
-    task = load_task(settings, dataset["info"])
+def train(job: Job) -> Record:
+    """Run this rank's part of a job, and return the result."""
+    settings, folder = job.run.settings, RunFolder(job.run.folder)
     refuse_conflicting_config(settings)
     if settings.strategy.startswith("zero") and settings.device == "cpu":
         os.environ["DS_ACCELERATOR"] = "cpu"
-    name = settings.strategy.rstrip("23")
-    kind = getattr(import_module(f"everyrank.parallel.{name}"), name.capitalize())
     ranks = Ranks(settings.device, settings.tensor_parallel, settings.stall_timeout)
-    with _alone_in(job.run.folder, ranks), _termination() as terminated:
-        return _train(job, dataset, task, kind, ranks, terminated)
+    with _alone_in(folder.path, ranks), _explaining_memory(settings):
+        # Before the task's code is imported: an edit in between then counts as a change.
+        provenance = ranks.on_leader(job.find_provenance)
+        if finished := ranks.on_leader(lambda: _finished_already(job, folder, provenance)):
+            return finished
+        return _Training(job, provenance, ranks).run()
 
 
-def _train(
-    job: Job,
-    dataset: Record,
-    task: Task,
-    kind: type[Strategy],
-    ranks: Ranks,
-    terminated: threading.Event,
-) -> Record | None:
-    run, settings = job.run, job.run.settings
-    precision = environment.set_up(settings, ranks)
-    splits = {name: ShardDataset(job.data / name, settings.cache_mb) for name in dataset["splits"]}
-    timetable = Timetable(task, splits["train"])
-    start = ranks.from_leader(
-        starting_point(settings, job.starting_weights) if ranks.leads else None
-    )
-    origin: Record = {
-        "settings": settings.model_dump(mode="json"),
-        "data_fingerprint": dataset["fingerprint"],
-        "source_digest": source_digest(settings),
-        "starting_point": start,
-        "resume_digest": resume_digest(settings, dataset["fingerprint"], start),
-        "environment": environment.describe(settings, ranks, precision),
-    }
-    store = Checkpoints(
-        run.folder, origin["resume_digest"], settings.keep_checkpoints, settings.resume_from
-    )
-    if ranks.leads:
-        _announce(run, timetable, ranks, precision)
-    found = ranks.from_leader(store.begin() if ranks.leads else None)
-    resumed = checkpoints.load(found) if found else None
-
-    init_report: dict[str, list[str]] = {}
-
-    def plain_objective() -> Objective:
-        seed_everything(settings.seed, "first weights")
-        model = task.build_model()
-        if weights := job.starting_weights:
-            init_report.update(
-                warm_start(model, weights, settings.init_partial, task.saves_frozen_weights)
-            )
-        return Objective(task, model, ranks.device, precision == "bf16").train()
-
-    objective = plain_objective()
-    refuse_lone_rows(objective, plain_objective, timetable, splits["train"])
-    if init_report and ranks.leads:
-        say(f"init_from {job.starting_weights}:{summarise(init_report)}")
-    if found and resumed:
-        refuse_unfit(found, resumed, origin, objective.model, timetable.steps)
-        objective.model.load_state_dict(resumed.tensors["model"], strict=False)
-        if ranks.leads:
-            announce_resume(found, resumed, origin)
-    strategy = kind(objective, ranks, plain_objective)
-    history = History(**resumed.record["history"]) if resumed else History()
-    ledger = Ledger(splits["train"], timetable.samples, ranks)
-    if resumed:
-        strategy.load_optimizer_state(resumed.tensors["optimizer"])
-        ledger.load(resumed.tensors["ledger"])
-
-    resumed_from_step = len(history.steps)
-    loop = Loop(
-        run.label,
-        strategy,
-        splits,
-        timetable,
-        history,
-        ledger,
-        Parity(strategy, precision, history.parity),
-        best_weights=resumed.tensors["best"] if resumed else {},
-        save=lambda state: store.save(Checkpoint(origin | state.record, state.tensors)),
-        wants_stop=terminated.is_set,
-    )
-    facts = {
-        "experiment": run.experiment,
-        "run": run.name,
-        "digest": job.digest,
-        "resumed_from_step": resumed_from_step,
-        "data": str(job.data.absolute()),
-        "dataset": dataset["settings"],
-        "starting_weights": job.starting_weights and str(job.starting_weights.absolute()),
-        "init_from": init_report,
-    }
-    # Only from here: imports and model downloads may rightly take longer than any step.
-    with ranks.watchdog, tracking(run, resumed_from_step, ranks.leads) as track:
-        if not loop.run(track):
-            ranks.gather(None)  # Nobody leaves before the leader has written the checkpoint.
-            raise TrainingError(
-                f"{run.label} was told to stop, and saved step {len(history.steps)}. "
-                "The same command carries on from there."
-            )
-        result = records.publish(loop, run.folder, facts | origin)
-    if ranks.leads:
-        store.finish()
-    ranks.gather(None)
+def _finished_already(job: Job, folder: RunFolder, provenance: Provenance) -> Record | None:
+    if job.force:
+        folder.set_rerun("requested")
+    result = folder.result()
+    if folder.rerun() or result is None or not stands_for(folder, result, provenance):
+        return None
+    if not is_whole(folder.path, result, sha256_of):
+        say(f"{job.run.label}: its weights or its steps are missing or have changed")
+        return None
+    say(f"{job.run.label}: has already finished, weights {result['weights_sha256']}")
     return result
 
 
+class _Training:
+    def __init__(self, job: Job, provenance: Provenance, ranks: Ranks) -> None:
+        self._job, self._provenance, self._ranks = job, provenance, ranks
+        settings = job.run.settings
+        self._dataset = read_record(job.data / DATASET, "dataset")
+        self._precision = environment.set_up(settings, ranks)
+        seed_everything(settings.seed, "task")
+        self._task = load_task(settings, self._dataset["info"])
+        self._task.revisions = provenance.revisions
+        self._splits = {
+            name: ShardDataset(job.data / name, settings.cache_mb)
+            for name in self._dataset["splits"]
+        }
+        self._timetable = Timetable(self._task, self._splits["train"])
+        self._make_model = ModelMaker(
+            self._task, self._timetable, ranks.device, self._precision, job.starting_weights
+        )
+        self._origin = provenance.as_record(settings)
+        self._origin["environment"] = environment.describe(settings, ranks, self._precision)
+        self._store = CheckpointStore(RunFolder(job.run.folder), provenance, settings)
+
+    def run(self) -> Record:
+        run, ranks = self._job.run, self._ranks
+        if ranks.leads:
+            _announce(run, self._timetable, ranks, self._precision)
+        ranks.on_leader(lambda: self._task.review_data(self._splits))
+        loop = self._set_up_loop()
+        first_step, steps = loop.history.step, self._timetable.steps
+        # Only from here: imports and model downloads may rightly take longer than any step.
+        with (
+            _termination() as terminated,
+            tracking(run, first_step, steps, ranks.leads) as track,
+            ranks.watchdog,
+        ):
+            if not loop.run(track, self._save, terminated.is_set):
+                raise TrainingError(
+                    f"{run.label} was told to stop, and saved step {loop.history.step}. "
+                    "The same command carries on from there."
+                )
+            result = records.publish(loop, run.folder, self._facts(first_step))
+            ranks.on_leader(self._tidy_up)
+        return result
+
+    def _set_up_loop(self) -> Loop:
+        run, ranks = self._job.run, self._ranks
+        objective = self._make_model()
+        refuse_lone_rows(objective, self._make_model, self._timetable)
+        if ranks.leads and (report := self._make_model.init_report):
+            say(f"init_from {self._job.starting_weights}:{summarise(report)}")
+        found, kept = ranks.on_leader(self._store.begin)
+        resumed = checkpoints.load(found) if found else None
+        if found and resumed:
+            refuse_unfit(found, resumed, self._origin, objective, self._timetable.steps)
+            objective.model.load_state_dict(resumed.tensors["model"], strict=False)
+            objective.set_buffers(resumed.tensors["buffers"])
+            if ranks.leads:
+                announce_resume(found, resumed, self._origin)
+                self._store.log.carry_on(found, resumed)
+            resumed.history.kept += [kept] if kept else []
+        kind = load_reference(STRATEGIES[run.settings.strategy])
+        strategy = kind(objective, ranks, self._make_model)
+        return Loop(run.label, strategy, self._splits, self._timetable, self._precision, resumed)
+
+    def _save(self, checkpoint: Checkpoint) -> None:
+        self._store.save(replace(checkpoint, record=self._origin | checkpoint.record))
+
+    def _tidy_up(self) -> None:
+        self._store.finish()
+        forget_finished(self._job.run)
+
+    def _facts(self, first_step: int) -> Record:
+        job = self._job
+        return {
+            "experiment": job.run.experiment,
+            "run": job.run.name,
+            "digest": self._provenance.digest,
+            "resumed_from_step": first_step,
+            "data": str(job.data.absolute()),
+            "dataset": self._dataset["settings"],
+            "starting_weights": job.starting_weights and str(job.starting_weights.absolute()),
+            "init_from": self._make_model.init_report,
+            **self._origin,
+        }
+
+
 def _announce(run: Run, timetable: Timetable, ranks: Ranks, precision: str) -> None:
-    settings = run.settings
+    settings, plan = run.settings, timetable.plan
     say(
-        f"{run.label}: {timetable.steps:,} steps; an epoch has {timetable.rows_per_epoch:,} rows "
-        f"in {timetable.steps_per_epoch:,} steps; a step has {settings.global_batch} rows in "
+        f"{run.label}: {timetable.steps:,} steps; an epoch has {plan.rows_per_epoch:,} rows "
+        f"in {plan.steps_per_epoch:,} steps; a step has {settings.global_batch} rows in "
         f"micro-batches of {settings.micro_batch}; {ranks.data_size} data x {ranks.tensor_size} "
         f"tensor ranks on {ranks.device.type}, {settings.strategy}, {precision}"
+        + (", sharing a GPU" if ranks.share_a_gpu else "")
     )
     if (busy := len(timetable.step(1).micro_batches)) < ranks.data_size:
         warn(
@@ -214,3 +222,23 @@ def _alone_in(folder: Path, ranks: Ranks) -> Iterator[None]:
         raise TrainingError(f"{folder}: another job is training here. Wait, or stop it.") from error
     with lock:
         yield
+
+
+@contextmanager
+def _explaining_memory(settings: Experiment) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not (isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)):
+            raise
+        options = [
+            f"lower micro_batch, now {settings.micro_batch}, and test_batch",
+            *settings.memory_keys,
+            "parity_steps: 0, which spares the first rank a second copy of the model",
+            "share_gpus: false, if ranks share a card",
+            "strategy: fsdp on several GPUs, which shards the weights and the optimizer",
+        ]
+        raise TrainingError(
+            f"out of memory ({str(error).splitlines()[0][:160]}). These settings need less:"
+            f"{bullets(options)}"
+        ) from error

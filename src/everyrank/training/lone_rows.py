@@ -6,24 +6,22 @@ import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from everyrank.errors import StudyError
-from everyrank.shards.reader import ShardDataset
-from everyrank.tasks.base import Objective
-from everyrank.training.batches import Timetable, read_rows, to_device
+from everyrank.tasks.objective import Objective
+from everyrank.training.batches import Timetable, prepare, to_device
 
 
 def refuse_lone_rows(
     objective: Objective,
     spare_objective: Callable[[], Objective],
     timetable: Timetable,
-    split: ShardDataset,
 ) -> None:
     """The trial is on a spare model, so that it leaves no trace in the run."""
     norms = [module for module in objective.modules() if isinstance(module, _BatchNorm)]
-    steps = map(timetable.step, (1, min(timetable.steps, timetable.steps_per_epoch)))
+    steps = map(timetable.step, (1, min(timetable.steps, timetable.plan.steps_per_epoch)))
     step = next((step for step in steps if len(step.micro_batches[-1]) == 1), None)
     if not norms or step is None or objective.task.generates:
         return
-    batch = objective.task.prepare(read_rows(split, step.rows, step.micro_batches[-1]), True)
+    _, batch = prepare(objective.task, timetable.split, step, len(step.micro_batches) - 1)
     try:
         with torch.no_grad():
             spare_objective()(to_device(batch, next(objective.parameters()).device))
@@ -33,5 +31,5 @@ def refuse_lone_rows(
         raise StudyError(
             f"step {step.number} ends with a micro-batch of one row, which this model's BatchNorm "
             f"cannot normalise. Choose a global_batch and micro_batch that leave no single row of "
-            f"the {timetable.rows_per_epoch:,}."
+            f"the {timetable.plan.rows_per_epoch:,}."
         ) from error

@@ -4,19 +4,23 @@ import math
 import os
 from pathlib import Path
 
-from everyrank.checks.replicas import ranks_agree
 from everyrank.progress import say, warn
 from everyrank.storage import (
     Record,
     flush_to_disk,
+    make_ready,
     remove_folder,
     scratch_folder,
     sha256_of,
     write_record,
 )
-from everyrank.tasks.base import WEIGHTS
+from everyrank.tasks.settings import WEIGHTS
 from everyrank.training.checkpoints import writing
-from everyrank.training.loop import Loop, numbers_of
+from everyrank.training.exactly_once import close_epoch, exactly_once
+from everyrank.training.history import History
+from everyrank.training.loop import Loop
+from everyrank.training.replicas import ranks_agree
+from everyrank.training.work import by_rank
 
 
 def _cores() -> int:
@@ -28,7 +32,7 @@ def _metrics(loop: Loop) -> Record:
     last_epoch = [step for step in history.steps if step["epoch"] == history.steps[-1]["epoch"]]
     loss_sum = math.fsum(step["loss"] * step["count"] for step in last_epoch)
     metrics = {
-        "steps": len(history.steps),
+        "steps": history.step,
         "train_loss": loss_sum / sum(step["count"] for step in last_epoch),
         "samples_per_s": sum(step["rows"] for step in history.steps) / history.training_s,
         "parameters": sum(sizes.values()),
@@ -37,68 +41,86 @@ def _metrics(loop: Loop) -> Record:
     if loop.strategy.objective.task.unit == "tokens":
         metrics["tokens_per_s"] = sum(step["count"] for step in history.steps) / history.training_s
     for evaluation in (*history.evaluations[:1], *history.evaluations[-1:]):
-        numbers, prefix = numbers_of(evaluation), "" if evaluation["step"] else "initial_"
-        metrics |= {prefix + k: v for k, v in numbers.items() if k not in ("step", "epoch")}
+        prefix = "" if evaluation["step"] else "initial_"
+        metrics |= {prefix + k: v for k, v in evaluation.items() if k not in ("step", "epoch")}
     return metrics | {f"best_{key}": value for key, value in (history.best or {}).items()}
 
 
-def _move_in(fresh: Path, folder: Path) -> None:
+def _move_in(fresh: Path, folder: Path, patterns: tuple[str, ...]) -> None:
     """Swap the old run's files for the new. `result.json` leaves first and comes last."""
-    for path in fresh.rglob("*"):
-        flush_to_disk(path)
-    for stale in (folder / "result.json", *folder.glob("rank*.json"), *folder.glob("adapter_*")):
-        stale.unlink(missing_ok=True)
-    for name in ("best", "samples", "merged"):
-        remove_folder(folder / name)
+    make_ready(fresh)
+    names = ("result.json", "rank*.json", "best", *patterns)
+    replaced = [folder / path.name for path in fresh.iterdir() if path.is_dir()]
+    for stale in (*(path for name in names for path in folder.glob(name)), *replaced):
+        if stale.is_dir():
+            remove_folder(stale)
+        else:
+            stale.unlink(missing_ok=True)
     for path in sorted(fresh.iterdir(), key=lambda path: path.name == "result.json"):
-        if path.is_dir():
-            remove_folder(folder / path.name)
         path.replace(folder / path.name)
     flush_to_disk(folder)
 
 
-def publish(loop: Loop, folder: Path, facts: Record) -> Record | None:
-    """Check and store a run. Every rank has to call this; the leader returns the result."""
+def _write_ranks(fresh: Path, history: History, parameters: list[list[Record]]) -> None:
+    work = by_rank(history.work)
+    # A run that resumed on fewer ranks also has the work of those that are gone.
+    for rank in {*range(len(parameters)), *work}:
+        held = parameters[rank] if rank < len(parameters) else []
+        record = {"rank": rank, "epochs": work.get(rank, []), "parameters": held}
+        write_record(fresh / f"rank{rank}.json", "rank", record)
+
+
+def _placement(loop: Loop) -> Record:
+    ranks, sizes = loop.strategy.ranks, loop.history.world_sizes
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", ranks.size))
+    return {
+        "world_size": sizes[-1],
+        "world_sizes": sorted(set(sizes)),
+        "nodes": ranks.size // local_ranks,
+        "shared_cores": local_ranks * loop.strategy.settings.threads > _cores(),
+        "shared_gpus": ranks.share_a_gpu,
+    }
+
+
+def publish(loop: Loop, folder: Path, facts: Record) -> Record:
+    """Check and store a run. Every rank has to call this."""
     strategy, history = loop.strategy, loop.history
     ranks, task = strategy.ranks, strategy.objective.task
-    last = loop.timetable.step(len(history.steps))
-    epochs = history.epochs + ([] if last.ends_epoch else [loop.ledger.close_epoch(last)])
-    checks = [loop.ledger.verdict(epochs, task.unit), ranks_agree(strategy)]
-    checks += loop.parity.verdicts()
+    last = loop.timetable.step(history.step)
+    epochs = list(history.epochs)
+    if not last.ends_epoch:
+        epochs.append(close_epoch(loop.ledger, loop.timetable, last))
+    replicas = ranks_agree(strategy, loop.stepper.buffers.tracked())
+    checks = [exactly_once(epochs, task.unit), replicas, *loop.checks.verdicts()]
     weights = strategy.whole_weights()
-    parameters = dict(enumerate(ranks.gather(strategy.describe_parameters())))
-    if not ranks.leads:
-        return None
+    parameters = ranks.gather(strategy.describe_parameters())
 
-    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", ranks.size))
-    with writing(folder), scratch_folder(folder / ".partial") as fresh:
-        task.export(weights, fresh)
-        if loop.best_weights:
-            (fresh / "best").mkdir()
-            task.export(loop.best_weights, fresh / "best")
-        # A run that resumed on fewer ranks also has the work of those that are gone.
-        for rank in parameters.keys() | {entry["rank"] for entry in history.work}:
-            work = [entry for entry in history.work if entry["rank"] == rank]
-            record = {"rank": rank, "epochs": work, "parameters": parameters.get(rank, [])}
-            write_record(fresh / f"rank{rank}.json", "rank", record)
-        write_record(fresh / "steps.json", "steps", {"steps": history.steps})
-        result = {
-            "status": "finished",
-            "output_dir": str(folder.absolute()),
-            "weights_sha256": sha256_of(fresh / WEIGHTS),
-            "world_size": ranks.size,
-            "nodes": ranks.size // local_ranks,
-            "shared_cores": local_ranks * strategy.settings.threads > _cores(),
-            "metrics": _metrics(loop),
-            "checks": checks,
-            **facts,
-            "ledger": epochs,
-            "evaluations": history.evaluations,
-        }
-        write_record(fresh / "result.json", "result", result)
-        _move_in(fresh, folder)
-    for check in checks:
-        if not check["passed"]:
-            warn(f"{loop.label} failed the check {check['check']}: {check['detail']}")
-    say(f"{loop.label}: finished, weights {result['weights_sha256']}")
-    return result
+    def store() -> Record:
+        with writing(folder), scratch_folder(folder / ".partial") as fresh:
+            task.export(weights, fresh)
+            if loop.best_weights:
+                (fresh / "best").mkdir()
+                task.export(loop.best_weights, fresh / "best")
+            _write_ranks(fresh, history, parameters)
+            write_record(fresh / "steps.json", "steps", {"steps": history.steps})
+            result = {
+                "status": "finished",
+                "output_dir": str(folder.absolute()),
+                "weights_sha256": sha256_of(fresh / WEIGHTS),
+                **_placement(loop),
+                "metrics": _metrics(loop),
+                "checks": checks,
+                **facts,
+                "kept": history.kept,
+                "ledger": epochs,
+                "evaluations": history.all_evaluations(),
+            }
+            write_record(fresh / "result.json", "result", result)
+            _move_in(fresh, folder, strategy.settings.run_files)
+        for check in checks:
+            if not check["passed"]:
+                warn(f"{loop.label} failed the check {check['check']}: {check['detail']}")
+        say(f"{loop.label}: finished, weights {result['weights_sha256']}")
+        return result
+
+    return ranks.on_leader(store)

@@ -8,17 +8,18 @@ from typing import Any
 
 import torch
 
-from everyrank.checks.ledger import Ledger
-from everyrank.checks.parity import Parity
 from everyrank.errors import TrainingError
-from everyrank.parallel.buffers import BufferChanges
+from everyrank.exact.buffers import BufferChanges
+from everyrank.exact.ledger import Ledger
+from everyrank.exact.seeding import seed_everything
 from everyrank.parallel.optimizers import learning_rate
 from everyrank.parallel.strategy import Strategy
-from everyrank.shards.reader import ShardDataset
+from everyrank.shards.codec import KEY
 from everyrank.storage import Record
 from everyrank.tasks.base import Row
-from everyrank.training.batches import Step, read_rows, seed_everything, to_device
+from everyrank.training.batches import Step, Timetable, prepare, to_device
 from everyrank.training.means import Sums, as_sums, means_of
+from everyrank.training.step_checks import StepChecks
 
 
 @dataclass
@@ -44,31 +45,33 @@ class Outcome:
 
 class Stepper:
     def __init__(
-        self, strategy: Strategy, split: ShardDataset, steps: int, ledger: Ledger, parity: Parity
+        self, strategy: Strategy, timetable: Timetable, ledger: Ledger, checks: StepChecks
     ) -> None:
-        self._strategy, self._split, self._steps = strategy, split, steps
-        self._ledger, self._parity = ledger, parity
+        self._strategy, self._timetable = strategy, timetable
+        self._ledger, self._checks = ledger, checks
         self._ranks, self._settings = strategy.ranks, strategy.settings
-        self._task = strategy.objective.task
-        self._buffers = BufferChanges(strategy.model, strategy.ranks)
+        self.buffers = BufferChanges(strategy.model, self._ranks.data_group, self._ranks.waiting)
 
     def _prepare(self, step: Step) -> list[MicroBatch]:
         """Return this rank's micro-batches, and a filler where ranks have to keep in step."""
-        ranks, task, total = self._ranks, self._task, len(step.micro_batches)
-        slots = range(ranks.data_rank, total, ranks.data_size)
-        needs_filler = self._strategy.in_lockstep and len(slots) * ranks.data_size < total
+        ranks, objective, total = self._ranks, self._strategy.objective, len(step.micro_batches)
+        own_slots = range(ranks.data_rank, total, ranks.data_size)
+        needs_filler = self._strategy.in_lockstep and len(own_slots) * ranks.data_size < total
+        slots = list(own_slots)
+        if needs_filler and not slots:
+            slots = [0]  # A rank without work borrows the first micro-batch, at zero weight.
         prepared = []
-        with self._strategy.inferring() if task.generates else nullcontext() as whole:
-            for slot in slots or [0] * needs_filler:
+        with self._strategy.inferring() if objective.task.generates else nullcontext() as whole:
+            for slot in slots:
                 ranks.watchdog.beat()
-                rows = read_rows(self._split, step.rows, step.micro_batches[slot])
-                seed_everything(self._settings.seed, step.number, slot, "prepare")
-                batch = task.prepare(rows, training=True)
+                rows, batch = prepare(objective.task, self._timetable.split, step, slot)
                 if whole is not None:
                     batch = whole.roll_out(to_device(batch, ranks.device), step.number)
-                prepared.append(MicroBatch(slot, rows, batch, task.count(batch, len(rows))))
-        filler = [replace(prepared[0], rows=[], count=0)] if needs_filler else []
-        return prepared[: len(slots)] + filler
+                prepared.append(MicroBatch(slot, rows, batch, objective.count(batch, len(rows))))
+        passes = prepared[: len(own_slots)]
+        if needs_filler:
+            passes.append(replace(prepared[0], rows=[], count=0))
+        return passes
 
     def _passes(self, step: Step, passes: list[MicroBatch], count: int) -> dict[int, Sums]:
         """Run this rank's micro-batches, and return the sums of each."""
@@ -79,9 +82,10 @@ class Stepper:
             seed_everything(self._settings.seed, step.number, micro.slot, "loss")
             weight = 1 / count if micro.rows else 0.0
             loss = self._strategy.backward(batch, weight, last=micro is passes[-1])
-            self._buffers.collect(len(micro.rows) / step_rows)
+            self.buffers.collect(len(micro.rows) / step_rows)
             if micro.rows:
-                self._ledger.record(micro.rows)
+                used = [(int(s[KEY]), start, stop) for row in micro.rows for s, start, stop in row]
+                self._ledger.record(used)
                 losses[micro.slot] = ({"loss": loss.total, **loss.metrics}, micro.count)
         self._strategy.finish_gradients()
         return {slot: as_sums(*pair) for slot, pair in losses.items()}
@@ -99,16 +103,16 @@ class Stepper:
         norm = strategy.gradient_norm()
         if not math.isfinite(norm + sum(part["loss"].total for part in sums)):
             raise TrainingError(
-                f"step {step.number}: the loss or the gradient is not finite, or overflows. Lower "
+                f"step {step.number}: the loss or the gradient is not finite. Lower "
                 "optimizer.lr or scale the inputs. Earlier checkpoints are untouched."
             )
         means = dict(sorted(means_of(sums).items()))
-        self._parity.check(step.number, {m.slot: m.batch for m in mine}, count, means["loss"])
+        self._checks.make(step, {m.slot: m.batch for m in mine}, count, means["loss"], norm)
 
-        rate = learning_rate(self._settings, step.number, self._steps)
+        rate = learning_rate(self._settings, step.number, self._timetable.steps)
         clip = self._settings.clip_norm
         strategy.update(rate, clip / norm if clip and norm > clip else 1.0)
-        self._buffers.apply(step.number)
+        self.buffers.apply(step.number)
         record = {"step": step.number, "epoch": step.epoch, "loss": means.pop("loss")}
         record |= {"grad_norm": norm, "lr": rate, "rows": sum(map(len, step.micro_batches))}
         return Outcome(

@@ -12,10 +12,11 @@ from typing import IO
 import numpy as np
 
 from everyrank.errors import BadFile, describe
+from everyrank.shards.limits import Limits
 from everyrank.sources.base import Item, Rejected, Source
+from everyrank.sources.images.settings import Images
 from everyrank.sources.own_splits import OwnSplits
-from everyrank.study.datasets import Images, Limits
-from everyrank.text import read_text
+from everyrank.text import Texts
 
 _IDX = re.compile(r"(.*)(images|labels)(.*?)[-._]idx(\d[-._]ubyte)?(\.gz)?", re.IGNORECASE)
 _CIFAR = re.compile(r"(data_batch_\d+|test_batch)\.bin", re.IGNORECASE)
@@ -89,7 +90,7 @@ def _own_split(name: str, folders: OwnSplits) -> str | None:
     return "train" if re.search("train|data_batch", file) else folders.of(name)
 
 
-def open_records(dataset: Images, files: dict[str, Path]) -> Source | None:
+def open_records(dataset: Images, files: dict[str, Path], texts: Texts) -> Source | None:
     """Return the source if the files are IDX or CIFAR-10."""
     groups: dict[str, dict[str, Path]] = {}
     names = {path: name for name, path in files.items()}
@@ -115,7 +116,7 @@ def open_records(dataset: Images, files: dict[str, Path]) -> Source | None:
         except _DAMAGE as error:
             rejected.append(Rejected(name, f"it or its labels cannot be read ({describe(error)})"))
     meta = [path for path in files.values() if path.name == "batches.meta.txt"]
-    classes = read_text(meta[0]).split() if meta else []
+    classes = texts.read(meta[0]).split() if meta else []
 
     def items() -> Iterator[Item | Rejected]:
         yield from rejected

@@ -11,8 +11,8 @@ from everyrank.progress import say, warn
 from everyrank.shards.codec import Sample
 from everyrank.sources.base import Item, Rejected, Source, one_sample_each
 from everyrank.sources.images.classes import ClassFolders
+from everyrank.sources.images.settings import Images
 from everyrank.sources.listing import with_suffix
-from everyrank.study.datasets import Images
 
 # Formats that Pillow may lack are listed too: they are then rejected by name, not overlooked.
 _SUFFIXES = ".png .jpg .jpeg .jfif .bmp .gif .webp .tif .tiff .ppm .pgm .avif .heic .heif"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from trimesh import creation, transformations
 
-from everyrank.shards.order import derive_seed
+from everyrank.exact.order import derive_seed
 from everyrank.sources.base import Item
 from everyrank.sources.meshes.validation import mesh_sample
 

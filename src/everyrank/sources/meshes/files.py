@@ -1,6 +1,8 @@
 """Mesh files, one sample each."""
 
 import io
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +14,9 @@ from everyrank.shards.codec import Sample
 from everyrank.sources.base import Source, one_sample_each
 from everyrank.sources.listing import with_suffix
 from everyrank.sources.meshes.polygons import Geometry, read_obj, read_off, read_ply
+from everyrank.sources.meshes.settings import Meshes
 from everyrank.sources.meshes.validation import mesh_sample
-from everyrank.study.datasets import Meshes
-from everyrank.text import read_text
+from everyrank.text import Texts
 
 _NOT_READ = (".fbx", ".gltf", ".dae", ".3ds", ".3mf", ".usdz")
 
@@ -38,24 +40,22 @@ def _read_scene(path: Path) -> Geometry:
     return np.concatenate(vertices), np.concatenate(faces)
 
 
-_READERS = {
-    ".obj": read_obj,
-    ".ply": read_ply,
-    ".off": read_off,
-    ".stl": _read_scene,
-    ".glb": _read_scene,
-}
-
-
-def open_mesh_files(dataset: Meshes, files: dict[str, Path]) -> Source:
+def open_mesh_files(dataset: Meshes, files: dict[str, Path], texts: Texts) -> Source:
+    readers: dict[str, Callable[[Path], Geometry]] = {
+        ".obj": partial(read_obj, texts=texts),
+        ".ply": read_ply,
+        ".off": partial(read_off, texts=texts),
+        ".stl": _read_scene,
+        ".glb": _read_scene,
+    }
     captions = {name.lower(): path for name, path in with_suffix(files, ".txt").items()}
 
     def read(name: str, path: Path) -> Sample:
-        if (kind := path.suffix.lower()) not in _READERS:
-            raise BadFile(f"{kind} is not read; export it as one of {', '.join(_READERS)}")
+        if (kind := path.suffix.lower()) not in readers:
+            raise BadFile(f"{kind} is not read; export it as one of {', '.join(readers)}")
         stems = (name.lower(), name.lower().rpartition(".")[0])
         found = [captions[f"{stem}.txt"] for stem in stems if f"{stem}.txt" in captions]
-        return mesh_sample(*_READERS[kind](path), read_text(found[0]).strip() if found else "")
+        return mesh_sample(*readers[kind](path), texts.read(found[0]).strip() if found else "")
 
-    meshes = with_suffix(files, *_READERS, *_NOT_READ)
+    meshes = with_suffix(files, *readers, *_NOT_READ)
     return Source(one_sample_each(meshes, read, dataset.limits), len(meshes))

@@ -6,12 +6,12 @@ from typing import Any
 
 from everyrank.errors import BadFile, describe
 from everyrank.shards.codec import Sample
+from everyrank.shards.limits import Limits
 from everyrank.shards.zstd import CompressedTar
 from everyrank.sources.base import Item, Rejected
 from everyrank.sources.listing import is_clutter
 from everyrank.sources.meshes import unpickle
 from everyrank.sources.meshes.validation import mesh_sample
-from everyrank.study.datasets import Limits
 
 _NOTES = (".txt", ".md", ".rst", ".json", ".yaml", ".yml", ".csv", "readme", "license", "licence")
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from everyrank.errors import BadFile
-from everyrank.text import read_text
+from everyrank.text import Texts
 
 Geometry = tuple[np.ndarray, np.ndarray]
 _PLY_NAMES = "char uchar short ushort int uint float double"
@@ -34,15 +34,15 @@ def _triangulated(points: list[Any], polygons: Iterable[list[int]]) -> Geometry:
     return np.array(points, float).reshape(-1, 3), np.array(triangles, int).reshape(-1, 3)
 
 
-def _lines(path: Path) -> list[list[str]]:
-    lines = read_text(path).replace("\\\n", " ").split("\n")
+def _lines(path: Path, texts: Texts) -> list[list[str]]:
+    lines = texts.read(path).replace("\\\n", " ").split("\n")
     return [words for line in lines if (words := line.partition("#")[0].split())]
 
 
-def read_obj(path: Path) -> Geometry:
+def read_obj(path: Path, texts: Texts) -> Geometry:
     points: list[list[str]] = []
     polygons = []
-    for keyword, *values in _lines(path):
+    for keyword, *values in _lines(path, texts):
         if keyword == "v":
             points.append(values[:3])
         elif keyword == "f":
@@ -51,8 +51,8 @@ def read_obj(path: Path) -> Geometry:
     return _triangulated(points, polygons)
 
 
-def read_off(path: Path) -> Geometry:
-    first, *lines = _lines(path)
+def read_off(path: Path, texts: Texts) -> Geometry:
+    first, *lines = _lines(path, texts)
     if "OFF" not in first[0]:
         raise BadFile("does not start with OFF")
     # The counts may stand on the first line, in ModelNet even without a space.

@@ -8,10 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from everyrank.errors import BadFile, DataError
-from everyrank.study.datasets import Table
-from everyrank.study.problems import suggest
-from everyrank.text import open_text
+from everyrank.errors import BadFile, DataError, suggest
+from everyrank.sources.table.settings import Table
+from everyrank.text import Texts
 
 _DELIMITERS = ",;\t|"
 _LINES_BEFORE_HEADER = 50
@@ -40,7 +39,8 @@ def _same_name(name: str) -> str:
 
 
 class Sheet:
-    def __init__(self, path: Path, dataset: Table) -> None:
+    def __init__(self, path: Path, dataset: Table, texts: Texts) -> None:
+        self._texts = texts
         self.path, self._label = path, _same_name(dataset.label)
         self._delimiter, self._header_line, self._header = self._find_header(dataset.label)
         named = [name for name in self._header if name]
@@ -57,7 +57,7 @@ class Sheet:
 
     def _records(self, delimiter: str, after: int = 0) -> Iterator[tuple[int, list[str]]]:
         try:
-            with open_text(self.path) as file:
+            with self._texts.open(self.path) as file:
                 lines = itertools.islice(file, after, None)
                 reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
                 for cells in reader:

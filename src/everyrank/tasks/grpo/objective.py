@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from everyrank.study.tasks import GrpoModel
 from everyrank.tasks.grpo.groups import Groups
+from everyrank.tasks.grpo.settings import GrpoModel
 
 _SMALLEST_SPREAD = 1e-4
 

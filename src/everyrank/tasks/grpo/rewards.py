@@ -6,8 +6,8 @@ from collections.abc import Callable
 from fractions import Fraction
 
 from everyrank.errors import TrainingError
-from everyrank.study.tasks import GrpoModel
-from everyrank.tasks.loading import load_reference
+from everyrank.own_code import is_own, load_reference
+from everyrank.tasks.grpo.settings import GrpoModel
 
 # A minus is a sign only where it cannot be a subtraction or a hyphen.
 _NUMBER = re.compile(
@@ -64,7 +64,7 @@ class Rewards:
     def __init__(self, settings: GrpoModel) -> None:
         self._weights, self._longest = settings.rewards, settings.max_new_tokens
         self._own: dict[str, Callable[[str, str, str], float]] = {
-            name: load_reference(name) for name in self._weights if ".py:" in name
+            name: load_reference(name) for name in self._weights if is_own(name)
         }
 
     def total(self, question: str, completion: str, answer: str, tokens: int) -> float:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from transformers import TopPLogitsWarper
 
-from everyrank.study.tasks import GrpoModel
 from everyrank.tasks.grpo.groups import Groups
+from everyrank.tasks.grpo.settings import GrpoModel
 
 
 class Completions(NamedTuple):

@@ -1,1 +1,0 @@
-"""Evidence that the data is whole and that a run is right."""

@@ -1,0 +1,116 @@
+"""Follows imports through everyrank's code and a user's, without running any of it."""
+
+import ast
+import hashlib
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from everyrank.errors import StudyError
+from everyrank.installation import PACKAGE
+from everyrank.own_code import is_own, parse, split_reference
+
+_HAS_DOCSTRING = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
+
+
+@dataclass(frozen=True)
+class Module:
+    name: str
+    """Its file below the folder that it is imported from, which a move does not change."""
+    path: Path
+    is_own: bool
+    digest: str
+    """Of its syntax tree, so that comments, docstrings and formatting do not count."""
+    libraries: frozenset[str]
+    """The installed packages that it imports, if it is a user's."""
+
+
+@dataclass(frozen=True)
+class _Source:
+    digest: str
+    imports: tuple[tuple[int, str], ...]
+    """The leading dots and the dotted name of each. `from a import b` gives `a.b`."""
+
+
+@cache
+def _read(path: Path, version: tuple[int, ...]) -> _Source:
+    tree, imports = parse(path), []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            imports += [(0, alias.name) for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            prefix = f"{node.module}." if node.module else ""
+            imports += [(node.level, prefix + alias.name) for alias in node.names]
+        elif isinstance(node, _HAS_DOCSTRING) and ast.get_docstring(node) is not None:
+            node.body = node.body[1:]
+    return _Source(hashlib.sha256(ast.unparse(tree).encode()).hexdigest(), tuple(imports))
+
+
+def _source(path: Path) -> _Source:
+    status = path.stat() if path.exists() else None
+    return _read(path, (status.st_size, status.st_ctime_ns) if status else ())
+
+
+@cache
+def _in_everyrank(dotted: str) -> tuple[Path, ...]:
+    return tuple(_files_of(PACKAGE.parent, dotted))
+
+
+def _files_of(root: Path, dotted: str) -> Iterator[Path]:
+    """Yield what importing a dotted name from `root` runs: each package, and then the module."""
+    for part in dotted.split("."):
+        if (root / part / "__init__.py").is_file():
+            yield root / part / "__init__.py"
+        elif (root / f"{part}.py").is_file():
+            yield root / f"{part}.py"
+            return
+        root = root / part
+
+
+def _own_roots(references: list[str]) -> list[Path]:
+    folders = [split_reference(reference)[0].parent for reference in filter(is_own, references)]
+    folders += map(Path, filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)))
+    return [folder.resolve() for folder in folders]
+
+
+def _entry_file(reference: str) -> Path:
+    if is_own(reference):
+        path = split_reference(reference)[0]
+        return path.parent.resolve() / path.name
+    module = reference.partition(":")[0]
+    path = PACKAGE.parent / f"{module.replace('.', '/')}.py"
+    if not path.is_file():
+        raise StudyError(f"{module} is not a module of everyrank. Name a file as file.py:name")
+    return path
+
+
+def modules_behind(references: Iterable[str]) -> list[Module]:
+    """Return the modules that the references are in, and all that those import in turn.
+
+    A user's modules are those beside the named files and on PYTHONPATH.
+    """
+    references = list(references)
+    roots, found = _own_roots(references), dict[Path, Module]()
+    waiting = [(_entry_file(reference), is_own(reference)) for reference in references]
+    while waiting:
+        path, own = waiting.pop()
+        if path in found:
+            continue
+        source, libraries = _source(path), set()
+        for dots, dotted in source.imports:
+            package = dotted.partition(".")[0]
+            if package == PACKAGE.name and not dots:
+                waiting += [(file, False) for file in _in_everyrank(dotted)]
+            elif own:
+                places = [path.parents[dots - 1]] if dots else roots
+                files = [file for place in places for file in _files_of(place, dotted)]
+                waiting += [(file, True) for file in files]
+                if not (files or dots or package in sys.stdlib_module_names):
+                    libraries.add(package)
+        homes = (root for root in (roots if own else [PACKAGE.parent]) if path.is_relative_to(root))
+        name = path.relative_to(next(homes, path.parent)).as_posix()
+        found[path] = Module(name, path, own, source.digest, frozenset(libraries))
+    return sorted(found.values(), key=lambda module: (module.name, module.digest))

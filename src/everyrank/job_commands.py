@@ -1,0 +1,112 @@
+"""The commands that each run one job of a study. The rules call them, and so may a user."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from everyrank.launch.rank import run_as_rank
+from everyrank.study.loading import load_study
+
+Arguments = argparse.Namespace
+
+# Each command imports its own job, so that none waits for the libraries of another.
+
+
+def _download(arguments: Arguments) -> None:
+    """fetch a dataset's files into the download cache"""
+    from everyrank.sources.downloads import fetch
+
+    fetch(load_study(arguments.study).dataset(arguments.dataset))
+
+
+def _shard(arguments: Arguments) -> None:
+    """write a dataset's shards and manifests"""
+    from everyrank.study.jobs import shard_dataset
+
+    shard_dataset(load_study(arguments.study), arguments.dataset, arguments.cores)
+
+
+def _audit(arguments: Arguments) -> None:
+    """count every sample of a dataset, under torchrun or alone"""
+
+    def work() -> None:
+        study = load_study(arguments.study)
+        from everyrank.audit.job import audit
+
+        audit(study, arguments.dataset)
+
+    run_as_rank(work)
+
+
+def _train(arguments: Arguments) -> None:
+    """train one run, under torchrun or alone"""
+
+    def work() -> None:
+        study = load_study(arguments.study)
+        run = study.run(arguments.experiment, arguments.run)
+        from everyrank.training.job import Job, train
+
+        train(Job.from_study(study, run, arguments.force))
+
+    run_as_rank(work)
+
+
+def _train_again(arguments: Arguments) -> None:
+    from everyrank.launch.reproduce import train_again
+
+    run_as_rank(lambda: train_again(*arguments.folders))
+
+
+def _follow_up(arguments: Arguments) -> None:
+    """run a job that follows training"""
+    from everyrank.study.jobs import follow_up
+
+    study = load_study(arguments.study)
+    follow_up(study, study.run(arguments.experiment, arguments.run), arguments.job)
+
+
+def _report(arguments: Arguments) -> None:
+    """write the tables and the report from the records that there are"""
+    from everyrank.report.evidence import Evidence
+    from everyrank.report.page import write_report
+
+    write_report(Evidence.gather(load_study(arguments.study)))
+
+
+def _verify(arguments: Arguments) -> None:
+    """exit with status 1 if a check has failed or a run has no result"""
+    from everyrank.report.evidence import Evidence
+
+    Evidence.gather(load_study(arguments.study)).gate(arguments.experiment)
+
+
+_ARGUMENTS: dict[str, dict[str, Any]] = {
+    "study": {"help": "a study file"},
+    "dataset": {"help": "a name under datasets:"},
+    "experiment": {"help": "a name under experiments:"},
+    "run": {"nargs": "?", "help": "which run of a sweep"},
+    "job": {"help": "its name, as in the rule <job>_<experiment>"},
+    "--cores": {"type": int, "default": 1, "help": "processes that read the source"},
+    "--force": {"action": "store_true", "help": "start at step 0, whatever is stored"},
+}
+
+
+def add_commands(commands: Any) -> None:
+    def add(name: str, action: Callable[[Arguments], None], *arguments: str) -> Any:
+        parser = commands.add_parser(name, help=action.__doc__)
+        parser.set_defaults(action=action)
+        for argument in arguments:
+            parser.add_argument(argument, **_ARGUMENTS[argument])
+        return parser
+
+    add("download", _download, "study", "dataset")
+    add("shard", _shard, "study", "dataset", "--cores")
+    add("audit", _audit, "study", "dataset")
+    add("train", _train, "study", "experiment", "run", "--force")
+    add("follow-up", _follow_up, "job", "study", "experiment", "run")
+    add("report", _report, "study")
+    add("verify", _verify, "study").add_argument("experiment", nargs="?", help="only this one")
+    again = commands.add_parser("train-again")  # A rank of `reproduce`; not listed.
+    again.add_argument("folders", nargs=3, type=Path)
+    again.set_defaults(action=_train_again)

@@ -1,1 +1,0 @@
-"""Music from a trained `piano` model, and the n-gram models to measure it against."""

@@ -1,0 +1,30 @@
+"""What a task or a dataset kind can put in the report. All text in a panel is shown as text."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+
+class Picture(NamedTuple):
+    image: Any
+    """A matplotlib figure, or a uint8 array of height x width x channels."""
+    caption: str
+
+
+class Clip(NamedTuple):
+    """Notes that the page can play."""
+
+    name: str
+    notes: list[list[float]]
+    """Each note's start and duration in seconds, its MIDI pitch and its velocity."""
+    figure: Any
+
+
+@dataclass(frozen=True)
+class Panel:
+    title: str = ""
+    figure: Any = None
+    """A matplotlib figure, shown beside the curves."""
+    pictures: Sequence[Picture] = ()
+    rows: Sequence[dict[str, Any]] = ()
+    clips: Sequence[Clip] = ()

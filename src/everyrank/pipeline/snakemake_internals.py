@@ -1,0 +1,102 @@
+"""Every use of Snakemake beyond its documented rule language. Check it when raising its bound."""
+
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+# What the `gpu` profile sets. A second profile or a flag replaces one of them, but hardly both.
+_GPU_RESOURCE, _GPU_SCATTER = "device=cuda", "everyrank_gpu_profile"
+
+
+class Snakemake:
+    def __init__(self, workflow: Any) -> None:
+        self._workflow = workflow
+        self.is_a_module: bool = not workflow.modifier.is_main_snakefile()
+
+    @property
+    def folder(self) -> Path:
+        """Of the Snakefile that was started."""
+        return Path(self._workflow.basedir)
+
+    @property
+    def config_files(self) -> list[Path]:
+        return list(self._workflow.config_settings.configfiles or ())
+
+    @property
+    def config_overrides(self) -> dict[str, Any]:
+        return dict(self._workflow.config_settings.config or {})
+
+    @property
+    def has_gpu_profile(self) -> bool:
+        resources = self._workflow.resource_settings
+        by_default = getattr(resources.default_resources, "args", ())
+        return _GPU_RESOURCE in by_default or _GPU_SCATTER in resources.overwrite_scatter
+
+    @property
+    def cores(self) -> int | None:
+        return self._workflow.resource_settings.cores
+
+    @property
+    def is_main_process(self) -> bool:
+        """False where Snakemake has started itself to run one job, as on a cluster's node."""
+        return self._workflow.is_main_process
+
+    @property
+    def on_cluster(self) -> bool:
+        """Valid once jobs are being made: while it reads the rules, Snakemake has no executor."""
+        return self._workflow.non_local_exec or self._workflow.remote_exec
+
+    @property
+    def is_dry_run(self) -> bool:
+        return self._workflow.dryrun
+
+    @property
+    def runs_jobs(self) -> bool:
+        """False for a dry run, and for --dag, --summary, --report and the like."""
+        return self._workflow.executor_plugin is not None and not self.is_dry_run
+
+    def around_planning(self, before: Callable[[], None], after: Callable[[], None]) -> None:
+        """Call these once the command line is known, before and after jobs are chosen."""
+        choose_jobs = self._workflow._build_dag
+
+        def planning() -> None:
+            before()
+            choose_jobs()
+            after()
+
+        self._workflow._build_dag = planning
+
+    def around_jobs(self, start: Callable[[], None], end: Callable[[], None]) -> None:
+        """As `onstart`, `onsuccess` and `onerror`, but in a module too, and beside a user's."""
+
+        def with_ours(ours: Callable[[], None], theirs: Callable[[Any], None]) -> Any:
+            def handler(log: Any) -> None:
+                ours()
+                theirs(log)
+
+            return handler
+
+        for name, ours in (("_onstart", start), ("_onsuccess", end), ("_onerror", end)):
+            setattr(self._workflow, name, with_ours(ours, getattr(self._workflow, name)))
+
+    def forced_outputs(self) -> set[str]:
+        """Return what --forcerun, --force and --forceall have asked for by name."""
+        return set(map(str, self._workflow.dag.forcefiles))
+
+    def outputs_of_forced_rules(self) -> set[str]:
+        """Valid after planning."""
+        dag = self._workflow.dag
+        return {str(path) for job in dag.jobs if job.rule in dag.forcerules for path in job.output}
+
+    def make_again(self, outputs: Iterable[str]) -> None:
+        """Have those of these outputs made that the targets need, whatever their age."""
+        self._workflow.dag.forcefiles.update(outputs)
+
+    def rerun_incomplete_jobs(self) -> None:
+        self._workflow.dag_settings.force_incomplete = True
+
+    def jobs_to_run(self) -> dict[str, str]:
+        """Return the rule's name for each output, or log, of the jobs that are still undone."""
+        jobs = self._workflow.dag.needrun_jobs()
+        return {os.fspath(path): job.name for job in jobs for path in job.output or job.log}

@@ -1,0 +1,1 @@
+"""What study folders made by earlier releases import, under the names they know."""

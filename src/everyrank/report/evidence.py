@@ -1,0 +1,157 @@
+"""Gathers the records that are current for a study, and the verdicts of all their checks."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from everyrank.errors import EveryrankError, bullets
+from everyrank.installation import PACKAGE
+from everyrank.storage import Record, digest_of
+from everyrank.study.schema import Run, Study
+from everyrank.study.state import StudyState
+from everyrank.verdicts import verdict
+
+_NOT_ARITHMETIC = ("git_commit", "everyrank", "backend")
+_MOST_LINES = 20
+
+
+def _with_applies(check: Record) -> Record:
+    """The first release had no such column, and said it in the detail."""
+    idle = "nothing to compare" in check["detail"] or "every gradient was zero" in check["detail"]
+    return check | {"applies": check.get("applies", not (idle and check["passed"]))}
+
+
+@dataclass
+class Evidence:
+    """Records made with other settings, data or code than the study's are left out."""
+
+    study: Study
+    datasets: dict[str, Record]
+    audits: dict[str, Record]
+    results: dict[str, Record]
+    """By run label."""
+    digest: str
+    """Of all that a report is made from."""
+    failed_jobs: list[str] = field(default_factory=list)
+    """The jobs that the last invocation of the pipeline left undone, if it failed."""
+
+    @classmethod
+    def gather(cls, study: Study, state: StudyState | None = None) -> "Evidence":
+        state = state or StudyState(study)
+        datasets = {name: found for name in study.datasets if (found := state.dataset(name))}
+        audits = {name: found for name in study.datasets if (found := state.audit(name))}
+        results = {run.label: found for run in study.runs if (found := state.result(run))}
+        follow_ups = [
+            state.follow_up(r, name) for r in study.runs for name in r.settings.follow_ups()
+        ]
+        panels = {run.settings.panels_reference() for run in study.runs} - {None}
+        code = state.digests.code("everyrank.report.page", *sorted(map(str, panels)))
+        templates = state.digests.content(PACKAGE / "report" / "templates")
+        labels = [run.label for run in study.runs]
+        digest = digest_of([labels, datasets, audits, results, follow_ups, code, templates])
+        return cls(study, datasets, audits, results, digest)
+
+    @property
+    def finished(self) -> list[tuple[Run, Record]]:
+        return [
+            (run, self.results[run.label]) for run in self.study.runs if run.label in self.results
+        ]
+
+    def status(self, run: Run) -> str:
+        if run.label in self.results:
+            return "finished"
+        # A job that succeeded has left a stamp, even if its settings have changed since.
+        job, layout = ("train", run.experiment, run.name), self.study.layout
+        return (
+            "failed" if layout.log(*job).exists() and not layout.stamp(*job).exists() else "not run"
+        )
+
+    def same_bits_groups(self) -> list[list[tuple[Run, Record]]]:
+        """Return the sets of `exact` runs that differ in nothing that may change their weights."""
+        groups = defaultdict(list)
+        for run, result in self.finished:
+            if run.settings.strategy == "exact":
+                machine = {
+                    k: v for k, v in result["environment"].items() if k not in _NOT_ARITHMETIC
+                }
+                groups[result["resume_digest"], str(machine)].append((run, result))
+        return [group for group in groups.values() if len(group) > 1]
+
+    def checks(self) -> list[Record]:
+        rows = [
+            {"subject": subject} | _with_applies(check)
+            for subject, record in (*self.audits.items(), *self.results.items())
+            for check in record["checks"]
+        ]
+        for group in self.same_bits_groups():
+            subject = " = ".join(run.label for run, _ in group)
+            rows.append({"subject": subject} | _same_bits([result for _, result in group]))
+        return rows
+
+    def faults(self, experiment: str | None = None) -> list[str]:
+        """Return the failed checks and missing results, of one experiment or of the study."""
+        failed = [
+            f"{check['subject']}: {check['check']}: {check['detail']} "
+            f"({check['value']:.3g}, over the limit of {check['limit']:g})"
+            for check in self.checks()
+            if not check["passed"]
+            and (experiment is None or f" {experiment}/" in f" {check['subject']}")
+        ]
+        return failed + [
+            f"{run.label}: has no result for the study as it stands now; if its code or data "
+            "changed while the pipeline ran, run the same command again"
+            for run in self.study.runs
+            if run.label not in self.results and experiment in (None, run.experiment)
+        ]
+
+    def gate(self, experiment: str | None = None) -> None:
+        if faults := self.faults(experiment):
+            raise EveryrankError(f"these results cannot be trusted:{bullets(faults)}")
+
+    def kept(self) -> list[str]:
+        """Say which results stand only because of `everyrank keep`."""
+        return [
+            f"{run.label} was kept on {use['time'][:10]}, in spite of {'; '.join(use['changes'])}"
+            for run, result in self.finished
+            for use in result.get("kept", [])
+        ]
+
+    def closing_lines(self) -> str:
+        lines = []
+        for run, result in self.finished[:_MOST_LINES]:
+            metrics = result["metrics"]
+            shown = ("train_loss", "test_loss", "test_accuracy", "test_perplexity")
+            numbers = (f"{key} {metrics[key]:.4f}" for key in shown if key in metrics)
+            lines.append(f"{run.label}: {', '.join(numbers)}")
+        lines += [f"{run.label}: failed" for run in self.study.runs if self.status(run) == "failed"]
+        lines += self.kept()[:_MOST_LINES]
+        for group in self.same_bits_groups()[:3]:
+            lines += [
+                f"{result['weights_sha256']}  {run.label}, world size {result['world_size']}"
+                for run, result in group
+            ]
+        report = f"Report: {self.study.layout.report.absolute()}"
+        if self.failed_jobs:
+            undone = ", ".join(self.failed_jobs[:6]) + (", ..." if self.failed_jobs[6:] else "")
+            return "\n".join([*lines, report, f"The pipeline FAILED. Not done: {undone}"])
+        return "\n".join([*lines, self._tally(), report])
+
+    def _tally(self) -> str:
+        checks = self.checks()
+        made = [check for check in checks if check["applies"]]
+        line = f"{sum(check['passed'] for check in made)} of {len(made)} checks passed"
+        if idle := len(checks) - len(made):
+            line += f"; {idle} more had nothing to compare"
+        if waiting := len(self.study.runs) - len(self.results):
+            line += f"; {waiting} of the study's {len(self.study.runs)} runs have no result yet"
+        return line
+
+
+def _same_bits(results: list[Record]) -> Record:
+    hashes = {result["weights_sha256"] for result in results}
+    histories = {tuple(result.get("world_sizes", [result["world_size"]])) for result in results}
+    sizes = ", ".join(str(result["world_size"]) for result in results)
+    found = "one hash" if len(hashes) == 1 else f"{len(hashes)} different hashes"
+    detail = f"{found} at world sizes {sizes}"
+    if len(histories) == 1:
+        detail += "; the runs really had one world size, so there was nothing to compare"
+    return verdict("same_bits", len(hashes) - 1, 0, detail, applies=len(histories) > 1)

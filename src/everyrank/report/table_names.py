@@ -1,0 +1,14 @@
+"""The tables that a study writes. Planning needs their names, and must not import pandas."""
+
+TABLES = (
+    "datasets",
+    "rejected",
+    "audit",
+    "runs",
+    "steps",
+    "evaluations",
+    "ranks",
+    "parameters",
+    "checks",
+    "summary",
+)

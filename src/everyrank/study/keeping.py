@@ -1,0 +1,79 @@
+"""`everyrank keep`: lets stored work stand after a change of settings, code or inputs."""
+
+import json
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from everyrank.errors import bullets
+from everyrank.progress import say
+from everyrank.storage import Record
+from everyrank.study.provenance import Recipe
+from everyrank.study.run_folder import RunFolder, tag_of
+from everyrank.study.schema import Run
+from everyrank.study.state import StudyState, is_whole, kept_use
+
+
+@dataclass(frozen=True)
+class Outdated:
+    """A finished run or an unfinished one's checkpoint, made by another recipe than the study's."""
+
+    record: Record
+    changes: list[str]
+
+    @property
+    def is_finished(self) -> bool:
+        return "weights_sha256" in self.record
+
+
+def outdated_work(state: StudyState, run: Run) -> Outdated | None:
+    """Return the stored work that is closest to the study, unless some needs no keeping."""
+    folder, recipe = RunFolder(run.folder), state.recipe(run)
+    result = folder.result()
+    if result and kept_use(folder, result, recipe):
+        return None
+    stored = [result] if result and is_whole(run.folder, result, state.digests.checksum) else []
+    kept = {
+        use["checkpoints"] for use in folder.kept() if use["resumes_as"] == recipe.resume_digest
+    }
+    for tag, record in folder.newest_checkpoints().items():
+        if tag in kept:
+            return None
+        is_of_result = result and tag == tag_of(result["resume_digest"])
+        carries_on = Recipe.recorded(record, run.settings).resume_digest == recipe.resume_digest
+        if not (is_of_result or carries_on or record.get("is_last")):
+            stored.append(record)
+    provenance = state.provenance(run)
+    found = [
+        Outdated(record, recipe.changes_since(Recipe.recorded(record, run.settings)))
+        for record in stored
+        if provenance is None or provenance.has_materials_of(record)
+    ]
+    closest = min(found, key=lambda work: len(work.changes), default=None)
+    return closest if closest and closest.changes else None
+
+
+def keep(state: StudyState, runs: Sequence[Run]) -> None:
+    outdated = [(run, work) for run in runs if (work := outdated_work(state, run))]
+    for run, work in outdated:
+        recipe = state.recipe(run)
+        RunFolder(run.folder).add_kept(
+            {
+                "time": datetime.now(UTC).isoformat(timespec="seconds"),
+                "changes": work.changes,
+                "result": work.record["digest"] if work.is_finished else None,
+                "as": recipe.digest,
+                "checkpoints": tag_of(work.record["resume_digest"]),
+                "resumes_as": recipe.resume_digest,
+            }
+        )
+        what = "its result" if work.is_finished else f"its checkpoint of step {work.record['step']}"
+        say(f"{run.label}: keeping {what}, in spite of:{bullets(work.changes)}")
+    if not outdated:
+        say("Nothing to keep: no stored run differs from the study in settings, code or inputs.")
+
+
+def keep_command(files: Sequence[object], overrides: Record, experiments: Sequence[str]) -> str:
+    given = ["--overrides", json.dumps(overrides, default=str)] if overrides else []
+    return shlex.join(["everyrank", "keep", *map(str, files), *given, "--only", *experiments])

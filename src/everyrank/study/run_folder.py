@@ -1,0 +1,71 @@
+"""The files by which a run's folder says how far the run has come."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from everyrank.errors import DataError, Unreadable
+from everyrank.progress import warn
+from everyrank.storage import Record, read_record, record_if_any, write_record, write_text
+
+PROGRESS = "progress.json"
+CHECKPOINT = "checkpoint.json"
+Rerun = Literal["requested", "begun"]
+
+
+def tag_of(resume_digest: str) -> str:
+    """Return what the names of a run's checkpoints end with, so that none is mistaken."""
+    return resume_digest[:12]
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    def result(self) -> Record | None:
+        return record_if_any(self.path / "result.json", "result")
+
+    def checkpoints_tagged(self, tag: str = "*") -> list[Path]:
+        """Return them in the order of their steps."""
+        return sorted(self.checkpoints.glob(f"step-*-{tag}"))
+
+    def newest_checkpoints(self) -> dict[str, Record]:
+        """Return, by tag, the record of the newest checkpoint whose record can be read."""
+        newest: dict[str, Record] = {}
+        for folder in reversed(self.checkpoints_tagged()):
+            _, step, tag = folder.name.split("-", 2)
+            if tag in newest or not step.isdigit():
+                continue
+            try:
+                content = read_record(folder / CHECKPOINT, "checkpoint")["content"]
+                newest[tag] = content | {"step": int(step)}
+            except Unreadable:
+                raise
+            except DataError as error:
+                warn(f"passing over a checkpoint: {error}")
+        return newest
+
+    def kept(self) -> list[Record]:
+        """Return each use of `everyrank keep` since the run last finished."""
+        return (record_if_any(self.path / "kept.json", "kept") or {}).get("uses", [])
+
+    def add_kept(self, use: Record) -> None:
+        write_record(self.path / "kept.json", "kept", {"uses": [*self.kept(), use]})
+
+    def forget_kept(self) -> None:
+        (self.path / "kept.json").unlink(missing_ok=True)
+
+    def rerun(self) -> str | None:
+        """Return how far a rerun from step 0 has come. A retry must not start it over again."""
+        marker = self.checkpoints / "rerun"
+        return marker.read_text() if marker.exists() else None
+
+    def set_rerun(self, state: Rerun | None) -> None:
+        if state:
+            write_text(self.checkpoints / "rerun", state)
+        else:
+            (self.checkpoints / "rerun").unlink(missing_ok=True)

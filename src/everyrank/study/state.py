@@ -1,0 +1,133 @@
+"""Decides which stored records are current for a study, from the results folder alone."""
+
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
+from everyrank.shards.manifest import DATASET, MANIFEST, Manifest, differences
+from everyrank.sources.listing import existing_shards
+from everyrank.storage import Record, digest_of, record_if_any
+from everyrank.strategies import STRATEGIES
+from everyrank.study import pins
+from everyrank.study.digests import Digests
+from everyrank.study.provenance import Provenance, Recipe, starting_point
+from everyrank.study.run_folder import RunFolder
+from everyrank.study.schema import Run, Study
+from everyrank.tasks.settings import WEIGHTS, Experiment
+
+FOLLOW_UP = "follow_up.json"
+
+
+def code_of(settings: Experiment) -> list[str]:
+    """Return references to the code that a run executes: the loop, its strategy and its task."""
+    return ["everyrank.training.job", STRATEGIES[settings.strategy], *settings.code()]
+
+
+def kept_use(folder: RunFolder, result: Record, recipe: Recipe) -> Record | None:
+    """Return the use of `everyrank keep` that lets a result stand for this recipe."""
+    uses = (use for use in folder.kept() if use["as"] == recipe.digest)
+    return next((use for use in uses if use["result"] == result["digest"]), None)
+
+
+def stands_for(folder: RunFolder, result: Record, provenance: Provenance) -> bool:
+    if result["digest"] == provenance.digest:
+        return True
+    return provenance.has_materials_of(result) and bool(kept_use(folder, result, provenance.recipe))
+
+
+def is_whole(folder: Path, result: Record, checksum: Callable[[Path], str]) -> bool:
+    has_files = (folder / WEIGHTS).is_file() and (folder / "steps.json").is_file()
+    return has_files and checksum(folder / WEIGHTS) == result["weights_sha256"]
+
+
+class StudyState:
+    """Each method returns a record if it is current, and else None. Answers are remembered."""
+
+    def __init__(self, study: Study) -> None:
+        self.study, self.digests = study, Digests(study)
+        self.dataset, self.audit = cache(self._dataset), cache(self._audit)
+        self._results: dict[str, Record | None] = {}
+
+    def _dataset(self, name: str) -> Record | None:
+        record = record_if_any(self.study.layout.data(name) / DATASET, "dataset")
+        return record if record and record["digest"] == self.digests.dataset(name) else None
+
+    def _audit(self, name: str) -> Record | None:
+        record = record_if_any(self.study.layout.audit(name), "audit")
+        if record is None or record["digest"] != self.digests.audit(name):
+            return None
+        passed = all(check["passed"] for check in record["checks"])
+        return None if passed and self._shards_changed_since_audit(name) else record
+
+    def _shards_changed_since_audit(self, name: str) -> bool:
+        """Only the shards that were touched since the audit are read."""
+        folder, stored = self.study.layout.data(name), self.dataset(name)
+        if self.study.datasets[name].is_read_in_place:
+            return not (folder / MANIFEST).exists()
+        if stored is None:
+            return True
+        audited_at = self.study.layout.audit(name).stat().st_mtime
+        for split in stored["splits"]:
+            if not (folder / split / MANIFEST).exists():
+                return True
+            manifest, found = Manifest.read(folder / split), {}
+            if self.digests.content(folder / split / "index.npy") != manifest.index_sha256:
+                return True
+            listed = manifest.files
+            for shard, path in existing_shards(folder / split).items():
+                untouched = shard in listed and path.stat().st_ctime <= audited_at
+                sha256 = listed[shard][1] if untouched else self.digests.checksum(path)
+                found[shard] = (path.stat().st_size, sha256)
+            if differences(listed, found):
+                return True
+        return False
+
+    def recipe(self, run: Run) -> Recipe:
+        settings = run.settings
+        inputs = {str(path): self.digests.content(path) for path in settings.inputs}
+        return Recipe.of(settings, self.digests.code(*code_of(settings)), inputs)
+
+    def provenance(self, run: Run) -> Provenance | None:
+        """None while the shards, or the run that this one starts from, have yet to be made."""
+        stored, earlier = self.dataset(run.settings.dataset), self.study.starting_run(run)
+        if stored is None or (earlier and self.result(earlier) is None):
+            return None
+        start = starting_point(
+            run.settings, self.study.starting_weights(run), self.digests.checksum
+        )
+        revisions = pins.pinned(self.study.layout.pins, run.settings)
+        return Provenance(self.recipe(run), stored["fingerprint"], start, revisions)
+
+    def result(self, run: Run) -> Record | None:
+        if run.label not in self._results:
+            self._results[run.label] = self._result(run)
+        return self._results[run.label]
+
+    def _result(self, run: Run) -> Record | None:
+        folder = RunFolder(run.folder)
+        result = folder.result()
+        if result is None or (provenance := self.provenance(run)) is None:
+            return None
+        if not (
+            stands_for(folder, result, provenance)
+            and is_whole(run.folder, result, self.digests.checksum)
+        ):
+            return None
+        if result["digest"] != provenance.digest:
+            use = kept_use(folder, result, provenance.recipe)
+            return result | {"kept": [*result.get("kept", []), use]}
+        return result
+
+    def follow_up_digest(self, run: Run, name: str) -> str | None:
+        if (result := self.result(run)) is None:
+            return None
+        settings = run.settings
+        job, model = settings.follow_ups()[name], settings.model_dump(mode="json")["model"]
+        parts = [result["weights_sha256"], [model[key] for key in settings.follow_up_keys]]
+        parts += [self.digests.content(path) for path in job.inputs]
+        return digest_of([parts, self.digests.code(settings.locate(job.function))])
+
+    def follow_up(self, run: Run, name: str) -> Record | None:
+        folder = run.folder / run.settings.follow_ups()[name].folder
+        record = record_if_any(folder / FOLLOW_UP, "follow-up")
+        return record if record and record["digest"] == self.follow_up_digest(run, name) else None

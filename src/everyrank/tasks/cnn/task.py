@@ -1,0 +1,62 @@
+"""The batches, loss and evaluation of `cnn`."""
+
+from collections import OrderedDict
+from typing import Any
+
+import numpy as np
+from torch import nn
+from torch.nn import functional
+
+from everyrank.errors import StudyError
+from everyrank.shards.codec import KEY
+from everyrank.tasks.base import Loss, Task
+from everyrank.tasks.cnn.model import Normalise, SmallCnn, torchvision_classifier
+
+_MISTAKES_KEPT = 12
+_MOST_CLASSES_IN_MATRIX = 100
+
+
+class CnnTask(Task):
+    def build_model(self) -> nn.Module:
+        wanted, classes = self.settings.model, len(self.info["classes"])
+        height, width, channels = self.info["shape"]
+        if min(height, width) < 4:
+            raise StudyError(f"cnn needs images of 4 x 4 or more; these are {height} x {width}")
+        if wanted.architecture:
+            channels = 3
+            network = torchvision_classifier(wanted.architecture, classes, height, width)
+        else:
+            network = SmallCnn(channels, classes, wanted.dropout)
+        normalise = Normalise(self.info["mean"], self.info["std"], channels)
+        return nn.Sequential(OrderedDict(normalise=normalise, network=network))
+
+    def loss(self, model: nn.Module, batch: dict[str, Any]) -> Loss:
+        logits = model(batch["image"]).float()
+        total = functional.cross_entropy(logits, batch["label"], reduction="sum")
+        return Loss(total, {"accuracy": (logits.argmax(1) == batch["label"]).sum()})
+
+    def evaluate(self, model: nn.Module, batch: dict[str, Any]) -> dict[str, Any]:
+        logits, labels = model(batch["image"]).float(), batch["label"]
+        losses, guesses = (
+            functional.cross_entropy(logits, labels, reduction="none"),
+            logits.argmax(1),
+        )
+        columns = (losses.tolist(), batch[KEY], labels.tolist(), guesses.tolist())
+        return {
+            "loss": losses.sum(),
+            "accuracy": (guesses == labels).sum(),
+            "guesses": list(zip(*columns, strict=True)),
+        }
+
+    def summarise(self, results: dict[str, Any]) -> dict[str, Any]:
+        guesses, classes = results.pop("guesses"), len(self.info["classes"])
+        wrong = sorted((guess for guess in guesses if guess[2] != guess[3]), reverse=True)
+        results["mistakes"] = [
+            {"key": int(key), "label": label, "guess": guess}
+            for _, key, label, guess in wrong[:_MISTAKES_KEPT]
+        ]
+        if classes <= _MOST_CLASSES_IN_MATRIX:
+            cells = [label * classes + guess for _, _, label, guess in guesses]
+            matrix = np.bincount(cells, minlength=classes**2).reshape(classes, classes)
+            results["confusion"] = matrix.tolist()
+        return results

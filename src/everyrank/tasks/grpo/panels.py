@@ -1,0 +1,10 @@
+"""Held-out questions, with the trained model's answers."""
+
+from everyrank.panels import Panel
+from everyrank.tasks.finished import FinishedRun
+
+
+def panels(run: FinishedRun) -> list[Panel]:
+    examples = run.evaluation.get("test_examples", [])
+    rows = [example | {"correct": "yes" if example["correct"] else "no"} for example in examples]
+    return [Panel("Held-out completions after training", rows=rows)] if rows else []

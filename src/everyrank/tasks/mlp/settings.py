@@ -1,0 +1,30 @@
+"""The keys and defaults of `task: mlp`."""
+
+from typing import Literal
+
+from everyrank.settings import Count, Settings
+from everyrank.tasks.settings import Experiment
+
+
+class MlpModel(Settings):
+    """`model` for `mlp`."""
+
+    inputs: Count | None = None
+    """By default the table's feature columns, which it has to equal."""
+    hidden: Count = 32
+    """Units between the two layers."""
+    outputs: Count | None = None
+    """By default 1 for two classes (binary cross-entropy), else one for each class."""
+    activation: Literal["none", "relu", "gelu", "tanh"] = "none"
+    """Between the two layers."""
+
+
+class Mlp(Experiment):
+    implementation = "everyrank.tasks.mlp.task:MlpTask"
+    dataset_kind = "table"
+    task_defaults = {"epochs": 20}
+
+    model: MlpModel = MlpModel()
+
+    def sizes_to_split(self) -> dict[str, int]:
+        return {"hidden": self.model.hidden}

@@ -1,0 +1,71 @@
+"""A task and its model as the one module that strategies wrap."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from everyrank.exact.tensors import assign
+from everyrank.tasks.base import Task, as_loss
+
+
+def _left_in_eval(model: nn.Module) -> list[nn.Module]:
+    """Return the submodules that `build_model` chose to put in evaluation mode.
+
+    `from_pretrained` returns every model in that mode, so there it counts only if all is frozen.
+    """
+    if not any(module.training for module in model.modules()):
+        return []
+    by_default = {
+        part
+        for module in model.modules()
+        if hasattr(module, "from_pretrained") and hasattr(module, "config") and not module.training
+        if any(parameter.requires_grad for parameter in module.parameters())
+        for part in module.modules()
+    }
+    return [m for m in model.modules() if not m.training and m not in by_default]
+
+
+class Objective(nn.Module):
+    """A task and its model as one module, which strategies wrap while the task sees no wrapper."""
+
+    def __init__(self, task: Task, model: nn.Module, device: torch.device, bf16: bool) -> None:
+        super().__init__()
+        self.task, self.model = task, model.to(device)
+        # Fused optimizers pair a weight with its gradient by place in memory, whatever the strides.
+        for parameter in model.parameters():
+            parameter.data = parameter.data.contiguous()
+        self._device_type, self._bf16 = device.type, bf16
+        self._left_in_eval = _left_in_eval(model)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for module in self._left_in_eval:
+            module.training = False
+        return self
+
+    @torch.no_grad()
+    def set_buffers(self, values: Mapping[str, Tensor]) -> None:
+        """Copy in buffers, persistent or not. A cache of another shape is left as it is."""
+        for name, buffer in self.named_buffers():
+            if name in values and values[name].shape == buffer.shape:
+                assign(buffer, values[name].to(buffer.device))
+
+    def count(self, batch: Any, rows: int) -> int:
+        count: Any = self.task.count(batch, rows)
+        return count.item() if hasattr(count, "item") else count
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self._device_type, torch.bfloat16, enabled=self._bf16)
+
+    @torch.no_grad()
+    def roll_out(self, batch: Any, step: int) -> Any:
+        with self._autocast():
+            return self.task.roll_out(self.model, batch, step)
+
+    def forward(self, batch: Any, evaluating: bool = False) -> Any:
+        with self._autocast():
+            if evaluating:
+                return self.task.evaluate(self.model, batch)
+            return as_loss(self.task.loss(self.model, batch))

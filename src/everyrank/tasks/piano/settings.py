@@ -1,0 +1,141 @@
+"""The keys and defaults of `task: piano`."""
+
+from typing import Any, Literal, Self
+
+from pydantic import model_validator
+
+from everyrank.errors import StudyError, require
+from everyrank.settings import (
+    Count,
+    Positive,
+    Probability,
+    Settings,
+    Share,
+    Whole,
+    expand_path,
+)
+from everyrank.tasks.settings import ALL_STRATEGIES, Experiment, FollowUp
+
+
+class Generate(Settings):
+    """`model.generate` for `piano`: the music written after training."""
+
+    samples: Whole = 2
+    """Pieces to write."""
+    tokens: Count = 400
+    """New tokens in each; a note takes three or four."""
+    temperature: Positive = 1.0
+    """Lower is more predictable."""
+    top_p: Share = 0.95
+    """Draw from the likeliest tokens that together have this probability."""
+    seed: Whole = 0
+    """The same seed writes the same music."""
+    prompt: str | None = None
+    """A MIDI file to continue."""
+
+
+_PRESET_KEYS = ("width", "layers", "heads", "feed_forward", "max_seq_len")
+PIANO_PRESETS = {
+    "tiny": (96, 2, 4, 256, 128),
+    "small": (256, 4, 4, 704, 512),
+    "medium": (512, 8, 8, 2048, 1024),
+    "large": (768, 16, 6, 3072, 1024),
+}
+
+
+class PianoModel(Settings):
+    """`model` for `piano`."""
+
+    preset: Literal["tiny", "small", "medium", "large"] = "tiny"
+    """Gives the five sizes below, unless they are set."""
+    width: Count = 0
+    """The hidden size."""
+    layers: Count = 0
+    """Decoder layers."""
+    heads: Count = 0
+    """Attention heads."""
+    feed_forward: Count = 0
+    """The feed-forward size."""
+    max_seq_len: Count = 0
+    """Tokens in a row."""
+    dropout: Probability = 0.0
+    """On the output of each attention and feed-forward block."""
+    tie_embeddings: bool = False
+    """Share one matrix between the input and the output."""
+    attention: Literal["auto", "sdpa", "eager", "flash_attention_2"] = "auto"
+    """`auto` takes the fastest that is installed and fits the device."""
+    activation_checkpointing: bool = False
+    """Recompute each layer in the backward pass, to save memory."""
+    transpose: Whole = 0
+    """Shift each training piece by up to this many semitones, anew each epoch."""
+    generate: Generate = Generate()
+    """The music written after training."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _apply_preset(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        sizes = PIANO_PRESETS.get(str(given.get("preset")), PIANO_PRESETS["tiny"])
+        return dict(zip(_PRESET_KEYS, sizes, strict=True)) | given
+
+    @model_validator(mode="after")
+    def _heads_divide(self) -> Self:
+        if self.width % (2 * self.heads):
+            raise ValueError(
+                f"make width ({self.width}) a multiple of twice the heads ({self.heads}): "
+                "rotary positions need an even size for each head"
+            )
+        return self
+
+
+class Piano(Experiment):
+    implementation = "everyrank.tasks.piano.task:PianoTask"
+    panels = "everyrank.tasks.piano.panels:panels"
+    commands = "everyrank.tasks.piano.commands:add_commands"
+    follow_up_keys = ("generate",)
+    keys_that_lay_out_rows = ("max_seq_len",)
+    run_files = ("samples",)
+    dataset_kind = "midi"
+    strategies = ALL_STRATEGIES
+    task_defaults = {
+        "global_batch": 16,
+        "micro_batch": 4,
+        "epochs": 2,
+        "optimizer": {"name": "adamw", "lr": 3e-3, "weight_decay": 0.01, "betas": (0.9, 0.95)},
+        "schedule": {"name": "cosine", "warmup_steps": 20},
+        "clip_norm": 1.0,
+        "keep_best": True,
+    }
+
+    model: PianoModel = PianoModel()
+
+    def sizes_to_split(self) -> dict[str, int]:
+        return {"heads": self.model.heads, "feed_forward": self.model.feed_forward}
+
+    @model_validator(mode="after")
+    def _flash_attention_can_run(self) -> Self:
+        fits = self.device == "cuda" and self.precision != "fp32"
+        if self.model.attention == "flash_attention_2" and not fits:
+            raise ValueError(
+                "flash_attention_2 needs device cuda and precision bf16; use attention: auto"
+            )
+        return self
+
+    def libraries(self) -> list[str]:
+        return ["transformers", "miditok", *(["flash_attn"] if self.device == "cuda" else [])]
+
+    def check(self) -> None:
+        if self.model.attention == "flash_attention_2":
+            require("flash_attn", "flash", "attention: flash_attention_2")
+        prompt = self.model.generate.prompt
+        if prompt and not expand_path(prompt).is_file():
+            raise StudyError(f"model.generate.prompt: {prompt} does not exist. Name a MIDI file")
+
+    def follow_ups(self) -> dict[str, FollowUp]:
+        wanted = self.model.generate
+        if not wanted.samples:
+            return {}
+        prompts = (expand_path(wanted.prompt),) if wanted.prompt else ()
+        function = "everyrank.tasks.piano.generate:write_samples"
+        return {"generate": FollowUp(function, folder="samples", inputs=prompts)}

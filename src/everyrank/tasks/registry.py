@@ -1,0 +1,22 @@
+"""The table of tasks."""
+
+from everyrank.errors import StudyError, suggest
+from everyrank.own_code import derives_from, is_own, load_reference
+from everyrank.tasks.own import OwnTask
+from everyrank.tasks.settings import Experiment
+
+TASKS = {
+    "cnn": "everyrank.tasks.cnn.settings:Cnn",
+    "mlp": "everyrank.tasks.mlp.settings:Mlp",
+    "piano": "everyrank.tasks.piano.settings:Piano",
+    "grpo": "everyrank.tasks.grpo.settings:Grpo",
+}
+
+
+def task_named(task: str) -> type[Experiment]:
+    """Return a task's settings class."""
+    if task in TASKS:
+        return load_reference(TASKS[task])
+    if not is_own(task):
+        raise StudyError(f"unknown task '{task}'; {suggest(task, [*TASKS, 'file.py:ClassName'])}")
+    return load_reference(task) if derives_from(task, Experiment) else OwnTask

@@ -1,0 +1,266 @@
+"""The keys that all experiments share, and what the pipeline asks of a task without torch."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import model_validator
+
+from everyrank.own_code import beside, is_own
+from everyrank.settings import (
+    Count,
+    NonNegative,
+    Positive,
+    Probability,
+    Settings,
+    Share,
+    UserPath,
+    Whole,
+    merged,
+)
+from everyrank.strategies import STRATEGIES
+
+Device = Literal["cpu", "cuda"]
+WEIGHTS = "model.safetensors"
+ALL_STRATEGIES = tuple(STRATEGIES)
+
+
+class Optimizer(Settings):
+    """The update rule."""
+
+    name: Literal["adam", "adamw", "sgd"] = "adam"
+    """`adamw` applies no weight decay to biases and normalisation weights."""
+    lr: Positive = 1e-3
+    """The peak learning rate."""
+    weight_decay: NonNegative = 0.0
+    """L2 penalty, or decoupled decay under `adamw`."""
+    betas: tuple[Probability, Probability] = (0.9, 0.999)
+    """For `adam` and `adamw`."""
+    eps: Positive = 1e-8
+    """For `adam` and `adamw`."""
+    momentum: Probability = 0.0
+    """For `sgd`."""
+
+
+class Schedule(Settings):
+    """How the learning rate changes."""
+
+    name: Literal["constant", "cosine"] = "constant"
+    """What follows the warm-up."""
+    warmup_steps: Whole = 0
+    """Steps over which the rate rises to its peak."""
+    final_share: Share = 0.1
+    """The share of the peak at which `cosine` ends."""
+
+
+class Resources(Settings):
+    """What a job asks of a cluster."""
+
+    partition: str | None = None
+    """The Slurm partition."""
+    account: str | None = None
+    """The Slurm account."""
+    time_minutes: Count | None = None
+    """The time limit of one attempt."""
+    memory_mb: Count | None = None
+    """Memory for each node."""
+
+
+@dataclass(frozen=True)
+class FollowUp:
+    """A job that runs after training, and fills one folder of the run."""
+
+    function: str
+    """Called with the experiment's settings, the run's folder and an empty folder to fill."""
+    folder: str
+    inputs: tuple[Path, ...] = ()
+    """Files whose change makes it run again."""
+
+
+class Experiment(Settings):
+    """Keys of every experiment."""
+
+    implementation: ClassVar[str] = ""
+    """The `Task` class. Only ranks import it."""
+    panels: ClassVar[str | None] = None
+    """A function that takes a `FinishedRun`, and returns `Panel`s for the report."""
+    commands: ClassVar[str | None] = None
+    """A function that adds a built-in task's commands to the `everyrank` program."""
+    follow_up_keys: ClassVar[tuple[str, ...]] = ()
+    """Keys of `model` that only follow-ups read, so that changing them trains nothing."""
+    keys_that_lay_out_rows: ClassVar[tuple[str, ...]] = ()
+    """Keys of `model` that `Task.rows` reads. A run cannot resume once they have changed."""
+    run_files: ClassVar[tuple[str, ...]] = ()
+    """Patterns of files that only some runs export. A new run removes those of the old one."""
+    memory_keys: ClassVar[tuple[str, ...]] = ()
+    """What else to suggest, beside a smaller `micro_batch`, when memory runs out."""
+    dataset_kind: ClassVar[str | None] = None
+    strategies: ClassVar[tuple[str, ...]] = ("exact", "ddp", "fsdp")
+    task_defaults: ClassVar[dict[str, Any]] = {}
+
+    task: str
+    """One of the tasks below, or your own as `file.py:ClassName`."""
+    dataset: str
+    """The name of one of the study's datasets."""
+    world_size: Count | Literal["auto"] = 1
+    """Ranks in all, at least `tensor_parallel`. `auto` takes the cores or GPUs it can keep busy."""
+    nodes: Count = 1
+    """Machines that the ranks are spread over, under Slurm."""
+    strategy: Literal["exact", "ddp", "fsdp", "zero2", "zero3"] = "exact"
+    """How ranks share the work."""
+    share_gpus: bool | None = None
+    """Keep `world_size` when there are fewer GPUs, by sharing them; by default if it is swept."""
+    tensor_parallel: Count = 1
+    """Ranks that split each layer; the rest of `world_size` is data parallel."""
+    offload: bool = False
+    """Under `zero2` and `zero3`, keep the optimizer (and `zero3`'s weights) in CPU memory."""
+    device: Device = "cpu"
+    """By default the study's `device`."""
+    precision: Literal["fp32", "bf16", "auto"] = "fp32"
+    """`bf16` is autocast over fp32 weights; `auto` takes it where the device has it natively."""
+    threads: Count = 1
+    """Threads for each rank. The bits depend on it."""
+    global_batch: Count = 256
+    """Rows in a step."""
+    micro_batch: Count = 64
+    """Rows in one forward pass. The bits depend on it."""
+    test_batch: Count | None = None
+    """Rows in one pass of evaluation; by default `micro_batch`."""
+    epochs: Count | None = 5
+    """Passes over the training split."""
+    steps: Count | None = None
+    """Steps to train for, in place of `epochs`."""
+    max_samples: Count | None = None
+    """Train on a fixed random choice of this many samples."""
+    max_test_samples: Count | None = None
+    """Evaluate on a fixed random choice of this many samples."""
+    seed: Whole = 42
+    """Decides the first weights, the order of samples, dropout and sampling."""
+    optimizer: Optimizer = Optimizer()
+    """The update rule."""
+    schedule: Schedule = Schedule()
+    """The learning rate over time."""
+    clip_norm: Positive | None = None
+    """Scale the whole gradient down to this norm when it is larger."""
+    evaluate_every: Whole | None = None
+    """Steps between evaluations; by default each epoch; 0 for the end only."""
+    keep_best: bool = False
+    """Also keep, in `best/`, the weights with the lowest validation loss (or else test loss)."""
+    checkpoint_every: Count = 100
+    """Steps between checkpoints."""
+    keep_checkpoints: Count = 3
+    """How many of the newest checkpoints stay."""
+    resume_from: UserPath | None = None
+    """A checkpoint folder to carry on from."""
+    init_from: UserPath | None = None
+    """First weights: a safetensors file, a run folder, or another experiment's name."""
+    init_partial: bool = False
+    """Accept an `init_from` that covers only a part of the model."""
+    inputs: tuple[UserPath, ...] = ()
+    """Other files or folders that the task reads. A change in them reruns it."""
+    check_repeatable: bool = True
+    """Compute the first micro-batches twice, and stop at once if their bits differ."""
+    parity_steps: Whole = 3
+    """First steps to check against a plain model; 0 for a model too large for one device."""
+    stall_timeout: Positive = 600
+    """Seconds without progress after which the job ends and names the stuck rank."""
+    cache_mb: NonNegative = 256
+    """A split up to this size, in MiB, stays in each rank's memory once read."""
+    trackers: tuple[Literal["tensorboard", "wandb"], ...] = ()
+    """Where to send each step's numbers as well."""
+    resources: Resources = Resources()
+    """What the job asks of a cluster."""
+    model: Any = {}
+    """The task's own settings."""
+    variants: dict[str, dict[str, Any]] = {}
+    """Named sets of changes, each crossed with `sweep`. The first is the baseline."""
+    sweep: dict[str, list[Any]] = {}
+    """Values to cross, one run for each combination; nested keys are dotted."""
+
+    @property
+    def micro_batches(self) -> int:
+        """Micro-batches in a full step."""
+        return math.ceil(self.global_batch / self.micro_batch)
+
+    def locate(self, reference: str) -> str:
+        """A user's settings class names files from the folder that it is in."""
+        return beside(self.task, reference)
+
+    @property
+    def task_reference(self) -> str:
+        return self.locate(self.implementation)
+
+    def panels_reference(self) -> str | None:
+        return self.panels and self.locate(self.panels)
+
+    def sizes_to_split(self) -> dict[str, int] | None:
+        """Return the `model` sizes that tensor parallelism divides; None if there is no plan."""
+        return None
+
+    def libraries(self) -> list[str]:
+        """Return the packages, beyond torch and NumPy, whose versions a run records."""
+        return []
+
+    def code(self) -> list[str]:
+        """Return references to all that a run loads by name. Their imports are followed."""
+        own_settings = [self.task] if is_own(self.task) else []
+        return list(dict.fromkeys([*own_settings, self.task_reference]))
+
+    def starting_files(self) -> list[Path]:
+        """Return the files of a pretrained model that `build_model` reads."""
+        return []
+
+    def hub_models(self) -> dict[str, str | None]:
+        """Return the Hugging Face models that the task loads, each with its revision if given."""
+        return {}
+
+    def follow_ups(self) -> dict[str, FollowUp]:
+        """Return the jobs that follow training. Each becomes a rule, `<name>_<experiment>`."""
+        return {}
+
+    def check(self) -> None:
+        """Raise `StudyError` if a file or package is missing. It runs before any job."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_defaults(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        implied: dict[str, Any] = {"world_size": given.get("tensor_parallel", 1)}
+        if given.get("steps") is not None:
+            implied["epochs"] = None
+        return merged(cls.task_defaults | implied, given)
+
+    @model_validator(mode="after")
+    def _can_run(self) -> Self:
+        if (self.epochs is None) == (self.steps is None):
+            raise ValueError("give either epochs or steps")
+        if self.strategy not in self.strategies:
+            choices = ", ".join(self.strategies)
+            raise ValueError(f"{self.task} cannot run under {self.strategy}; choose {choices}")
+        if self.offload and not self.strategy.startswith("zero"):
+            raise ValueError("offload needs strategy zero2 or zero3")
+        if self.world_size == "auto" and self.nodes > 1:
+            raise ValueError("on several nodes, world_size has to be a number")
+        for key, parts in (("tensor_parallel", self.tensor_parallel), ("nodes", self.nodes)):
+            if self.world_size != "auto" and self.world_size % parts:
+                raise ValueError(
+                    f"make world_size ({self.world_size}) a multiple of {key} ({parts})"
+                )
+        if self.tensor_parallel > 1:
+            self._check_tensor_parallel()
+        return self
+
+    def _check_tensor_parallel(self) -> None:
+        if self.strategy.startswith("zero"):
+            raise ValueError("tensor_parallel goes with strategy exact, ddp or fsdp")
+        sizes = self.sizes_to_split()
+        if sizes is None:
+            raise ValueError(f"{self.task} has no tensor-parallel plan; remove tensor_parallel")
+        for key, size in sizes.items():
+            if size % self.tensor_parallel:
+                raise ValueError(
+                    f"make model.{key} ({size}) a multiple of "
+                    f"tensor_parallel ({self.tensor_parallel})"
+                )
