@@ -35,7 +35,7 @@ experiments:
     world_size: auto
     precision: auto
     global_batch: 64
-    micro_batch: 16
+    micro_batch: 4  # Fits a card of 16 GB, and a step has work for up to 16 of them.
     epochs: 10
     optimizer: {lr: 3e-4, weight_decay: 0.1}
     schedule: {warmup_steps: 200}
@@ -51,11 +51,14 @@ experiments:
     max_test_samples: 200
     epochs: 2
     global_batch: 8
-    micro_batch: 2
+    micro_batch: 1  # A step has work for 8 GPUs.
     test_batch: 25
+    # The rate of verl's recipe for GRPO with LoRA on GSM8K, run_qwen2_5-3b_gsm8k_grpo_lora.sh.
+    optimizer: {lr: 3e-6}
     model:
       name: Qwen/Qwen3-0.6B
       thinking: false
       max_new_tokens: 384
+      completions_per_pass: 2  # Fits a card of 16 GB.
       system_prompt: "Solve the problem step by step, and end with: #### <number>"
       rewards: {accuracy: 1, format: 0.1}

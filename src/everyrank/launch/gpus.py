@@ -1,14 +1,16 @@
 """Finds the GPUs without importing torch, and lends them to one job at a time."""
 
 import os
+import re
 import shutil
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from filelock import BaseFileLock, FileLock, Timeout
 
@@ -16,31 +18,73 @@ from everyrank.errors import StudyError
 from everyrank.progress import say
 
 
-def _uuids() -> dict[str, str]:
-    """Return each GPU's UUID by its number."""
+class _Card(NamedTuple):
+    model: str
+    uuid: str
+    instances: list[str]
+    """The UUIDs of its MIG instances, if it is divided."""
+
+
+def _cards() -> dict[str, _Card]:
+    """Return the cards by the numbers that nvidia-smi gives them."""
     if shutil.which("nvidia-smi") is None:
         return {}
-    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
-    cards = [line for line in listing.splitlines() if line.startswith("GPU ")]
-    return {str(n): line.rpartition("UUID: ")[2].rstrip(")") for n, line in enumerate(cards)}
+    cards: list[_Card] = []
+    for line in subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout.split(
+        "\n"
+    ):
+        if card := re.fullmatch(r"GPU \d+: (.*) \(UUID: (.*)\)", line):
+            cards.append(_Card(card[1], card[2], []))
+        elif instance := re.fullmatch(r"\s+MIG .*\(UUID: (.*)\)", line):
+            cards[-1].instances.append(instance[1])
+    return {str(number): card for number, card in enumerate(cards)}
+
+
+def _allowed(cards: dict[str, _Card]) -> list[str]:
+    if "CUDA_VISIBLE_DEVICES" not in os.environ:
+        return list(cards)
+    allowed = []
+    for entry in map(str.strip, os.environ["CUDA_VISIBLE_DEVICES"].split(",")):
+        if entry not in cards and not entry.startswith(("GPU-", "MIG-")):
+            break  # As CUDA does: nothing after an invalid entry counts.
+        allowed.append(entry)
+    by_speed = os.environ.get("CUDA_DEVICE_ORDER") == "FASTEST_FIRST"
+    if by_speed and len({card.model for card in cards.values()}) > 1 and cards.keys() & allowed:
+        raise StudyError(
+            "with CUDA_DEVICE_ORDER=FASTEST_FIRST, the numbers in CUDA_VISIBLE_DEVICES are not "
+            "those of nvidia-smi. Unset it, or list the UUIDs that nvidia-smi -L prints."
+        )
+    return allowed
+
+
+def _card_named(entry: str, cards: dict[str, _Card]) -> _Card | None:
+    by_uuid = (card for card in cards.values() if card.uuid.startswith(entry))
+    return cards.get(entry) or next(by_uuid, None)
 
 
 @cache
 def visible_gpus() -> tuple[str, ...]:
-    """Return the ids that CUDA_VISIBLE_DEVICES allows, or all."""
-    present = _uuids()
-    if not present or "CUDA_VISIBLE_DEVICES" not in os.environ:
-        return tuple(present)
-    allowed = []
-    for entry in map(str.strip, os.environ["CUDA_VISIBLE_DEVICES"].split(",")):
-        if entry not in present and not entry.startswith(("GPU-", "MIG-")):
-            break  # As CUDA does: nothing after an invalid entry counts.
-        allowed.append(entry)
-    return tuple(dict.fromkeys(allowed))
+    """Return the ids that CUDA_VISIBLE_DEVICES allows. A divided card stands for its instances."""
+    cards, visible = _cards(), []
+    for entry in _allowed(cards) if cards else ():
+        card = _card_named(entry, cards)
+        visible += card.instances if card and card.instances else [entry]
+    return tuple(dict.fromkeys(visible))
+
+
+def most_for_one_job() -> int:
+    """CUDA shows a process only one MIG instance, and NCCL cannot join two."""
+    gpus = visible_gpus()
+    return 1 if any(gpu.startswith("MIG-") for gpu in gpus) else len(gpus)
+
+
+def environment_for(gpus: Sequence[str]) -> dict[str, str]:
+    """By default CUDA counts cards from the fastest, and nvidia-smi by their place on the bus."""
+    return {"CUDA_VISIBLE_DEVICES": ",".join(gpus), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
 
 def ranks_that_fit(wanted: int, tensor_parallel: int, gpus: int) -> int:
-    """Give up data-parallel ranks that have no GPU. Tensor-parallel ones cannot be given up."""
+    """Give up data-parallel ranks that have no GPU. Tensor-parallel ones share a card."""
     return max(1, min(wanted, gpus) // tensor_parallel) * tensor_parallel
 
 
@@ -52,10 +96,10 @@ def lease(count: int) -> Iterator[list[str]]:
     folder = Path(tempfile.gettempdir(), f"everyrank-gpus-{os.getuid()}")
     folder.mkdir(exist_ok=True)
     # By UUID: where a scheduler hides other jobs' GPUs, each job's first one has the number 0.
-    uuids, announced = _uuids(), False
-    locks = {
-        gpu: FileLock(folder / uuids.get(gpu, gpu).replace("/", "_")) for gpu in visible_gpus()
-    }
+    cards, locks, announced = _cards(), {}, False
+    for gpu in visible_gpus():
+        card = _card_named(gpu, cards)
+        locks[gpu] = FileLock(folder / (card.uuid if card else gpu).replace("/", "_"))
     while True:
         with ExitStack() as held:
             with FileLock(folder / "choosing"):

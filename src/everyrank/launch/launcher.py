@@ -33,7 +33,12 @@ def _environment(address: str) -> dict[str, str]:
 
 
 def launch(
-    command: list[str], ranks: int, device: str = "cpu", nodes: int = 1, log: Path | None = None
+    command: list[str],
+    ranks: int,
+    device: str = "cpu",
+    nodes: int = 1,
+    log: Path | None = None,
+    quiet: bool = False,
 ) -> int:
     """Run a script on `ranks` ranks, meeting on a free port, and return the exit status."""
     if ranks < 1 or ranks % nodes:
@@ -48,12 +53,13 @@ def launch(
         arguments = ["--standalone", f"--local-addr={_LOOPBACK}"]
     arguments += [f"--nproc-per-node={ranks // nodes}", *command]
     with ExitStack() as stack:
-        outputs = [sys.stdout.fileno()]
+        outputs = [] if quiet else [sys.stdout.fileno()]
         if log:
             log.parent.mkdir(parents=True, exist_ok=True)
             outputs.append(stack.enter_context(log.open("wb")).fileno())
         if device == "cuda" and nodes == 1:
-            environment["CUDA_VISIBLE_DEVICES"] = ",".join(stack.enter_context(gpus.lease(ranks)))
+            cards = max(1, min(ranks, gpus.most_for_one_job()))  # With fewer, ranks share them.
+            environment |= gpus.environment_for(stack.enter_context(gpus.lease(cards)))
         sys.stdout.flush()
         _write(outputs, os.fsencode(f"torchrun {shlex.join(arguments)}\n"))
         # Snakemake, which passes a log, cannot stop its jobs once it has been killed.

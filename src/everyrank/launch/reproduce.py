@@ -6,7 +6,7 @@ from pathlib import Path
 
 from everyrank.errors import DataError, TrainingError, bullets
 from everyrank.installation import SCRIPTS
-from everyrank.launch.gpus import ranks_that_fit, visible_gpus
+from everyrank.launch.gpus import most_for_one_job, ranks_that_fit
 from everyrank.launch.launcher import launch
 from everyrank.progress import say
 from everyrank.shards.manifest import DATASET
@@ -107,7 +107,7 @@ def reproduce(folder: Path, world_size: int | None = None, keep: Path | None = N
         command = list(map(os.fspath, (SCRIPTS / "train_again.py", folder, data, target)))
         ranks = world_size or before["world_size"]
         if settings["device"] == "cuda" and not world_size:
-            ranks = ranks_that_fit(ranks, settings["tensor_parallel"], len(visible_gpus()))
+            ranks = ranks_that_fit(ranks, settings["tensor_parallel"], most_for_one_job())
         if launch(command, ranks, settings["device"]):
             raise TrainingError(f"{folder}: the second run failed; its error is above.")
         after = read_record(target / "result.json", "result")

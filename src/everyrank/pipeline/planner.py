@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 from everyrank.errors import StudyError
 from everyrank.installation import SCRIPTS
 from everyrank.pipeline.invocation import Invocation, refusing
-from everyrank.pipeline.placement import Placement, cluster_resources
+from everyrank.pipeline.placement import Placement
 from everyrank.pipeline.snakemake_internals import Snakemake
 from everyrank.report.table_names import TABLES
 from everyrank.sources.origins import Download
@@ -19,6 +19,8 @@ from everyrank.storage import digest_of
 from everyrank.study.loading import load_study
 from everyrank.study.schema import Run
 
+Requests = dict[str, str | int]
+_PROCESS_MB = 800
 _ON_GPU = "EVERYRANK_GPU_PROFILE"
 
 
@@ -52,14 +54,14 @@ class Planner:
                     f"results: {study.layout.root}: Snakemake needs a path without braces"
                 )
         self.layout = replace(study.layout, study_name=_name_of(files, overrides))
-        self.data_resources = cluster_resources(study.resources)
         if snakemake.is_main_process:
             invocation = Invocation(snakemake, study, self.layout, overrides)
             snakemake.around_planning(invocation.before_planning, invocation.after_planning)
 
     @property
     def placement(self) -> Placement:
-        return Placement(self._snakemake.cores, self._snakemake.on_cluster)
+        snakemake = self._snakemake
+        return Placement(snakemake.cores, snakemake.on_cluster, snakemake.default_resources)
 
     def stamp(self, *job: str) -> str:
         return str(self.layout.stamp(*job))
@@ -79,17 +81,30 @@ class Planner:
     def threads(self, wildcards: Any) -> int:
         return self.placement.threads(self.run(wildcards))
 
-    def train_resources(self, experiment: str) -> dict[str, Callable[[Any], Any]]:
-        def lookup(name: str) -> Callable[[Any], Any]:
-            def value(wildcards: Any) -> Any:
-                return self.placement.resources(self.run(wildcards)).get(name)
+    def _resources(self, of_job: Callable[..., Requests], names: Iterable[str]) -> dict[str, Any]:
+        """A rule needs the names now. The values depend on the executor, which comes later."""
 
-            return value
+        def value_of(name: str) -> Callable[[Any], Any]:
+            return lambda wildcards: of_job(wildcards).get(name)
 
-        # Names are needed now, so take a cluster's; off a cluster the extra ones come out as None.
-        cluster = Placement(None, on_cluster=True)
-        runs = self.study.experiments[experiment].values()
-        return {name: lookup(name) for run in runs for name in cluster.resources(run)}
+        return {name: value_of(name) for name in names}
+
+    def _as_on_a_cluster(self) -> Placement:
+        return replace(self.placement, on_cluster=True)
+
+    def train_resources(self, experiment: str) -> dict[str, Any]:
+        cluster = self._as_on_a_cluster()
+        names = {name for run in self.study.runs_of(experiment) for name in cluster.resources(run)}
+        return self._resources(lambda job: self.placement.resources(self.run(job)), sorted(names))
+
+    @property
+    def data_resources(self) -> dict[str, Any]:
+        """For every job but training. An audit has a process for each rank and each worker."""
+        audits = [dataset.audit for dataset in self.study.datasets.values()]
+        memory = _PROCESS_MB * max(audit.world_size * (1 + audit.workers) for audit in audits)
+        wanted = (self.study.resources, memory)
+        names = self._as_on_a_cluster().requests(*wanted)
+        return self._resources(lambda _: self.placement.requests(*wanted), names)
 
     def made_from(self, wildcards: Any) -> list[str]:
         """Return the stamps of a run's shards, and of the run that it starts from."""

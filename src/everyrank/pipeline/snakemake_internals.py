@@ -5,9 +5,6 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-# What the `gpu` profile sets. A second profile or a flag replaces one of them, but hardly both.
-_GPU_RESOURCE, _GPU_SCATTER = "device=cuda", "everyrank_gpu_profile"
-
 
 class Snakemake:
     def __init__(self, workflow: Any) -> None:
@@ -28,10 +25,17 @@ class Snakemake:
         return dict(self._workflow.config_settings.config or {})
 
     @property
+    def default_resources(self) -> dict[str, str]:
+        given = getattr(self._workflow.resource_settings.default_resources, "args", ())
+        return {name: value for name, _, value in (entry.partition("=") for entry in given)}
+
+    @property
     def has_gpu_profile(self) -> bool:
-        resources = self._workflow.resource_settings
-        by_default = getattr(resources.default_resources, "args", ())
-        return _GPU_RESOURCE in by_default or _GPU_SCATTER in resources.overwrite_scatter
+        """The profile sets two marks. A second profile or a flag may replace one of them."""
+        scattered = self._workflow.resource_settings.overwrite_scatter
+        return (
+            self.default_resources.get("device") == "cuda" or "everyrank_gpu_profile" in scattered
+        )
 
     @property
     def cores(self) -> int | None:

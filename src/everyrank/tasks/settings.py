@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import model_validator
 
@@ -62,9 +62,9 @@ class Resources(Settings):
     account: str | None = None
     """The Slurm account."""
     time_minutes: Count | None = None
-    """The time limit of one attempt."""
+    """The time limit of one attempt; by default 240."""
     memory_mb: Count | None = None
-    """Memory for each node."""
+    """Memory for each node; by default an estimate from the ranks and the model."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +78,14 @@ class FollowUp:
     """Files whose change makes it run again."""
 
 
+class Footprint(NamedTuple):
+    """A rough and generous size, from which a cluster job's default memory follows."""
+
+    million_weights: float = 50
+    million_trained: float = 50
+    activations_mb: float = 500
+
+
 class Experiment(Settings):
     """Keys of every experiment."""
 
@@ -87,6 +95,8 @@ class Experiment(Settings):
     """A function that takes a `FinishedRun`, and returns `Panel`s for the report."""
     commands: ClassVar[str | None] = None
     """A function that adds a built-in task's commands to the `everyrank` program."""
+    trials: ClassVar[str | None] = None
+    """A function that makes a built-in task's data and experiments for `everyrank doctor`."""
     follow_up_keys: ClassVar[tuple[str, ...]] = ()
     """Keys of `model` that only follow-ups read, so that changing them trains nothing."""
     keys_that_lay_out_rows: ClassVar[tuple[str, ...]] = ()
@@ -214,6 +224,10 @@ class Experiment(Settings):
     def hub_models(self) -> dict[str, str | None]:
         """Return the Hugging Face models that the task loads, each with its revision if given."""
         return {}
+
+    def footprint(self) -> Footprint:
+        """Return the model's size on one rank."""
+        return Footprint()
 
     def follow_ups(self) -> dict[str, FollowUp]:
         """Return the jobs that follow training. Each becomes a rule, `<name>_<experiment>`."""

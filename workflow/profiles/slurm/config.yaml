@@ -5,6 +5,3 @@ cores: 1024 # Snakemake lowers each job's threads to this.
 retries: 2 # A job that was cancelled or ran out of time carries on from its checkpoint.
 latency-wait: 60
 rerun-incomplete: true
-default-resources:
-  runtime: 240
-  mem_mb: 4000

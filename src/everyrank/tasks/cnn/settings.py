@@ -14,6 +14,7 @@ class CnnModel(Settings):
 
 
 class Cnn(Experiment):
+    trials = "everyrank.tasks.cnn.trials:trials"
     implementation = "everyrank.tasks.cnn.task:CnnTask"
     panels = "everyrank.tasks.cnn.panels:panels"
     dataset_kind = "images"

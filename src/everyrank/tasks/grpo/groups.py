@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
+from everyrank.tasks.language.cache import run_with_cache
+
 
 class Groups:
     """Gradients reach the prompts through the cached keys and values."""
@@ -20,8 +22,8 @@ class Groups:
 
     def _logits(self, tokens: Tensor, kept: int) -> Tensor:
         positions = (self._seen.cumsum(dim=1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
-        given = {"attention_mask": self._seen, "position_ids": positions, "cache": self._cache}
-        output = self._model(input_ids=tokens, use_cache=True, logits_to_keep=kept, **given)
+        given = {"input_ids": tokens, "attention_mask": self._seen, "position_ids": positions}
+        output = run_with_cache(self._model, self._cache, logits_to_keep=kept, **given)
         return output.logits.float()
 
     def extend(self, tokens: Tensor) -> Tensor:

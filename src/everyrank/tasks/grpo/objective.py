@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from everyrank.tasks.grpo.groups import Groups
 from everyrank.tasks.grpo.settings import GrpoModel
@@ -30,10 +31,10 @@ def _score(logits: Tensor, tokens: Tensor, temperature: float) -> Tensor:
     return -losses.view_as(tokens)
 
 
-def log_probabilities(model: Any, batch: dict[str, Any], temperature: float) -> Tensor:
-    """Score each completion token. Padding follows the end, where causal attention hides it."""
-    tokens, prompts = batch["tokens"], batch["prompts"]
-    groups = Groups(model, prompts, batch["prompt_mask"], len(tokens) // len(prompts))
+def _score_groups(
+    model: Any, prompts: Tensor, prompt_mask: Tensor, tokens: Tensor, temperature: float
+) -> Tensor:
+    groups = Groups(model, prompts, prompt_mask, len(tokens) // len(prompts))
     first = _score(groups.first_logits, tokens[:, :1], temperature)
     # The last token goes in too, and its score is dropped. So completions of one token also take
     # a second pass, which the other ranks wait for if the weights are sharded.
@@ -41,9 +42,28 @@ def log_probabilities(model: Any, batch: dict[str, Any], temperature: float) -> 
     return torch.cat([first, later[:, :-1]], dim=1)
 
 
+def log_probabilities(
+    model: Any, batch: dict[str, Any], temperature: float, per_pass: int | None = None
+) -> Tensor:
+    """Score each completion token. Padding follows the end, where causal attention hides it.
+
+    With `per_pass`, the logits and activations of only so many completions of each prompt exist
+    at a time, and the backward pass computes them again.
+    """
+    tokens, prompts = batch["tokens"], (batch["prompts"], batch["prompt_mask"])
+    if per_pass is None:
+        return _score_groups(model, *prompts, tokens, temperature)
+    scores = []
+    for part in tokens.unflatten(0, (len(batch["prompts"]), -1)).split(per_pass, dim=1):
+        given = (model, *prompts, part.flatten(0, 1), temperature)
+        scores.append(checkpoint(_score_groups, *given, use_reentrant=False).view(part.shape))
+    return torch.cat(scores, dim=1).flatten(0, 1)
+
+
 def loss_and_kl(model: Any, batch: dict[str, Any], settings: GrpoModel) -> tuple[Tensor, Tensor]:
     """Return both as sums over the completions' tokens."""
-    now, mask = log_probabilities(model, batch, settings.temperature), batch["mask"]
+    now = log_probabilities(model, batch, settings.temperature, settings.completions_per_pass)
+    mask = batch["mask"]
     ratio, advantage = ((now - batch["sampled"]) * mask).exp(), batch["advantages"][:, None]
     clipped = ratio.clamp(1 - settings.clip, 1 + settings.clip)
     gain = torch.minimum(ratio * advantage, clipped * advantage)

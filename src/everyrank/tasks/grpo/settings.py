@@ -1,5 +1,6 @@
 """The keys and defaults of `task: grpo`."""
 
+import re
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,7 +18,7 @@ from everyrank.settings import (
     expand_path,
 )
 from everyrank.sources.listing import source_files
-from everyrank.tasks.settings import ALL_STRATEGIES, Experiment
+from everyrank.tasks.settings import ALL_STRATEGIES, Experiment, Footprint
 
 
 class Lora(Settings):
@@ -40,8 +41,12 @@ class GrpoModel(Settings):
 
     name: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """A Hugging Face name or a folder."""
+    revision: str | None = None
+    """A commit, tag or branch of that name; by default the commit that was first used."""
     group_size: Count = 8
     """Completions for each prompt."""
+    completions_per_pass: Count | None = None
+    """Saves memory: score only so many of each group at once, with activation checkpointing."""
     max_new_tokens: Count = 64
     """The longest completion."""
     temperature: Positive = 1.0
@@ -85,6 +90,8 @@ class GrpoModel(Settings):
 class Grpo(Experiment):
     implementation = "everyrank.tasks.grpo.task:GrpoTask"
     panels = "everyrank.tasks.grpo.panels:panels"
+    trials = "everyrank.tasks.grpo.trials:trials"
+    memory_keys = ("model.completions_per_pass: 2", "lower model.max_new_tokens")
     run_files = ("adapter_*", "merged")
     dataset_kind = "prompts"
     strategies = ALL_STRATEGIES
@@ -99,11 +106,12 @@ class Grpo(Experiment):
     model: GrpoModel = GrpoModel()
 
     def libraries(self) -> list[str]:
-        return ["transformers", "peft"]
+        return ["transformers", "peft", "math_verify"]
 
     def check(self) -> None:
         if self.model.lora.enabled:
             require("peft", "grpo", "grpo with LoRA")
+        require("math_verify", "grpo", "grpo")
 
     def code(self) -> list[str]:
         return [*super().code(), *filter(is_own, self.model.rewards)]
@@ -111,3 +119,21 @@ class Grpo(Experiment):
     def starting_files(self) -> list[Path]:
         folder = expand_path(self.model.name)
         return list(source_files(folder).values()) if folder.is_dir() else []
+
+    def hub_models(self) -> dict[str, str | None]:
+        is_folder = expand_path(self.model.name).is_dir()
+        return {} if is_folder else {self.model.name: self.model.revision}
+
+    def footprint(self) -> Footprint:
+        """Go by a size in the name, as in Qwen3-0.6B, or else by the files, as stored in bf16."""
+        wanted = self.model
+        if named := re.search(r"(?<![\d.])(\d+(?:\.\d+)?)([MB])\b", Path(wanted.name).name.upper()):
+            millions = float(named[1]) * (1000 if named[2] == "B" else 1)
+        else:
+            stored = sum(path.stat().st_size for path in self.starting_files() if path.exists())
+            millions = stored / 2e6 or 1000
+        trained = millions / 50 if wanted.lora.enabled else millions
+        completions = self.micro_batch * (wanted.completions_per_pass or wanted.group_size)
+        megabytes_a_token = millions**0.5 / 4
+        tokens = completions * (wanted.max_new_tokens + 100)
+        return Footprint(millions, trained, tokens * megabytes_a_token)

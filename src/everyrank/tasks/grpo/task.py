@@ -46,7 +46,10 @@ class GrpoTask(Task):
         folder = expand_path(name)
         try:
             source = folder if folder.is_dir() else name
-            return kind.from_pretrained(source, trust_remote_code=False, **options)
+            revision = self.revisions.get(name, self.settings.model.revision)
+            return kind.from_pretrained(
+                source, revision=revision, trust_remote_code=False, **options
+            )
         except (OSError, ValueError) as error:
             raise StudyError(
                 f"model.name: {name} cannot be loaded ({describe(error)}). Check the name, or "
@@ -58,10 +61,8 @@ class GrpoTask(Task):
         return self._pretrained(AutoTokenizer)
 
     def build_model(self) -> nn.Module:
-        model, lora = (
-            self._pretrained(AutoModelForCausalLM, dtype=torch.float32),
-            self.settings.model.lora,
-        )
+        model = self._pretrained(AutoModelForCausalLM, dtype=torch.float32, use_kernels=False)
+        lora = self.settings.model.lora
         if lora.enabled:
             from peft import LoraConfig, get_peft_model
 
@@ -69,7 +70,9 @@ class GrpoTask(Task):
             config = LoraConfig(
                 "CAUSAL_LM", r=lora.rank, lora_alpha=lora.alpha, target_modules=targets
             )
-            model = get_peft_model(model, config)
+            model = get_peft_model(
+                model, config, revision=self.revisions.get(self.settings.model.name)
+            )
         return model
 
     def _stop_tokens(self, model: Any) -> list[int]:
@@ -135,7 +138,9 @@ class GrpoTask(Task):
         batch["advantages"] = objective.advantages(groups).float()
         if wanted.kl:
             with model.disable_adapter():
-                batch["reference"] = objective.log_probabilities(model, batch, wanted.temperature)
+                batch["reference"] = objective.log_probabilities(
+                    model, batch, wanted.temperature, wanted.completions_per_pass
+                )
         return batch
 
     def count(self, batch: dict[str, Any], rows: int) -> int:

@@ -20,6 +20,7 @@ class MlpModel(Settings):
 
 
 class Mlp(Experiment):
+    trials = "everyrank.tasks.mlp.trials:trials"
     implementation = "everyrank.tasks.mlp.task:MlpTask"
     dataset_kind = "table"
     task_defaults = {"epochs": 20}

@@ -17,6 +17,7 @@ from everyrank.settings import expand_path
 from everyrank.sources.midi import tokens
 from everyrank.sources.midi.reader import read_notes
 from everyrank.storage import write_text
+from everyrank.tasks.language.cache import run_with_cache
 from everyrank.tasks.piano.settings import Generate, Piano
 
 # What may follow each kind of token. Holding the model to it makes every token part of a note.
@@ -55,7 +56,7 @@ def _continue(
     generator, nucleus = torch.Generator().manual_seed(seed), TopPLogitsWarper(wanted.top_p)
     cache, unseen = DynamicCache(), ids[-window:]
     for made in range(wanted.tokens):
-        output = model(input_ids=torch.tensor([unseen]), cache=cache, use_cache=True)
+        output = run_with_cache(model, cache, input_ids=torch.tensor([unseen]))
         logits = output.logits[:, -1].float().masked_fill(barred[kinds[ids[-1]]], -torch.inf)
         if made == 0:  # A prompt is a whole piece, and the model would rightly end it.
             logits[:, kinds.index("EOS")] = -torch.inf
@@ -64,9 +65,8 @@ def _continue(
         if kinds[ids[-1]] == "EOS":
             break
         unseen = ids[-1:]
-        if (
-            cache.get_seq_length() >= window
-        ):  # Past what it was trained on: start from the last half.
+        # Past the length that it was trained on, start again from the last half.
+        if cache.get_seq_length() >= window:
             cache, unseen = DynamicCache(), ids[-max(1, window // 2) :]
     return ids
 

@@ -40,7 +40,8 @@ def build_llama(config: LlamaConfig, wanted: PianoModel, attention: str) -> nn.M
     config._attn_implementation = attention
     model: Any = LlamaForCausalLM(config)
     if wanted.activation_checkpointing:
-        model.activation_checkpointing_enable()
+        renamed = getattr(model, "activation_checkpointing_enable", None)
+        (renamed or model.gradient_checkpointing_enable)()
     for layer in model.model.layers if wanted.dropout else ():
         for block in (layer.self_attn, layer.mlp):
             block.register_forward_hook(_after_dropout(wanted.dropout))

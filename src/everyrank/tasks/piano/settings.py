@@ -14,7 +14,7 @@ from everyrank.settings import (
     Whole,
     expand_path,
 )
-from everyrank.tasks.settings import ALL_STRATEGIES, Experiment, FollowUp
+from everyrank.tasks.settings import ALL_STRATEGIES, Experiment, FollowUp, Footprint
 
 
 class Generate(Settings):
@@ -95,6 +95,8 @@ class Piano(Experiment):
     commands = "everyrank.tasks.piano.commands:add_commands"
     follow_up_keys = ("generate",)
     keys_that_lay_out_rows = ("max_seq_len",)
+    trials = "everyrank.tasks.piano.trials:trials"
+    memory_keys = ("model.activation_checkpointing: true", "lower model.max_seq_len")
     run_files = ("samples",)
     dataset_kind = "midi"
     strategies = ALL_STRATEGIES
@@ -139,3 +141,11 @@ class Piano(Experiment):
         prompts = (expand_path(wanted.prompt),) if wanted.prompt else ()
         function = "everyrank.tasks.piano.generate:write_samples"
         return {"generate": FollowUp(function, folder="samples", inputs=prompts)}
+
+    def footprint(self) -> Footprint:
+        wanted = self.model
+        width, wide = wanted.width, wanted.feed_forward
+        millions = wanted.layers * width * (4 * width + 3 * wide) / 1e6 / self.tensor_parallel
+        floats_a_token = wanted.layers * (16 * width + 4 * wide + wanted.heads * wanted.max_seq_len)
+        tokens = self.micro_batch * wanted.max_seq_len
+        return Footprint(millions, millions, 4 * tokens * floats_a_token / 1e6)

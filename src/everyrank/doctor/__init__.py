@@ -1,0 +1,1 @@
+"""`everyrank doctor`: tests a machine on generated data, with no download."""

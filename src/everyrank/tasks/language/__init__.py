@@ -1,0 +1,1 @@
+"""What the tasks that use transformers have in common."""
