@@ -23,10 +23,10 @@ $(INSTALLED)-%: $(INSTALLED)
 	touch $@
 
 test: $(INSTALLED)
-	$(BIN)/pytest tests/ --numprocesses 2 --dist loadfile
+	$(BIN)/pytest tests/ --numprocesses 2 --dist loadgroup
 
 test-slow: $(INSTALLED)-slow-tests
-	$(BIN)/pytest tests/ -m slow
+	$(BIN)/pytest tests/ -m slow --numprocesses 2 --dist loadgroup
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

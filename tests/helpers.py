@@ -8,7 +8,9 @@ import subprocess
 import sys
 import tarfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import mido
 import numpy as np
@@ -74,6 +76,42 @@ def launch_command(ranks, script, *arguments):
 def on_ranks(ranks, study, *jobs):
     """Run several experiments or audits in one torchrun job, as starting it is the slow part."""
     return run(*launch_command(ranks, ROOT / "tests/on_ranks.py", study.files[0], *jobs)).stdout
+
+
+def train_here(study, experiment="e", run=None, force=False):
+    """Train on one rank in this process, which for a tiny model takes a fraction of a second."""
+    from everyrank.training.job import Job, train
+
+    return train(Job.from_study(study, study.run(experiment, run), force))
+
+
+class Killed(BaseException):
+    pass
+
+
+@contextmanager
+def killed_after(step):
+    """End `train_here` as a kill would, once this step's checkpoint is written."""
+    from everyrank.training.checkpoint_store import CheckpointStore
+
+    save = CheckpointStore.save
+
+    def save_and_die(store, checkpoint):
+        save(store, checkpoint)
+        if checkpoint.history.step == step:
+            raise Killed
+
+    with patch.object(CheckpointStore, "save", save_and_die), pytest.raises(Killed):
+        yield
+
+
+def own_task_study(folder, task, **settings):
+    """Return a sharded study whose experiment `e` has four steps of a task in ordinary_tasks.py."""
+    experiment = {"task": f"{ROOT}/tests/ordinary_tasks.py:{task}", "dataset": "rows", "steps": 4}
+    experiment |= {"global_batch": 8, "micro_batch": 4} | settings
+    return sharded_study(
+        folder, {"rows": {"kind": "table", "source": "demo-table"}}, {"e": experiment}
+    )
 
 
 def snakemake_command(study, *arguments):

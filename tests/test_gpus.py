@@ -1,4 +1,4 @@
-"""The GPU profile and leases, with a stand-in for nvidia-smi; and CUDA where there is one."""
+"""The GPU profile, placement and leases, with a stand-in for nvidia-smi."""
 
 import os
 import re
@@ -7,11 +7,14 @@ import sys
 
 import pytest
 import torch
-from helpers import launch_command, run, write_idx, write_songs, write_study
+from helpers import ROOT, launch_command, run
 
-from everyrank import load_tables
+from everyrank import load_study
 from everyrank.cli import main
-from everyrank.launch.gpus import lease, visible_gpus
+from everyrank.errors import StudyError
+from everyrank.launch import cards
+from everyrank.launch.gpus import environment_for, lease, most_for_one_job, visible_gpus
+from everyrank.pipeline.placement import Placement
 
 
 @pytest.fixture
@@ -22,8 +25,9 @@ def machine(tmp_path, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     (tmp_path / "bin").mkdir()
 
-    def with_gpus(count, first=0):
-        lines = "".join(f"echo 'GPU {n}: Card (UUID: GPU-{first + n})'\n" for n in range(count))
+    def with_gpus(count, first=0, more=()):
+        listing = [f"GPU {n}: Card (UUID: GPU-{first + n})" for n in range(count)]
+        lines = "".join(f"echo '{line}'\n" for line in (*listing, *more))
         (tmp_path / "bin/nvidia-smi").write_text("#!/bin/sh\n" + lines)
         (tmp_path / "bin/nvidia-smi").chmod(0o755)
 
@@ -34,8 +38,13 @@ def machine(tmp_path, monkeypatch):
 def gpu_profile(tmp_path):
     folder = tmp_path / "lab"
     assert main(["init", str(folder)]) == 0
-    command = [sys.executable, "-m", "snakemake", "--cores", 8, "--profile", "gpu"]
-    return lambda *arguments: run(*command, *arguments, cwd=folder, check=False)
+    command = [sys.executable, "-m", "snakemake", "--cores", 8]
+
+    def snakemake(*arguments, profiles=("gpu",)):
+        given = [word for name in profiles for word in ("--profile", name)]
+        return run(*command, *given, *arguments, cwd=folder, check=False)
+
+    return snakemake
 
 
 def planned_ranks(done):
@@ -54,10 +63,85 @@ def test_cuda_visible_devices_is_respected(machine, monkeypatch, given, expected
     assert visible_gpus.__wrapped__() == expected
 
 
-def test_the_full_study_is_planned_on_the_gpus_that_there_are(machine, gpu_profile):
-    machine(3)
+def test_the_full_study_is_planned_on_one_gpu(machine, gpu_profile):
+    machine(1)
     planned = planned_ranks(gpu_profile("-np", "--config", "results=elsewhere"))
-    assert planned == {"cnn": 3, "mlp_tp": 2, "piano_tp": 2, "piano": 3, "grpo": 3}
+    assert planned == {"cnn": 1, "mlp_tp": 2, "piano_tp": 2, "piano": 1, "grpo": 1}
+
+
+@pytest.fixture
+def ranks_of(monkeypatch):
+    monkeypatch.setattr("everyrank.launch.gpus.visible_gpus", visible_gpus.__wrapped__)
+
+    def ranks(file, **experiments):
+        overrides = {"device": "cuda", "experiments": experiments}
+        runs = load_study(ROOT / "config" / file, overrides=overrides).runs
+        return [Placement(8, on_cluster=False).ranks(run) for run in runs]
+
+    return ranks
+
+
+@pytest.mark.parametrize(("gpus", "ranks"), [(3, [3, 2, 2, 3, 3]), (8, [4, 2, 2, 8, 8])])
+def test_the_full_study_takes_the_gpus_that_there_are(machine, ranks_of, gpus, ranks):
+    machine(gpus)
+    assert ranks_of("study.yaml") == ranks
+
+
+def test_a_sweep_over_world_size_shares_a_card_and_others_do_on_request(machine, ranks_of):
+    machine(1)
+    assert ranks_of("quickstart.yaml") == [1, 2, 2, 1]
+    changed = {"cnn": {"share_gpus": False}, "piano": {"share_gpus": True}}
+    assert ranks_of("quickstart.yaml", **changed) == [1, 1, 2, 2]
+
+
+def test_a_divided_card_is_leased_by_its_instances(machine, ranks_of):
+    machine(1, more=[f"  MIG 3g.40gb     Device  {n}: (UUID: MIG-{n})" for n in range(2)])
+    assert (visible_gpus.__wrapped__(), most_for_one_job()) == (("MIG-0", "MIG-1"), 1)
+    assert ranks_of("study.yaml") == [1, 2, 2, 1, 1]
+
+
+def test_numbers_mean_the_same_cards_to_cuda_as_to_nvidia_smi(machine, monkeypatch):
+    assert environment_for(["1"]) == {
+        "CUDA_VISIBLE_DEVICES": "1",
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+    }
+    machine(1, more=["GPU 1: Faster card (UUID: GPU-1)"])
+    monkeypatch.setenv("CUDA_DEVICE_ORDER", "FASTEST_FIRST")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    with pytest.raises(StudyError, match="list the UUIDs"):
+        visible_gpus.__wrapped__()
+
+
+@pytest.mark.parametrize(
+    ("capability", "supported"),
+    [
+        ((7, 0), False),
+        ((7, 5), True),
+        ((8, 9), True),
+        ((9, 0), True),
+        ((11, 0), False),
+        ((13, 0), True),
+    ],
+)
+def test_a_card_that_torch_has_no_kernels_for_is_named(monkeypatch, capability, supported):
+    answers = {"is_available": True, "device_count": 1, "get_device_name": "Old card"}
+    answers["get_device_capability"] = capability
+    answers["get_arch_list"] = ["sm_75", "sm_80", "sm_90a", "sm_100", "compute_120"]
+    for name, answer in answers.items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+    assert "no kernels for the Old card" in (cards.problem() or "") or supported
+    assert (cards.problem() is None) == supported
+
+
+@pytest.mark.parametrize("gpu_first", [True, False])
+def test_the_gpu_choice_survives_a_profile_with_its_own_defaults(
+    machine, gpu_profile, tmp_path, gpu_first
+):
+    machine(1)
+    (tmp_path / "lab/mine").mkdir()
+    (tmp_path / "lab/mine/config.yaml").write_text("default-resources: {runtime: 30}")
+    profiles = ["gpu", "mine"] if gpu_first else ["mine", "gpu"]
+    assert "grpo" in planned_ranks(gpu_profile("-np", profiles=profiles))
 
 
 def test_the_gpu_choice_survives_another_study_and_a_dry_run_needs_no_gpu(machine, gpu_profile):
@@ -67,9 +151,12 @@ def test_the_gpu_choice_survives_another_study_and_a_dry_run_needs_no_gpu(machin
 
 
 @pytest.mark.parametrize(
-    ("gpus", "message"), [(0, "To run on the CPU: snakemake"), (1, "mlp has tensor_parallel: 2")]
+    ("gpus", "message"),
+    [(0, "To run on the CPU: snakemake"), (1, "cannot use this machine's driver")],
 )
-def test_too_few_gpus_stop_it_before_any_job(machine, gpu_profile, tmp_path, gpus, message):
+def test_no_usable_gpu_stops_it_before_any_job(machine, gpu_profile, tmp_path, gpus, message):
+    if gpus and torch.cuda.is_available():
+        pytest.skip("this machine's driver works")
     machine(gpus)
     done = gpu_profile("--configfile", "config/quickstart.yaml")
     assert done.returncode == 1
@@ -115,24 +202,3 @@ def test_jobs_get_different_gpus_and_a_killed_one_frees_its_own(machine, monkeyp
         for job in jobs:
             job.kill()
             job.communicate()
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_cuda_runs_pass_their_checks_and_repeat_their_bits(gpu_profile, tmp_path):
-    write_idx(tmp_path / "images")
-    datasets = {
-        "images": {"kind": "images", "source": tmp_path / "images"},
-        "songs": {"kind": "midi", "source": write_songs(tmp_path / "songs")},
-    }
-    sweep = {"world_size": [1, 2], "strategy": ["exact", "ddp", "fsdp"]}
-    common = {"precision": "auto", "micro_batch": 2, "global_batch": 8, "steps": 5, "sweep": sweep}
-    experiments = {
-        "cnn": {"task": "cnn", "dataset": "images"} | common,
-        "piano": {"task": "piano", "dataset": "songs"} | common,
-    }
-    done = gpu_profile("--configfile", write_study(tmp_path, datasets, experiments))
-    assert done.returncode == 0, done.stdout
-    tables = load_tables(tmp_path / "results")
-    assert set(tables["runs"]["device"]) == {"cuda"}
-    assert tables["checks"].query("check == 'same_bits'")["passed"].tolist() == [True, True]

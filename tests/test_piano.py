@@ -1,15 +1,17 @@
 """The piano task: packing, attention, warm starts, and the music that comes out."""
 
+import io
 import itertools
 import json
 import math
 from collections import Counter
+from contextlib import redirect_stdout
 
 import mido
 import numpy as np
 import pytest
 import torch
-from helpers import on_ranks, result_of, sharded_study, write_songs
+from helpers import result_of, sharded_study, train_here, write_songs
 from safetensors.torch import load_file, save_file
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AutoModelForCausalLM
@@ -41,7 +43,10 @@ def lab(tmp_path_factory):
         "warm": PIANO | {"steps": 1, "init_from": "first", "dataset": "untested"},
     }
     study = sharded_study(folder, datasets, experiments)
-    (folder / "output").write_text(on_ranks(1, study, *experiments))
+    with redirect_stdout(io.StringIO()) as output:
+        for name in experiments:
+            train_here(study, name)
+    (folder / "output").write_text(output.getvalue())
     return study
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import shutil
 import sys
 
@@ -10,8 +11,10 @@ import pytest
 from helpers import ROOT, flip_byte, run, snakemake, snakemake_command, write_study
 from PIL import Image
 
-from everyrank import load_tables
+from everyrank import load_study, load_tables
+from everyrank.report.evidence import Evidence
 from everyrank.report.table_names import TABLES
+from everyrank.storage import sha256_of
 
 ALONE = {"audit": {"world_size": 1, "workers": 0}}
 HOSTILE = "=cmd<img src=x>$(touch ran)$x$"
@@ -122,8 +125,84 @@ def test_a_changed_setting_reruns_that_experiment_alone(study):
 def test_forcing_a_rule_trains_it_again_from_zero(study):
     assert planned(study, "--forcerun", "train_cnn") == {"train_cnn", *REPORTING}
     output = snakemake(study, "my-own", "--forcerun", "train_my-own").stdout
-    assert "starting at step 0" in output
+    assert "starting at step 0: this is a rerun" in output
     assert "rule train_cnn" not in output
+
+
+def test_what_is_current_does_not_depend_on_snakemakes_own_records(study):
+    shutil.rmtree(study.with_name(".snakemake"))
+    shutil.rmtree(study.parent / "my results/stamps")
+    assert not re.findall(r"rule (?:train|shard|audit)_", snakemake(study).stdout)
+    shutil.rmtree(study.with_name(".snakemake"))
+    edit(study, '"epochs": 8', '"epochs": 8, "optimizer": {"lr": 0.5}')
+    assert planned(study) == {"train_my-own", *REPORTING}
+    (study.parent / "pictures/plain/1.png").unlink()
+    assert {"shard_pictures", "audit_pictures", "train_cnn"} < planned(study)
+
+
+def test_a_dry_run_writes_nothing_even_while_a_run_is_moved_aside(study):
+    results = study.parent / "my results"
+
+    def listing():
+        return {path: path.stat().st_mtime_ns for path in results.rglob("*")}
+
+    aside = (results / "runs/my-own").rename(study.with_name("aside"))
+    before = listing()
+    assert planned(study) == {"train_my-own", *REPORTING}
+    assert listing() == before
+    aside.rename(results / "runs/my-own")
+    assert "Nothing to be done" in snakemake(study).stdout
+
+
+def test_a_typo_fails_loudly_and_undoing_it_trains_nothing(study):
+    edit(study.with_name("mesh_task.py"), "nn.ReLU()", "nn.RelU()")
+    done = snakemake(study, check=False)
+    last_lines = done.stdout.rpartition("Report: ")[2]
+    assert "The pipeline FAILED. Not done: " in last_lines
+    assert "checks passed" not in done.stdout
+    assert 'class="verdict good"' not in (study.parent / "my results/report.html").read_text()
+    edit(study.with_name("mesh_task.py"), "nn.RelU()", "nn.ReLU()")
+    output = snakemake(study).stdout
+    assert "rule train_" not in output
+    assert "checks passed" in output
+
+
+def test_the_command_that_it_prints_keeps_a_changed_run(study):
+    edit(study.with_name("mesh_task.py"), "1e-6", "1e-7")
+    overrides = ["--config", "experiments={my-own: {stall_timeout: 99, seed: 42, epochs: 8}}"]
+    output = snakemake(study, "-n", *overrides).stdout
+    assert "from step 0, as these have changed:\n  - the code of mesh_task.py\n" in output
+    (command,) = re.findall(r"^  (everyrank keep .*)", output, re.MULTILINE)
+    run(sys.executable, "-m", *shlex.split(command), cwd=study.parent)
+    assert planned(study, *overrides) == REPORTING
+
+
+def test_two_studies_in_one_results_folder_have_their_own_copies(study):
+    other = study.with_name("other.yaml")
+    datasets = {"rows": {"kind": "table", "source": "demo-table"}}
+    other.write_text(json.dumps({"results": "my results", "datasets": datasets}))
+    snakemake(other, "shard_rows")
+    (copy,) = set(re.findall(r"'(my results/\S+study.json)'", snakemake(study, "-npF").stdout))
+    assert json.loads((study.parent / copy).read_text()) == json.loads(study.read_text())
+    assert planned(study) == REPORTING, "the report there is now the other study's"
+
+
+@pytest.mark.slow
+def test_editing_a_task_during_a_sweep_is_mended_by_the_same_command(tmp_path):
+    task = tmp_path / "task.py"
+    edits_itself = (
+        "    def export(self, weights, folder):\n        super().export(weights, folder)\n"
+    )
+    edits_itself += "        path = Path(__file__)\n"
+    edits_itself += (
+        "        path.write_text(path.read_text().replace('STATE = ' + '0', 'STATE = 1'))\n"
+    )
+    task.write_text((ROOT / "tests/faulty_task.py").read_text() + edits_itself + "STATE = 0\n")
+    datasets = {"rows": {"kind": "table", "source": "demo-table", "split": {"train": 1}} | ALONE}
+    experiment = {"task": "task.py:Faulty", "dataset": "rows", "sweep": {"seed": [1, 2]}}
+    study = write_study(tmp_path, datasets, {"e": experiment | {"threads": 2}})
+    assert "run the same command again" in snakemake(study, check=False).stdout
+    assert snakemake(study).stdout.count("rule train_e:") == 1
 
 
 def test_editing_a_tasks_code_reruns_it(study):
@@ -198,9 +277,10 @@ def test_failed_checks_still_give_a_report_and_fail_the_pipeline(tmp_path):
     assert load_tables(tmp_path / "results")["checks"].query("not passed")["check"].tolist() == [
         "parity"
     ]
-    assert "1 of 5 checks failed" in (tmp_path / "results/report.html").read_text()
+    assert "1 of 6 checks failed" in (tmp_path / "results/report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_ranks_own_error_reaches_the_terminal_and_the_tables_mark_the_run(tmp_path):
     done = snakemake(faulty_study(tmp_path, ["raise,1,2", ",,"]), "--keep-going", check=False)
     assert done.returncode != 0
@@ -211,12 +291,29 @@ def test_a_ranks_own_error_reaches_the_terminal_and_the_tables_mark_the_run(tmp_
 
 def test_two_hashes_where_one_belongs_fail_the_gate(study):
     path = study.parent / "my results/runs/cnn/world_size-1/result.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"weights_sha256": "0" * 64}))
+    flip_byte(weights := path.with_name("model.safetensors"), -1)
+    path.write_text(
+        json.dumps(json.loads(path.read_text()) | {"weights_sha256": sha256_of(weights)})
+    )
     done = run(sys.executable, ROOT / "scripts/verify.py", study, cwd=study.parent, check=False)
     assert done.returncode == 1
     assert "same_bits: 2 different hashes at world sizes 1, 2" in done.stdout
 
 
+def test_one_world_size_twice_is_not_counted_as_the_same_bits(study, monkeypatch):
+    monkeypatch.chdir(study.parent)
+    before = Evidence.gather(load_study(study)).closing_lines()
+    path = study.parent / "my results/runs/cnn/world_size-auto/result.json"
+    path.write_text(
+        json.dumps(json.loads(path.read_text()) | {"world_size": 1, "world_sizes": [1]})
+    )
+    evidence = Evidence.gather(load_study(study))
+    assert [c["applies"] for c in evidence.checks() if c["check"] == "same_bits"] == [False]
+    assert "15 of 15 checks passed; 2 more had nothing" in before
+    assert "14 of 14 checks passed; 3 more had nothing" in evidence.closing_lines()
+
+
+@pytest.mark.slow
 def test_the_scripts_run_by_hand(tmp_path):
     datasets = {"rows": {"kind": "table", "source": "demo-table"}}
     study = write_study(

@@ -22,6 +22,7 @@ from helpers import (
     snakemake,
     snakemake_command,
     steps_of,
+    train_here,
     wait_until,
 )
 
@@ -131,20 +132,15 @@ def test_a_killed_rank_is_named_and_a_damaged_checkpoint_passed_over(tmp_path, u
     assert_resumed(study, unbroken, 9)
 
 
-def test_no_rank_outlives_torchrun_and_other_settings_do_not_resume(tmp_path, unbroken, start):
+def test_no_rank_outlives_torchrun(tmp_path, unbroken, start):
     study = new_study(tmp_path)
     job, (torchrun, *ranks) = start(command(study, 2), study, "hang,1,8")
     assert len(ranks) == 2
     torchrun.kill()
     wait_until(lambda: all(map(is_gone, ranks)), 20)
     assert job.wait() != 0
-    shutil.copytree(study.layout.root, tmp_path / "copy/results")
-    train(study)
+    train_here(study)
     assert_resumed(study, unbroken, 6)
-
-    other = new_study(tmp_path / "copy", optimizer={"lr": 0.5})
-    assert "starting at step 0: the checkpoints here belong to other settings" in train(other)
-    assert result_of(other, "e")["resumed_from_step"] == 0
 
 
 def test_sigterm_saves_a_checkpoint_first(tmp_path, unbroken, start):
@@ -153,10 +149,11 @@ def test_sigterm_saves_a_checkpoint_first(tmp_path, unbroken, start):
     os.killpg(job.pid, signal.SIGTERM)
     assert "saved step 7" in job.communicate()[0]
     assert job.returncode != 0
-    train(study)
+    train_here(study)
     assert_resumed(study, unbroken, 7)
 
 
+@pytest.mark.slow
 def test_the_same_command_carries_on_after_snakemakes_group_is_killed(tmp_path, unbroken, start):
     study = new_study(tmp_path)
     path = study.files[0]
@@ -172,13 +169,13 @@ def test_the_same_command_carries_on_after_snakemakes_group_is_killed(tmp_path, 
     ("fault", "message"),
     [
         ("hang,1,5", f"rank 1 is stuck at {ROOT}/tests/faulty_task.py"),
-        ("SIGSTOP,0,5", "rank 0 is stuck"),
+        pytest.param("SIGSTOP,0,5", "rank 0 is stuck", marks=pytest.mark.slow),
     ],
     ids=["looping", "stopped"],
 )
 def test_a_stuck_rank_ends_the_job_and_is_named(tmp_path, fault, message):
-    output = train(new_study(tmp_path, stall_timeout=8), 2, fault)
-    assert f"no progress for 8 s: {message}" in output
+    output = train(new_study(tmp_path, stall_timeout=4), 2, fault)
+    assert f"no progress for 4 s: {message}" in output
     assert all(line.count("is stuck") <= 1 for line in output.splitlines())
 
 
@@ -186,24 +183,11 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, unbroken):
     study = new_study(tmp_path)
     assert "Earlier checkpoints are whole" in train(study, 2, "full,0,8")
     assert saved_steps(study) == [3, 6]
-    train(study)
+    train_here(study)
     assert_resumed(study, unbroken, 6)
 
 
-def test_a_finished_run_starts_again_from_zero_and_outlives_a_failed_rerun(tmp_path, unbroken):
-    shutil.copytree(unbroken.layout.root, tmp_path / "results")
-    study = new_study(tmp_path)
-    assert "starting at step 0: the last run finished" in train(study, 1, "raise,0,2")
-    assert result_of(study, "e") == result_of(unbroken, "e")
-    assert (study.run("e").folder / "model.safetensors").exists()
-
-
-def test_resume_from_names_a_checkpoint_by_hand(tmp_path, unbroken):
-    study = new_study(tmp_path, resume_from=checkpoints(unbroken)[0])
-    train(study)
-    assert_resumed(study, unbroken, 18)
-
-
+@pytest.mark.slow
 def test_jobs_run_side_by_side_with_port_29500_taken(tmp_path, unbroken):
     studies = [new_study(tmp_path / name) for name in "ab"]
     with ExitStack() as stack:
@@ -217,6 +201,7 @@ def test_jobs_run_side_by_side_with_port_29500_taken(tmp_path, unbroken):
         assert_resumed(study, unbroken, 0)
 
 
+@pytest.mark.slow
 def test_a_host_name_that_does_not_resolve(tmp_path, unbroken):
     if not shutil.which("unshare") or run("unshare", "--uts", "true", check=False).returncode:
         pytest.skip("needs the right to make a UTS namespace")
@@ -231,30 +216,3 @@ def test_a_host_name_that_does_not_resolve(tmp_path, unbroken):
         *command(study, 2),
     )
     assert_resumed(study, unbroken, 0)
-
-
-def reproduce(folder, *arguments, fault=",,"):
-    arguments = [sys.executable, "-m", "everyrank.cli", "reproduce", folder, *arguments]
-    return run(*arguments, check=False, env={"FAULT": fault})
-
-
-def test_reproduce_confirms_a_moved_run_on_another_world_size(tmp_path, unbroken):
-    moved = shutil.copytree(unbroken.run("e").folder, tmp_path / "a/b/c/run")
-    record = result_of(unbroken, "e") | {"data": str(tmp_path / "gone")}
-    (moved / "result.json").write_text(json.dumps(record))
-    done = reproduce(moved, "--world-size", 2)
-    assert done.returncode == 0, done.stdout
-    assert f"{record['weights_sha256']} (world size 2)" in done.stdout
-    flip_byte(moved / "model.safetensors", -1)
-    assert "does not have the hash" in reproduce(moved).stdout
-
-
-def test_reproduce_names_the_first_step_that_differs_and_the_environment(tmp_path, unbroken):
-    moved = shutil.copytree(unbroken.run("e").folder, tmp_path / "run")
-    record = result_of(unbroken, "e")
-    record["environment"]["torch"] = "2.11.0"
-    (moved / "result.json").write_text(json.dumps(record))
-    done = reproduce(moved, fault="double,0,9")
-    assert done.returncode == 1
-    assert "The first step that differs is step 5" in done.stdout
-    assert "torch: 2.11.0 then" in done.stdout

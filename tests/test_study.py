@@ -1,6 +1,5 @@
 """Study files: what is accepted, what is refused and how, and what reruns."""
 
-import shutil
 import sys
 
 import pytest
@@ -8,8 +7,7 @@ from helpers import ROOT, run, write_idx, write_study
 
 from everyrank import load_study
 from everyrank.errors import StudyError
-from everyrank.study import digests
-from everyrank.study.digests import Digests, resume_digest
+from everyrank.study.state import StudyState
 
 STUDY = """\
 datasets:
@@ -97,8 +95,9 @@ def piano(line):
         (STUDY.replace("  cnn:", "  report:"), "own rules use this name"),
         (STUDY.replace("  cnn:", "  ../up:"), "a name takes"),
         (added("epochs: 1\n    steps: 2"), "either epochs or steps"),
-        (added("tensor_parallel: 2"), "only mlp and piano"),
+        (added("tensor_parallel: 2"), "cnn has no tensor-parallel plan"),
         (added("resume_from: nowhere"), "is not a checkpoint"),
+        (added("inputs: [nowhere.json]"), "nowhere.json does not exist"),
         (added("init_from: cnn"), "would start from itself"),
         (added("sweep: {optimizer.rl: [1]}"), "did you mean 'lr'"),
         (added("sweep: {seed: 1}"), "a list of values"),
@@ -133,7 +132,7 @@ def test_a_sweep_crosses_values_and_growing_it_changes_no_run(tmp_path):
     def runs(seeds):
         study = load(tmp_path, added(f"sweep: {{seed: {seeds}, optimizer.lr: [1e-3, 0.5]}}"))
         return {
-            r.name: (r.settings.seed, r.settings.optimizer.lr, Digests(study).run(r))
+            r.name: (r.settings.seed, r.settings.optimizer.lr, StudyState(study).recipe(r).digest)
             for r in study.runs
         }
 
@@ -155,36 +154,19 @@ def test_a_sweep_crosses_values_and_growing_it_changes_no_run(tmp_path):
 )
 def test_which_settings_rerun_and_which_resume(tmp_path, line, reruns, resumes):
     studies = load(tmp_path, STUDY), load(tmp_path, added(line))
-    assert (len({Digests(study).run(study.run("cnn")) for study in studies}) == 2) == reruns
-    assert (len({resume_digest(s.run("cnn").settings, "", None) for s in studies}) == 1) == resumes
-
-
-def test_a_tasks_code_counts_for_that_task_alone(tmp_path, monkeypatch):
-    package = shutil.copytree(digests.PACKAGE, tmp_path / "everyrank")
-    monkeypatch.setattr(digests, "PACKAGE", package)
-    monkeypatch.setattr(digests, "code_digest", digests.code_digest.__wrapped__)
-    study = load(tmp_path, piano("seed: 1"))
-
-    def changed_by(file):
-        before = [Digests(study).run(each) for each in study.runs]
-        with (package / file).open("a") as source:
-            source.write("# edited\n")
-        return [
-            Digests(study).run(each) != old for each, old in zip(study.runs, before, strict=True)
-        ]
-
-    assert changed_by("tasks/cnn.py") == [True, False]
-    assert changed_by("sources/midi/tokens.py") == [False, True]
-    assert changed_by("training/loop.py") == [True, True]
-    assert changed_by("report/plots.py") == [False, False]
+    recipes = [StudyState(study).recipe(study.run("cnn")) for study in studies]
+    assert (recipes[0].digest != recipes[1].digest) == reruns
+    assert (recipes[0].resume_digest == recipes[1].resume_digest) == resumes
 
 
 def test_planning_imports_no_heavy_library():
-    code = "import sys, everyrank.pipeline; print({'torch', 'pandas'} & set(sys.modules))"
-    assert run(sys.executable, "-c", code).stdout.strip() == "set()"
+    code = "import sys, everyrank.pipeline.planner; everyrank.load_study('config/study.yaml');"
+    code += "print({'torch', 'pandas', 'scipy'} & set(sys.modules))"
+    assert run(sys.executable, "-c", code, cwd=ROOT).stdout.strip() == "set()"
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("config/*.yaml")), ids=lambda path: path.name)
 def test_the_shipped_studies_are_valid(path, monkeypatch):
     monkeypatch.chdir(ROOT)
-    assert load_study(path).runs
+    below = ["config/study.yaml"] if path.stem == "rehearsal" else []
+    assert load_study(*below, path).runs

@@ -43,6 +43,10 @@ def _find_data(folder: Path, result: Record, scratch: Path) -> Path:
     return scratch / "data"
 
 
+def _settings_of(result: Record) -> Experiment:
+    return task_named(result["settings"]["task"]).model_validate(result["settings"])
+
+
 def _find_starting_weights(folder: Path, result: Record, settings: Experiment) -> Path | None:
     """Look where they were, and where they are if they have moved with the run or the study."""
     if not result["starting_weights"]:
@@ -64,7 +68,7 @@ def train_again(folder: Path, data: Path, target: Path) -> None:
     from everyrank.training.job import Job, train
 
     result = read_record(folder / "result.json", "result")
-    settings = task_named(result["settings"]["task"]).model_validate(result["settings"])
+    settings = _settings_of(result)
     weights = _find_starting_weights(folder, result, settings)
 
     def find_provenance() -> Provenance:
@@ -101,6 +105,7 @@ def reproduce(folder: Path, world_size: int | None = None, keep: Path | None = N
         raise DataError(f"{weights}: does not have the hash in its result.json. Restore it.")
     if keep and keep.exists() and any(keep.iterdir()):
         raise DataError(f"{keep}: is not empty. Give --keep a new folder.")
+    _find_starting_weights(folder, before, _settings_of(before))  # Refuse before any launch.
     with tempfile.TemporaryDirectory(prefix="everyrank-") as temporary:
         target = keep or Path(temporary) / "run"
         data = _find_data(folder, before, Path(temporary))

@@ -56,7 +56,8 @@ def log_probabilities(
     scores = []
     for part in tokens.unflatten(0, (len(batch["prompts"]), -1)).split(per_pass, dim=1):
         given = (model, *prompts, part.flatten(0, 1), temperature)
-        scores.append(checkpoint(_score_groups, *given, use_reentrant=False).view(part.shape))
+        found = checkpoint(_score_groups, *given, use_reentrant=False, preserve_rng_state=False)
+        scores.append(found.view(part.shape))
     return torch.cat(scores, dim=1).flatten(0, 1)
 
 
