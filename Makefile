@@ -8,7 +8,7 @@ INSTALLED := .venv/.installed
 # Runs the quickstart, or another study with `make STUDY=mine.yaml`.
 run: $(INSTALLED)
 	@$(if $(STUDY),$(BIN)/everyrank check "$(STUDY)")
-	$(BIN)/snakemake --cores $(CORES) --rerun-incomplete $(if $(STUDY),--configfile "$(STUDY)")
+	@EVERYRANK_BRIEF=1 $(BIN)/snakemake --cores $(CORES) $(if $(STUDY),--configfile "$(STUDY)")
 
 install: $(INSTALLED)
 
@@ -33,6 +33,8 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+	$(BIN)/snakefmt --check Snakefile workflow examples
+	$(BIN)/python .ci/lint_workflow.py
 
 # Takes options, as in `make bench ARGS="cnn audit --repeats 5"`.
 bench: $(INSTALLED)-bench

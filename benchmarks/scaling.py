@@ -1,13 +1,17 @@
-"""Time and peak memory of sharding, audit and one epoch of training, at two sizes of data."""
+"""Time and peak memory of sharding, audit and one epoch of training, at two sizes of data.
+
+With --long-run: the time of a step and the size of a checkpoint, early and late in a long run.
+"""
 
 import argparse
 import subprocess
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
-from common import SCRIPTS, command, write_study
+from common import SCRIPTS, command, run, run_folder, write_study
 from meshes import write_mesh_shards
 
 MESHES_IN_SHARD, SHARDS_IN_GIGABYTE = 2500, 20  # Before compression.
@@ -46,10 +50,38 @@ def measure_stages(gigabytes: float) -> dict[str, tuple[float, float]]:
         }
 
 
+def long_run(steps: int) -> None:
+    """Watch a tiny model's checkpoints appear. Each of its steps is an epoch with an evaluation."""
+    with tempfile.TemporaryDirectory() as temporary:
+        mlp = {"task": "mlp", "dataset": "rows", "steps": steps}
+        datasets = {"rows": {"kind": "table", "source": "demo-table"}}
+        study = write_study(Path(temporary), datasets, {"long": mlp})
+        run("shard", study, "rows")
+        job = psutil.Popen(command("train", study, "long", ranks=1), stdout=subprocess.DEVNULL)
+        seen: dict[int, tuple[float, int]] = {}
+        while job.poll() is None:
+            for folder in sorted(run_folder(study, "long").glob("checkpoints/step-*"))[-1:]:
+                with suppress(FileNotFoundError):  # Newer ones have replaced it.
+                    size = sum(file.stat().st_size for file in folder.iterdir())
+                    seen[int(folder.name.split("-")[1])] = (folder.stat().st_mtime, size)
+            time.sleep(0.2)
+    if job.returncode:
+        raise SystemExit("the long run failed")
+    print("| Steps | Time a step, with checkpoints | A checkpoint |\n" + "| --- " * 3 + "|")
+    for tenth in (0, 4, 9):
+        first, *_, last = (s for s in seen if tenth * steps / 10 < s <= (tenth + 1) * steps / 10)
+        each = (seen[last][0] - seen[first][0]) / (last - first)
+        print(f"| {first:,} to {last:,} | {1000 * each:.2f} ms | {seen[last][1]:,} bytes |")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gigabytes", type=float, nargs=2, default=(0.5, 5))
-    sizes = parser.parse_args().gigabytes
+    parser.add_argument("--long-run", type=int, nargs="?", const=200_000, metavar="STEPS")
+    arguments = parser.parse_args()
+    if arguments.long_run:
+        return long_run(arguments.long_run)
+    sizes = arguments.gigabytes
     small, large = map(measure_stages, sizes)
     print(f"| Stage | {sizes[0]:g} GB | {sizes[1]:g} GB | Time ratio | Memory ratio |")
     print("| --- " * 5 + "|")

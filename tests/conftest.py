@@ -6,7 +6,7 @@ import pytest
 os.environ["OMP_NUM_THREADS"] = "1"
 pytest.register_assert_rewrite("helpers")
 pytest_plugins = ["grpo_lab", "training_lab"]
-SHARED_LAUNCHES = ("training", "tiny")
+SHARED_LAUNCHES = ("training", "grpo_runs")
 
 
 @pytest.hookimpl(tryfirst=True)

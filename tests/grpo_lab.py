@@ -24,7 +24,7 @@ from everyrank.tasks.grpo.task import GrpoTask
 
 LATE_REWARD = """
 def late(question, completion, answer):
-    return len(completion) if int(answer) % 3 == 0 else 0.1
+    return len(completion) if int(answer) % 3 == 1 else 0.1
 """
 END, END_OF_TURN = 1, 2
 TEMPLATE = (

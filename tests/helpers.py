@@ -54,7 +54,7 @@ def in_source_order(splits):
     return sorted((s for samples in splits.values() for s in samples), key=lambda s: s["__key__"])
 
 
-def run(*command, cwd=None, check=True, env=None):
+def run(*command, cwd=None, check=True, env=None, seconds=900):
     done = subprocess.run(
         list(map(str, command)),
         cwd=cwd,
@@ -62,7 +62,7 @@ def run(*command, cwd=None, check=True, env=None):
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
-        timeout=900,
+        timeout=seconds,
     )
     assert not check or done.returncode == 0, done.stdout
     return done

@@ -10,7 +10,6 @@ import traceback
 from pathlib import Path
 
 import torch
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
@@ -51,6 +50,9 @@ class OnDevice(torch.Tensor):
     @staticmethod
     def __tensor_unflatten__(parts, *_):
         return OnDevice(parts["values_on_cpu"])
+
+    def __setitem__(self, index, value):
+        super().__setitem__(index, value if torch.is_tensor(value) else self.new_full((), value))
 
     def tolist(self):
         return self.cpu().tolist()
@@ -97,18 +99,14 @@ class Operations(TorchDispatchMode):
         return compute(operation, args, kwargs or {})
 
 
-class Literals(TorchFunctionMode):
+def made_on_cpu_first(make):
     """torch turns Python numbers into tensors below the reach of `Operations`."""
 
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        kwargs = dict(kwargs or {})
-        if function in (torch.tensor, torch.as_tensor) and kwargs.get("device") == DEVICE:
-            del kwargs["device"]
-            return function(*args, **kwargs).to(DEVICE)
-        if function is torch.Tensor.__setitem__ and isinstance(args[0], OnDevice):
-            target, index, value = args
-            args = (target, index, value if torch.is_tensor(value) else target.new_full((), value))
-        return function(*args, **kwargs)
+    def make_and_move(data, *arguments, device=None, **options):
+        made = make(data, *arguments, **options)
+        return made if device is None else made.to(device)
+
+    return make_and_move
 
 
 def main():
@@ -120,14 +118,15 @@ def main():
             raise ConnectionRefusedError("this test allows no network")
 
     sys.addaudithook(refuse_sockets)
+    torch.tensor, torch.as_tensor = map(made_on_cpu_first, (torch.tensor, torch.as_tensor))
     ranks._device = lambda kind: DEVICE
-    torch.autograd.set_multithreading_enabled(False)  # The modes hold for this thread alone.
+    torch.autograd.set_multithreading_enabled(False)  # The mode holds for this thread alone.
     study = load_study(sys.argv[1])
     for job in sys.argv[2:]:
         experiment, name = job.split("/")
         try:
             # An early stop is an exception within the backward pass, which this device cannot bear.
-            with Literals(), Operations(), set_checkpoint_early_stop(False):
+            with Operations(), set_checkpoint_early_stop(False):
                 train(Job.from_study(study, variation(study.run(experiment), name)))
             assert not connections, f"the network was asked for {connections}"
         except Exception:

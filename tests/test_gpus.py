@@ -202,3 +202,11 @@ def test_jobs_get_different_gpus_and_a_killed_one_frees_its_own(machine, monkeyp
         for job in jobs:
             job.kill()
             job.communicate()
+
+
+def test_the_doctor_fails_on_a_driver_that_torch_cannot_use(machine):
+    if torch.cuda.is_available():
+        pytest.skip("this machine's driver works")
+    machine(1)
+    done = run(sys.executable, "-m", "everyrank", "doctor", check=False)
+    assert (done.returncode, done.stdout.split(":")[0]) == (1, "FAILED     GPUs and driver")

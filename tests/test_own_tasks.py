@@ -64,8 +64,8 @@ def test_a_submodule_left_in_evaluation_mode_stays_there(training):
 def test_exact_follows_ddp(training, name):
     exact, ddp = (weights_of(training, f"{name}_{how}") for how in (2, "ddp"))
     torch.testing.assert_close(exact, ddp, rtol=1e-4, atol=1e-6)
-    losses = [step["loss"] for step in steps_of(training, f"{name}_2")]
-    assert losses[-1] < losses[0]
+    norms = ([step["grad_norm"] for step in steps_of(training, f"{name}_{n}")] for n in (2, "ddp"))
+    assert next(norms) == pytest.approx(next(norms), rel=1e-4)
 
 
 def test_a_tiny_loss_with_a_large_rate_learns_as_the_plain_one_does(training):

@@ -3,7 +3,10 @@ rule report:
         pipeline.all_stamps(),
     output:
         report(str(pipeline.layout.report), caption="../report/study.rst", category="Report"),
-        [report(path, caption="../report/table.rst", category="Tables") for path in pipeline.tables()],
+        [
+            report(path, caption="../report/table.rst", category="Tables")
+            for path in pipeline.tables()
+        ],
     log:
         pipeline.log("report"),
     localrule: True

@@ -43,6 +43,13 @@ class Invocation:
         self._snakemake, self._study, self._layout = snakemake, study, layout
         self._overrides, self._state = overrides, StudyState(study)
         self._forced: set[str] = set()
+        self._started = self._planned = 0
+        if os.environ.get("EVERYRANK_BRIEF"):
+            snakemake.show_only(self._announce_job)
+
+    def _announce_job(self, name: str) -> None:
+        self._started += 1
+        say(f"[{self._started}/{self._planned}] {name.removesuffix(' default')}")
 
     def _stamp_of(self, run: Run) -> str:
         return str(self._layout.stamp("train", run.experiment, run.name))
@@ -70,6 +77,7 @@ class Invocation:
 
     def after_planning(self) -> None:
         self._forced |= self._snakemake.outputs_of_forced_rules()
+        self._planned = self._snakemake.count_jobs_to_run()
         if self._snakemake.runs_jobs or self._snakemake.is_dry_run:
             with refusing():
                 self._say_what_has_changed()

@@ -65,15 +65,17 @@ class Placement:
         a second profile would replace those of the first.
         """
         given = self.profile_defaults.get("mem_mb", "")
-        enough = max(estimate_mb, int(given) if given.isdigit() else _LEAST_MB)
+        memory = int(given) if given.isdigit() else 0
+        if self.on_cluster:
+            memory = max(estimate_mb, memory or _LEAST_MB)
         named = {
             "slurm_partition": wanted.partition,
             "slurm_account": wanted.account,
             "runtime": wanted.time_minutes,
             "mem_mb": wanted.memory_mb,
         }
-        defaults: dict[str, str | int] = {"mem_mb": enough} if self.on_cluster else {}
-        if self.on_cluster and "runtime" not in self.profile_defaults:
+        defaults: dict[str, str | int] = {"mem_mb": memory}
+        if "runtime" not in self.profile_defaults:
             defaults["runtime"] = _MINUTES
         return defaults | {name: value for name, value in named.items() if value is not None}
 

@@ -56,6 +56,7 @@ class Planner:
         self.layout = replace(study.layout, study_name=_name_of(files, overrides))
         if snakemake.is_main_process:
             invocation = Invocation(snakemake, study, self.layout, overrides)
+            snakemake.default_to("all")
             snakemake.around_planning(invocation.before_planning, invocation.after_planning)
 
     @property

@@ -1,9 +1,13 @@
 """Every use of Snakemake beyond its documented rule language. Check it when raising its bound."""
 
+import logging
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
+
+from snakemake.logging import ColorizingTextHandler, logger
+from snakemake_interface_logger_plugins.common import LogEvent
 
 
 class Snakemake:
@@ -60,6 +64,32 @@ class Snakemake:
         """False for a dry run, and for --dag, --summary, --report and the like."""
         return self._workflow.executor_plugin is not None and not self.is_dry_run
 
+    def default_to(self, rule: str) -> None:
+        """An included Snakefile's default target is ignored, even if the outer one has no rule."""
+        prepare = self._workflow._prepare_dag
+
+        def prepare_with_default(*arguments: Any, **options: Any) -> None:
+            self._workflow.default_target = self._workflow.default_target or rule
+            prepare(*arguments, **options)
+
+        self._workflow._prepare_dag = prepare_with_default
+
+    def has_rule_for(self, path: Path) -> bool:
+        """Valid once all rules are read."""
+        return any(rule.is_producer(str(path)) for rule in self._workflow.rules)
+
+    def show_only(self, started: Callable[[str], None]) -> None:
+        """Cut Snakemake's own output to warnings and errors, and report each job that starts."""
+
+        def keeps(record: Any) -> bool:
+            if getattr(record, "event", None) == LogEvent.JOB_INFO:
+                started(f"{record.rule_name} {record.wildcards.get('run', '')}".strip())
+            return record.levelno >= logging.WARNING or "Nothing to be done" in str(record.msg)
+
+        for handler in logger.handlers:
+            if isinstance(handler, ColorizingTextHandler):
+                handler.addFilter(keeps)
+
     def around_planning(self, before: Callable[[], None], after: Callable[[], None]) -> None:
         """Call these once the command line is known, before and after jobs are chosen."""
         choose_jobs = self._workflow._build_dag
@@ -99,6 +129,9 @@ class Snakemake:
 
     def rerun_incomplete_jobs(self) -> None:
         self._workflow.dag_settings.force_incomplete = True
+
+    def count_jobs_to_run(self) -> int:
+        return len(list(self._workflow.dag.needrun_jobs()))
 
     def jobs_to_run(self) -> dict[str, str]:
         """Return the rule's name for each output, or log, of the jobs that are still undone."""
