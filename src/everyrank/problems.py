@@ -31,8 +31,28 @@ class Problems:
     def __init__(self, origin: str, lines: dict[KeyPath, str]) -> None:
         self._origin, self._lines = origin, lines
         self._found: dict[KeyPath, str] = {}
+        self._variant: str | None = None
+
+    @contextmanager
+    def in_variant(self, name: str | None) -> Iterator[None]:
+        """Within the block, look for an experiment's keys in this variant first."""
+        self._variant = name
+        try:
+            yield
+        finally:
+            self._variant = None
+
+    def _as_the_variant_has_it(self, keys: KeyPath) -> KeyPath | None:
+        block, rest = (*keys[:2], "variants", str(self._variant)), keys[2:]
+        spellings = ((*block, *rest), (*block, ".".join(rest)), (*block, "sweep", ".".join(rest)))
+        return next((at for at in spellings if rest and at in self._lines), None)
 
     def add(self, keys: KeyPath, message: str) -> None:
+        if self._variant is not None:
+            if written := self._as_the_variant_has_it(keys):
+                keys = written
+            elif len(keys) == 2:  # A clash between settings, which has no key of its own.
+                message += f" (in the variant '{self._variant}')"
         swept = (*keys[:2], "sweep", ".".join(keys[2:]))
         candidates = [swept, *(keys[:length] for length in range(len(keys), 0, -1))]
         place = next((self._lines[at] for at in candidates if at in self._lines), self._origin)

@@ -1,5 +1,6 @@
 """YAML text to plain data, remembering the line of each key."""
 
+import itertools
 import re
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,9 @@ from everyrank.problems import KeyPath
 from everyrank.text import Texts
 
 _TAG = "tag:yaml.org,2002:"
+MOST_VALUES = 100_000
+MOST_LEVELS = 50
+_CHARACTERS_IN_A_VALUE = 100
 
 
 class _Loader(yaml.SafeLoader):
@@ -30,6 +34,35 @@ for _name, _pattern in (
 _Loader.add_constructor(_TAG + "int", lambda _, node: int(node.value))
 
 
+def _too_deep(place: object) -> StudyError:
+    return StudyError(f"{place}: is nested more than {MOST_LEVELS} levels deep. Flatten it.")
+
+
+def _measure(node: yaml.Node, path: Path, known: dict[int, tuple[int, int]]) -> tuple[int, int]:
+    """Return a node's values and levels with its aliases written out, without writing them out."""
+    if isinstance(node, yaml.ScalarNode):
+        return 1 + len(node.value) // _CHARACTERS_IN_A_VALUE, 0
+    place = f"{path}, line {node.start_mark.line + 1}"
+    if known.get(id(node)) == (0, 0):
+        raise StudyError(f"{place}: an alias refers to the block it is in. Write it out.")
+    if id(node) not in known:
+        known[id(node)] = (0, 0)  # Being measured.
+        is_block = isinstance(node, yaml.MappingNode)
+        parts = itertools.chain.from_iterable(node.value) if is_block else node.value
+        sizes = [_measure(part, path, known) for part in parts]
+        values = 1 + sum(values for values, _ in sizes)
+        levels = 1 + max((levels for _, levels in sizes), default=0)
+        if values > MOST_VALUES:
+            raise StudyError(
+                f"{place}: holds more than {MOST_VALUES:,} values once its aliases are written "
+                "out. Nest fewer aliases, or move the data to a file that the task reads."
+            )
+        if levels > MOST_LEVELS:
+            raise _too_deep(place)
+        known[id(node)] = (values, levels)
+    return known[id(node)]
+
+
 def _index_keys(node: yaml.Node, path: Path, at: KeyPath, lines: dict[KeyPath, str]) -> None:
     if not isinstance(node, yaml.MappingNode):
         return
@@ -40,8 +73,6 @@ def _index_keys(node: yaml.Node, path: Path, at: KeyPath, lines: dict[KeyPath, s
                 f"{place}: the key '{key.value}' is given twice (first in {lines[here]}). "
                 "Remove one of them."
             )
-        if value.start_mark.index < key.start_mark.index < value.end_mark.index:
-            raise StudyError(f"{place}: '{key.value}' refers to the block it is in. Write it out.")
         lines[here] = place
         if key.tag != _TAG + "merge":
             key.tag = _TAG + "str"
@@ -62,8 +93,11 @@ def read_document(path: Path) -> tuple[dict[str, Any], dict[KeyPath, str]]:
         root = loader.get_single_node()
         if not isinstance(root, yaml.MappingNode):
             raise StudyError(f"{path}: holds no keys. A study starts with 'datasets:'.")
+        _measure(root, path, {})
         _index_keys(root, path, (), lines)
         return loader.construct_document(root), lines
+    except RecursionError as error:
+        raise _too_deep(path) from error
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
         if "\t" in text.split("\n")[line]:

@@ -2,9 +2,10 @@
 
 import re
 from functools import cache
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
+from everyrank.errors import StudyError
 from everyrank.problems import KeyPath, Problems
 from everyrank.settings import merged
 from everyrank.sources.registry import kind_named
@@ -33,6 +34,7 @@ def load_study(*files: str | Path, overrides: dict[str, Any] | None = None) -> S
     for path in paths:
         content, places = read_document(path)
         document, lines = merged(document, content), lines | places
+    _check_results_override(overrides or {})
     document = merged(document, overrides or {})
     problems = Problems(", ".join(map(str, paths)) or "the study", lines)
 
@@ -47,9 +49,15 @@ def load_study(*files: str | Path, overrides: dict[str, Any] | None = None) -> S
         if (dataset := _dataset(name, given, problems))
     }
     inherited = {"device": top.device, "resources": top.resources.model_dump()}
+    written = top.experiments or {}
+    variants = {
+        name: sweeps.variants_of(given, ("experiments", name), problems)
+        for name, given in written.items()
+    }
+    _refuse_too_many_runs(variants, problems)
     experiments = {
-        name: _runs(name, merged(inherited, given), layout, problems)
-        for name, given in (top.experiments or {}).items()
+        name: _runs(name, merged(inherited, given), variants[name], layout, problems)
+        for name, given in written.items()
     }
     problems.raise_any()
     study = Study(document, paths, layout, top.resources, datasets, experiments)
@@ -57,6 +65,29 @@ def load_study(*files: str | Path, overrides: dict[str, Any] | None = None) -> S
     check_references(study, problems)
     problems.raise_any()
     return study
+
+
+def _check_results_override(overrides: dict[str, Any]) -> None:
+    results = overrides.get("results", "")
+    if not isinstance(results, str | PurePath):
+        raise StudyError(
+            f"results: arrived as {results!r}, which is not a path. Snakemake reads a value such "
+            "as 2025_01_02 as a number, even in quotes. Start it with ./ as in: "
+            "--config results=./2025_01_02"
+        )
+
+
+def _refuse_too_many_runs(variants: dict[str, list[sweeps.Variant]], problems: Problems) -> None:
+    """Count before making any, since a few lines can ask for millions."""
+    counts = {name: sum(v.run_count for v in found) for name, found in variants.items()}
+    if (total := sum(counts.values())) > sweeps.MOST_RUNS:
+        largest = max(counts, key=counts.__getitem__)
+        problems.add(
+            ("experiments", largest, "sweep"),
+            f"makes {counts[largest]:,} of the study's {total:,} runs, and the limit is "
+            f"{sweeps.MOST_RUNS:,}. Sweep fewer values, or split the study",
+        )
+        problems.raise_any()
 
 
 def _check_names(top: TopLevel, problems: Problems) -> None:
@@ -83,20 +114,26 @@ def _dataset(name: str, given: dict[str, Any], problems: Problems) -> DatasetKin
     return None
 
 
-def _runs(name: str, given: dict[str, Any], layout: Layout, problems: Problems) -> dict[str, Run]:
-    at, sweep = ("experiments", name), given.pop("sweep", None) or {}
-    if not (isinstance(sweep, dict) and all(v and isinstance(v, list) for v in sweep.values())):
-        problems.add((*at, "sweep"), "give each key a list of values, as in {seed: [1, 2]}")
-        return {}
+def _runs(
+    name: str,
+    given: dict[str, Any],
+    variants: list[sweeps.Variant],
+    layout: Layout,
+    problems: Problems,
+) -> dict[str, Run]:
+    at = ("experiments", name)
+    shared = {key: value for key, value in given.items() if key not in ("sweep", "variants")}
     runs: dict[str, Run] = {}
     named = cache(task_named)
-    for swept in sweeps.combinations(sweep):
-        values, run = sweeps.with_values(given, swept), sweeps.run_name(swept)
-        if run in runs:
-            problems.add((*at, "sweep"), f"{run} comes up twice; remove the repeated value")
-            continue
-        with problems.noting((*at, "task")):
-            schema = Experiment if values.get("task") is None else named(str(values["task"]))
-            if settings := problems.validate(schema, values, at):
-                runs[run] = Run(name, run, settings, swept, layout.run(name, run))
+    for variant in variants:
+        changed = sweeps.with_values(shared, variant.changes)
+        for run, swept in variant.runs():
+            with problems.in_variant(variant.name), problems.noting((*at, "task")):
+                if run in runs:
+                    problems.add((*at, "sweep"), f"{run} comes up twice; remove the repeated value")
+                    continue
+                values = sweeps.with_values(changed, swept)
+                schema = Experiment if values.get("task") is None else named(str(values["task"]))
+                if settings := problems.validate(schema, values, at):
+                    runs[run] = Run(name, run, settings, swept, layout.run(name, run), variant.name)
     return runs

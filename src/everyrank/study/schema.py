@@ -35,6 +35,8 @@ class Run:
     settings: Experiment
     swept: dict[str, Any]
     folder: Path
+    variant: str | None = None
+    """None in an experiment without `variants`."""
 
     @property
     def label(self) -> str:

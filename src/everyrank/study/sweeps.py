@@ -1,28 +1,131 @@
-"""One experiment's `sweep` to its runs."""
+"""One experiment's `variants` and `sweep` to the names and values of its runs."""
 
 import itertools
+import math
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
+from everyrank.problems import KeyPath, Problems
 from everyrank.settings import merged
-from everyrank.storage import digest_of
+from everyrank.storage import Record, digest_of
+
+MOST_RUNS = 10_000
 
 
-def combinations(sweep: dict[str, list[Any]]) -> Iterator[dict[str, Any]]:
-    for values in itertools.product(*sweep.values()):
-        yield dict(zip(sweep, values, strict=True))
+@dataclass(frozen=True)
+class Variant:
+    name: str | None
+    """None in an experiment without `variants`."""
+    changes: Record
+    sweep: dict[str, list[Any]]
+    """The experiment's, with the variant's own laid over it."""
+    is_plain: bool
+    """It changes nothing, so its runs are those of the experiment without `variants`."""
+
+    @property
+    def run_count(self) -> int:
+        return math.prod(map(len, self.sweep.values()))
+
+    def runs(self) -> Iterator[tuple[str, Record]]:
+        """Yield each run's name and swept values."""
+        for values in itertools.product(*self.sweep.values()):
+            swept = dict(zip(self.sweep, values, strict=True))
+            parts = [] if self.is_plain else [run_name({"variant": self.name})]
+            if swept or self.is_plain:
+                parts.append(run_name(swept))
+            yield "__".join(parts), swept
 
 
-def with_values(settings: dict[str, Any], swept: dict[str, Any]) -> dict[str, Any]:
-    for dotted, value in swept.items():
-        for key in reversed(dotted.split(".")):
+def variants_of(experiment: Record, at: KeyPath, problems: Problems) -> list[Variant]:
+    """Return the baseline first. A variant that is written wrongly is noted and left out."""
+    sweep, named = experiment.get("sweep") or {}, experiment.get("variants") or {}
+    if not _is_a_sweep(sweep, (*at, "sweep"), problems):
+        return []
+    if not isinstance(named, dict):
+        example = "{base: {}, wide: {model.hidden: 64}}"
+        problems.add((*at, "variants"), f"give each a name and its changes, as in {example}")
+        return []
+    if not named:
+        return [Variant(None, {}, sweep, is_plain=True)]
+    variants = [
+        variant
+        for name, given in named.items()
+        if (variant := _variant(str(name), given, sweep, (*at, "variants", str(name)), problems))
+    ]
+    plain = [variant for variant in variants if variant.is_plain]
+    for twin in plain[1:]:
+        complaint = f"changes nothing, like '{plain[0].name}'; give it a change, or remove it"
+        problems.add((*at, "variants", str(twin.name)), complaint)
+        variants.remove(twin)
+    return variants
+
+
+def _is_a_sweep(sweep: object, at: KeyPath, problems: Problems) -> bool:
+    if not (isinstance(sweep, dict) and all(v and isinstance(v, list) for v in sweep.values())):
+        problems.add(at, "give each key a list of values, as in {seed: [1, 2]}")
+        return False
+    if any(str(key).partition(".")[0] == "variants" for key in sweep):
+        problems.add(at, "cannot hold variants; write variants: beside sweep:")
+        return False
+    return True
+
+
+def _variant(
+    name: str, given: object, shared_sweep: Record, at: KeyPath, problems: Problems
+) -> Variant | None:
+    given = {} if given is None else given
+    if not name.strip():
+        problems.add(at, "a variant needs a name")
+        return None
+    if not isinstance(given, dict):
+        problems.add(at, f"should hold changes, as in {{optimizer.lr: 0.01}}, not {given!r}")
+        return None
+    changes = {str(key): value for key, value in given.items()}
+    own_sweep = changes.pop("sweep", None) or {}
+    if not _is_a_sweep(own_sweep, (*at, "sweep"), problems):
+        return None
+    sweep = shared_sweep | own_sweep
+    swept = {key for path, values in sweep.items() for v in values for key in dotted({path: v})}
+    for key in dotted(changes):
+        if key.partition(".")[0] in ("variants", "sweep"):
+            problems.add(at, f"cannot set {key}; a variant takes settings, and a sweep: block")
+            return None
+        if any(_overlap(key, other) for other in swept):
+            problems.add(
+                at,
+                f"sets {key}, which the sweep would overwrite. Remove one of the two, or give "
+                f"the variant its own values, as in sweep: {{{key}: [...]}}",
+            )
+            return None
+    return Variant(name, changes, sweep, is_plain=not (changes or own_sweep))
+
+
+def _overlap(key: str, other: str) -> bool:
+    return f"{key}.".startswith(f"{other}.") or f"{other}.".startswith(f"{key}.")
+
+
+def dotted(block: Record) -> Record:
+    """Flatten nested blocks to keys such as `optimizer.lr`."""
+    flat: Record = {}
+    for key, value in block.items():
+        if isinstance(value, dict):
+            flat |= {f"{key}.{inner}": found for inner, found in dotted(value).items()}
+        else:
+            flat[str(key)] = value
+    return flat
+
+
+def with_values(settings: Record, values: Record) -> Record:
+    for path, value in values.items():
+        for key in reversed(path.split(".")):
             value = {key: value}
         settings = merged(settings, value)
     return settings
 
 
-def run_name(swept: dict[str, Any]) -> str:
+def run_name(swept: Record) -> str:
     """Name a run by its own values alone, so that a longer sweep renames nothing."""
     name = "__".join(f"{key}-{swept[key]}" for key in sorted(swept)) or "default"
     safe = re.sub(r"[^A-Za-z0-9_.-]+", "_", name)[:100]
