@@ -36,6 +36,12 @@ def _keep(arguments: argparse.Namespace) -> None:
     keep(StudyState(study), runs)
 
 
+def _status(arguments: argparse.Namespace) -> None:
+    from everyrank.status import show_status
+
+    show_status(arguments.results.expanduser())
+
+
 def _doctor(arguments: argparse.Namespace) -> int:
     from everyrank.doctor.examination import examine
 
@@ -64,6 +70,17 @@ def _parser() -> argparse.ArgumentParser:
     check = commands.add_parser("check", help="validate a study without running it")
     check.add_argument("study", nargs="+", type=Path, metavar="STUDY")
     check.set_defaults(action=_check)
+
+    status = commands.add_parser("status", help="show each run's state, step and time left")
+    status.add_argument(
+        "results",
+        nargs="?",
+        type=Path,
+        default=Path("results"),
+        metavar="RESULTS",
+        help="a results folder or a study file; default: results",
+    )
+    status.set_defaults(action=_status)
 
     doctor = commands.add_parser("doctor", help="test this machine, in about two minutes")
     doctor.add_argument("--device", choices=("cpu", "cuda"), help="default: cuda if there is a GPU")

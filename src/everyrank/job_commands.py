@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from everyrank.launch.rank import run_as_rank
+from everyrank.progress import say
 from everyrank.study.loading import load_study
+from everyrank.study.schema import Study
 
 Arguments = argparse.Namespace
 
@@ -70,8 +72,20 @@ def _report(arguments: Arguments) -> None:
     """write the tables and the report from the records that there are"""
     from everyrank.report.evidence import Evidence
     from everyrank.report.page import write_report
+    from everyrank.report.started import no_study, snapshots_in, started_study
 
-    write_report(Evidence.gather(load_study(arguments.study)))
+    def write(study: Study) -> None:
+        write_report(Evidence.gather(study))
+        say(f"Report: {study.layout.report.absolute()}")
+
+    given = arguments.study
+    if given.is_file() or (given.suffix in (".yaml", ".yml", ".json") and not given.is_dir()):
+        write(load_study(given))
+    elif snapshots := snapshots_in(given):
+        with started_study(given, snapshots[0]) as study:
+            write(study)
+    else:
+        raise no_study(given)
 
 
 def _verify(arguments: Arguments) -> None:
@@ -105,7 +119,13 @@ def add_commands(commands: Any) -> None:
     add("audit", _audit, "study", "dataset")
     add("train", _train, "study", "experiment", "run", "--force")
     add("follow-up", _follow_up, "job", "study", "experiment", "run")
-    add("report", _report, "study")
+    add("report", _report).add_argument(
+        "study",
+        nargs="?",
+        type=Path,
+        default=Path("results"),
+        help="a study file, or a results folder for the study last started there",
+    )
     add("verify", _verify, "study").add_argument("experiment", nargs="?", help="only this one")
     again = commands.add_parser("train-again")  # A rank of `reproduce`; not listed.
     again.add_argument("folders", nargs=3, type=Path)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from everyrank.errors import EveryrankError, bullets
 from everyrank.installation import PACKAGE
+from everyrank.report.activity import Activity, activity_of
 from everyrank.storage import Record, digest_of
 from everyrank.study.schema import Run, Study
 from everyrank.study.state import StudyState
@@ -33,6 +34,10 @@ class Evidence:
     """Of all that a report is made from."""
     failed_jobs: list[str] = field(default_factory=list)
     """The jobs that the last invocation of the pipeline left undone, if it failed."""
+    resume_digests: dict[str, str] = field(default_factory=dict)
+    """Of the runs without a result, by label. They tell which checkpoints are current."""
+    awaited: list[str] = field(default_factory=list)
+    """The jobs that have yet to follow a finished run."""
 
     @classmethod
     def gather(cls, study: Study, state: StudyState | None = None) -> "Evidence":
@@ -40,15 +45,26 @@ class Evidence:
         datasets = {name: found for name in study.datasets if (found := state.dataset(name))}
         audits = {name: found for name in study.datasets if (found := state.audit(name))}
         results = {run.label: found for run in study.runs if (found := state.result(run))}
-        follow_ups = [
-            state.follow_up(r, name) for r in study.runs for name in r.settings.follow_ups()
-        ]
+        follow_ups = {
+            f"{name} for {run.label}": state.follow_up(run, name)
+            for run in study.runs
+            if run.label in results
+            for name in run.settings.follow_ups()
+        }
+        resume_digests = {
+            run.label: provenance.resume_digest
+            for run in study.runs
+            if run.label not in results
+            and run.folder.exists()
+            and (provenance := state.provenance(run))
+        }
         panels = {run.settings.panels_reference() for run in study.runs} - {None}
         code = state.digests.code("everyrank.report.page", *sorted(map(str, panels)))
         templates = state.digests.content(PACKAGE / "report" / "templates")
-        labels = [run.label for run in study.runs]
+        labels = [[run.label, run.variant] for run in study.runs]
         digest = digest_of([labels, datasets, audits, results, follow_ups, code, templates])
-        return cls(study, datasets, audits, results, digest)
+        awaited = [job for job, record in follow_ups.items() if record is None]
+        return cls(study, datasets, audits, results, digest, [], resume_digests, awaited)
 
     @property
     def finished(self) -> list[tuple[Run, Record]]:
@@ -56,14 +72,17 @@ class Evidence:
             (run, self.results[run.label]) for run in self.study.runs if run.label in self.results
         ]
 
+    def activity(self, run: Run) -> Activity:
+        return activity_of(self.study.layout, run.experiment, run.name)
+
     def status(self, run: Run) -> str:
         if run.label in self.results:
             return "finished"
-        # A job that succeeded has left a stamp, even if its settings have changed since.
-        job, layout = ("train", run.experiment, run.name), self.study.layout
-        return (
-            "failed" if layout.log(*job).exists() and not layout.stamp(*job).exists() else "not run"
-        )
+        activity = self.activity(run)
+        # Once the pipeline has failed, a job's last signs of life are no reason for hope.
+        if activity.is_alive and not self.failed_jobs:
+            return "running"
+        return "not run" if activity.state == "waiting" else "failed"
 
     def same_bits_groups(self) -> list[list[tuple[Run, Record]]]:
         """Return the sets of `exact` runs that differ in nothing that may change their weights."""

@@ -2,17 +2,20 @@
 
 import base64
 import io
+import textwrap
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from everyrank.figures import new_figure
 from everyrank.storage import write_text
 
 _MOST_POINTS = 400
+_LEGEND_LETTERS = 60
 _DASHES = ("-", "--", ":", "-.")
 
 
@@ -25,12 +28,25 @@ def embed(figure: Figure, folder: Path, title: str) -> str:
     return "data:image/svg+xml;base64," + base64.b64encode(text.getvalue().encode()).decode()
 
 
+def _add_legend(figure: Figure, lines: dict[str, Line2D]) -> None:
+    """The figure grows by the legend's height, so that many long names squeeze no curve."""
+    labels = [textwrap.fill(name, _LEGEND_LETTERS) for name in lines]
+    columns = 2 if max(map(len, labels), default=0) <= _LEGEND_LETTERS // 2 - 4 else 1
+    rows = sum(label.count("\n") + 1 for label in labels) / columns
+    figure.set_figheight(figure.get_figheight() + 0.15 * max(0, rows - 2))
+    # The space: matplotlib leaves out a label that starts with an underscore.
+    labels = [f" {label}" for label in labels]
+    place = "outside lower center"
+    figure.legend(lines.values(), labels, frameon=False, fontsize=8, loc=place, ncols=columns)
+
+
 def curves(frame: pd.DataFrame, column: str, named: list[str]) -> Figure:
     """Draw each `group`'s mean over seeds: the named in colour and in a band, the rest in grey."""
     figure = new_figure()
     axes = figure.subplots()
     stride = max(1, -(-frame["step"].nunique() // _MOST_POINTS))
-    for name, group in frame.groupby("group", sort=False):
+    lines = {}
+    for name, group in frame.dropna(subset=column).groupby("group", sort=False):
         by_step = group.groupby("step")[column].agg(["mean", "min", "max"]).astype(float)
         points = by_step.reset_index().groupby(np.arange(len(by_step)) // stride).mean()
         steps, marker = points["step"], "." * (len(points) < 15)
@@ -39,11 +55,11 @@ def curves(frame: pd.DataFrame, column: str, named: list[str]) -> Figure:
             continue
         number = named.index(name)
         style, colour = marker + _DASHES[number % len(_DASHES)], f"C{number}"
-        axes.plot(steps, points["mean"], style, color=colour, label=name, linewidth=1.2)
+        (lines[name],) = axes.plot(steps, points["mean"], style, color=colour, linewidth=1.2)
         if group["run"].nunique() > 1:
             axes.fill_between(steps, points["min"], points["max"], color=colour, alpha=0.15, lw=0)
     if len(named) > 1:
-        figure.legend(frameon=False, fontsize=7, loc="outside lower center", ncols=2)
+        _add_legend(figure, lines)
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     axes.set(xlabel="step" if stride == 1 else f"step (means of {stride})", ylabel=column)
     return figure

@@ -3,32 +3,32 @@
 import math
 import statistics
 from collections import defaultdict
+from itertools import filterfalse
 
 from scipy import stats
 
 from everyrank.report.evidence import Evidence
+from everyrank.report.metrics import is_bookkeeping
 from everyrank.storage import Record
 from everyrank.study.schema import Run
 from everyrank.study.sweeps import run_name
 
 
 def over_seeds(values: list[float]) -> Record:
+    if not all(map(math.isfinite, values)):
+        return {"n": len(values), "mean": sum(values) / len(values)}
     count, mean = len(values), statistics.fmean(values)
-    if count < 2 or not math.isfinite(mean):
+    if count < 2:
         return {"n": count, "mean": mean}
     std = statistics.stdev(values)
     margin = float(stats.t.ppf(0.975, count - 1)) * std / math.sqrt(count)
     return {"n": count, "mean": mean, "std": std, "ci_low": mean - margin, "ci_high": mean + margin}
 
 
-def group_of(run: Run) -> Record:
+def _group_of(run: Run) -> Record:
     """Return what a run shares with its other seeds."""
-    return {key: value for key, value in run.swept.items() if key != "seed"}
-
-
-def _is_summarised(metric: str) -> bool:
-    counts = ("_samples", "_count", "parameters", "steps", "_step", "_ci_low", "_ci_high")
-    return not metric.endswith(counts)
+    variant = {} if run.variant is None else {"variant": run.variant}
+    return variant | {key: value for key, value in run.swept.items() if key != "seed"}
 
 
 def _shares(result: Record) -> bool:
@@ -41,7 +41,7 @@ def scaling(evidence: Evidence) -> dict[str, Record]:
     for run, result in evidence.finished:
         if "world_size" in run.swept:
             others = {key: value for key, value in run.swept.items() if key != "world_size"}
-            sweeps[run.experiment, run_name(others)].append((run, result))
+            sweeps[run.experiment, run.variant, run_name(others)].append((run, result))
     rows = {}
     for runs in sweeps.values():
         base = min((result for _, result in runs), key=lambda result: result["world_size"])
@@ -59,12 +59,12 @@ def summary_rows(evidence: Evidence) -> list[Record]:
     groups: dict[tuple[str, str], Record] = {}
     values, speeds = defaultdict(list), scaling(evidence)
     for run, result in evidence.finished:
-        key = (run.experiment, run_name(group_of(run)))
-        groups.setdefault(key, {"experiment": run.experiment} | group_of(run))
+        key = (run.experiment, run_name(_group_of(run)))
+        groups.setdefault(key, {"experiment": run.experiment} | _group_of(run))
         metrics = result["metrics"] | speeds.get(run.label, {})
         if metrics.pop("shared_hardware", "no") == "yes":
             groups[key]["shared_hardware"] = "yes"
-        for metric in filter(_is_summarised, metrics):
+        for metric in filterfalse(is_bookkeeping, metrics):
             values[key, metric].append(metrics[metric])
     return [
         groups[key] | {"metric": metric} | over_seeds(found)

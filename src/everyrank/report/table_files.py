@@ -1,23 +1,27 @@
 """Tables on disk. Text stays text, also when a spreadsheet opens them."""
 
+import io
 import re
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import pandas as pd
 
-from everyrank.errors import DataError
+from everyrank.errors import DataError, StudyError
+from everyrank.progress import warn
+from everyrank.report import markup
+from everyrank.report.evidence import Evidence
+from everyrank.report.started import has_moved_on, snapshots_in, started_study
 from everyrank.storage import write_text
+from everyrank.study.layout import Layout
 
 _LOOKS_LIKE_A_FORMULA = re.compile(r"[=+\-@\t\r']")
-_MARKDOWN = re.compile(r"[\\`*\[\]<>|&$~]|(?<![^\W_])_|_(?![^\W_])")
-_LATEX = str.maketrans(
-    {letter: f"\\{letter}" for letter in "&%$#_{}"}
-    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
-    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"}
+_TEXT_COLUMNS = (
+    "dataset experiment run subject file fingerprint weights_sha256 "
+    "variant baseline selected selected_on note"
 )
-_TEXT_COLUMNS = ("dataset", "experiment", "run", "subject", "file", "fingerprint", "weights_sha256")
+Tables = dict[str, pd.DataFrame]
 
 
 def _guarded(cell: Any) -> Any:
@@ -48,37 +52,59 @@ def cell_text(value: Any) -> str:
 
 
 def _cells(frame: pd.DataFrame) -> list[list[str]]:
-    rows = [frame.columns, *frame.itertuples(index=False)]
-    return [[" ".join(cell_text(value).split()) for value in row] for row in rows]
+    return [list(map(cell_text, row)) for row in (frame.columns, *frame.itertuples(index=False))]
 
 
 def as_markdown(frame: pd.DataFrame) -> str:
-    head, *body = ([_MARKDOWN.sub(r"\\\g<0>", cell) for cell in row] for row in _cells(frame))
-    return "".join(f"| {' | '.join(row)} |\n" for row in (head, ["---"] * len(head), *body))
+    head, *body = (list(map(markup.markdown_text, row)) for row in _cells(frame))
+    return "".join(map(markup.markdown_row, (head, ["---"] * len(head), *body)))
 
 
 def as_latex(frame: pd.DataFrame) -> str:
-    """Return a `tabular` with the rules of the booktabs package."""
-    head, *body = (" & ".join(c.translate(_LATEX) for c in row) + r" \\" for row in _cells(frame))
-    alignment = "".join(
-        "r" if pd.api.types.is_numeric_dtype(kind) else "l" for kind in frame.dtypes
-    )
-    start, end = rf"\begin{{tabular}}{{{alignment}}}", r"\end{tabular}"
-    return "\n".join([start, r"\toprule", head, r"\midrule", *body, r"\bottomrule", end, ""])
+    head, *body = (markup.latex_row(list(map(markup.latex_text, row))) for row in _cells(frame))
+    alignment = ("r" if pd.api.types.is_numeric_dtype(kind) else "l" for kind in frame.dtypes)
+    return markup.tabular("".join(alignment), [head], body)
 
 
-def write_tables(tables: dict[str, pd.DataFrame], folder: Path) -> None:
+def as_csv(frame: pd.DataFrame) -> str:
+    return _with_text(frame, _guarded).to_csv(index=False)
+
+
+def from_csv(file: Path | IO[str]) -> pd.DataFrame:
+    text = dict.fromkeys(_TEXT_COLUMNS.split(), str)
+    frame = pd.read_csv(file, dtype=text, keep_default_na=False, na_values=[""])
+    return _with_text(frame, _unguarded)
+
+
+def write_tables(tables: Tables, folder: Path) -> None:
     for name, frame in tables.items():
-        write_text(folder / f"{name}.csv", _with_text(frame, _guarded).to_csv(index=False))
+        write_text(folder / f"{name}.csv", as_csv(frame))
     write_text(folder / "summary.md", as_markdown(tables["summary"]))
     write_text(folder / "summary.tex", as_latex(tables["summary"]))
 
 
-def load_tables(results: str | Path = "results") -> dict[str, pd.DataFrame]:
-    """Return every table of a results folder, by name."""
-    paths = sorted((Path(results).expanduser() / "tables").glob("*.csv"))
-    if not paths:
+def load_tables(results: str | Path = "results") -> Tables:
+    """Return every table of a results folder, by name; during a study, as far as it has come."""
+    layout = Layout(Path(results).expanduser())
+    stored = {path.stem: from_csv(path) for path in sorted(layout.tables.glob("*.csv"))}
+    snapshot = next(iter(snapshots_in(layout.root)), None)
+    runs = stored["runs"].to_dict("records") if "runs" in stored else None
+    if snapshot and (runs is None or has_moved_on(layout, snapshot, runs)):
+        try:
+            return _from_records(layout, snapshot)
+        except StudyError as error:
+            if not stored:
+                raise
+            warn(f"the tables in {layout.tables} are older than the runs, and from here {error}")
+    if not stored:
         raise DataError(f"{results}: has no tables. Run the study, or name its results folder.")
-    text = dict.fromkeys(_TEXT_COLUMNS, str)
-    options = {"keep_default_na": False, "na_values": [""]}
-    return {p.stem: _with_text(pd.read_csv(p, dtype=text, **options), _unguarded) for p in paths}
+    return stored
+
+
+def _from_records(layout: Layout, snapshot: Path) -> Tables:
+    from everyrank.report.tables import build_tables  # Late: SciPy takes a second to import.
+
+    with started_study(layout.root, snapshot) as study:
+        tables = build_tables(Evidence.gather(study))
+    # Through CSV, so that the columns have the same types during a study and after it.
+    return {name: from_csv(io.StringIO(as_csv(frame))) for name, frame in tables.items()}

@@ -11,4 +11,5 @@ TABLES = (
     "parameters",
     "checks",
     "summary",
+    "comparison",
 )

@@ -6,10 +6,13 @@ from typing import Any
 
 import pandas as pd
 
+from everyrank.report.activity import history_so_far
+from everyrank.report.comparison import comparisons_of
 from everyrank.report.evidence import Evidence
 from everyrank.report.summary import scaling, summary_rows
 from everyrank.shards.manifest import MANIFEST
 from everyrank.storage import Record, read_record
+from everyrank.study.run_folder import RunFolder
 from everyrank.study.schema import Run
 
 # The columns that each table has even when it is empty. Tasks and sweeps add more.
@@ -19,15 +22,18 @@ COLUMNS = {
     "audit": "dataset rank shards batches samples",
     "runs": "experiment run status path task world_size strategy tensor_parallel device precision "
     "seed steps resumed_from_step train_loss test_loss test_accuracy samples_per_s parameters "
-    "trainable_parameters weights_sha256",
+    "trainable_parameters weights_sha256 variant steps_done",
     "steps": "experiment run step epoch loss grad_norm lr",
     "evaluations": "experiment run step epoch",
     "ranks": "experiment run rank epoch samples loss compute_s wait_s peak_memory_mb",
     "parameters": "experiment run rank name global_shape local_shape placement",
     "checks": "subject check passed applies value limit detail",
     "summary": "experiment metric n mean std ci_low ci_high",
+    "comparison": "experiment variant metric n mean std difference ci_low ci_high p_value "
+    "selected selected_on baseline pairs p_uncorrected note",
 }
 _SETTINGS_SHOWN = ("task", "strategy", "tensor_parallel", "device", "seed")
+_HELD_OUT = ("validation_", "test_")
 Rows = dict[str, list[Record]]
 
 
@@ -55,14 +61,34 @@ def plain(value: Any) -> Any:
     return json.dumps(value) if isinstance(value, list | dict) else value
 
 
+def _add_unfinished(rows: Rows, evidence: Evidence, run: Run) -> int | None:
+    """Add the steps and evaluations so far, and return the last step."""
+    if (digest := evidence.resume_digests.get(run.label)) is None:
+        return None
+    history = history_so_far(RunFolder(run.folder), digest)
+    steps, activity = history["steps"], evidence.activity(run)
+    last = steps[-1]["step"] if steps else None
+    if activity.state == "running" and activity.progress:
+        latest = activity.progress["latest"]
+        if latest.get("step", 0) > (last or 0):
+            # The evaluation among these numbers is of an earlier step.
+            steps.append({k: v for k, v in latest.items() if not k.startswith(_HELD_OUT)})
+            last = latest["step"]
+    for table, entries in history.items():
+        rows[table] += [{"experiment": run.experiment, "run": run.name} | row for row in entries]
+    return last
+
+
 def _add_run(rows: Rows, evidence: Evidence, run: Run) -> None:
     named, settings = {"experiment": run.experiment, "run": run.name}, run.settings
-    row = named | {key: plain(value) for key, value in run.swept.items()}
+    row = named | {"variant": run.variant} | {k: plain(value) for k, value in run.swept.items()}
     row |= {"status": evidence.status(run), "path": str(run.folder)}
     row |= settings.model_dump(include=set(_SETTINGS_SHOWN))
     rows["runs"].append(row)
     if (result := evidence.results.get(run.label)) is None:
+        row["steps_done"] = _add_unfinished(rows, evidence, run)
         return
+    row["steps_done"] = result["metrics"]["steps"]
     row |= {
         key: result[key] for key in ("world_size", "nodes", "resumed_from_step", "weights_sha256")
     }
@@ -106,7 +132,9 @@ def build_tables(evidence: Evidence) -> dict[str, pd.DataFrame]:
     ]
     rows["checks"] = evidence.checks()
     rows["summary"] = [{k: plain(v) for k, v in row.items()} for row in summary_rows(evidence)]
+    rows["comparison"] = [row for found in comparisons_of(evidence).values() for row in found.rows]
     columns = {table: names.split() for table, names in COLUMNS.items()}
     swept = [key for run in evidence.study.runs for key in run.swept if key != "seed"]
-    columns["summary"][1:1] = swept
+    has_variants = any(run.variant is not None for run in evidence.study.runs)
+    columns["summary"][1:1] = ["variant", *swept] if has_variants else swept
     return {table: _frame(rows[table], first) for table, first in columns.items()}

@@ -1,0 +1,101 @@
+"""Whether a job is at work on a run, and how far it has come. Needs neither torch nor pandas."""
+
+import fcntl
+import json
+import re
+import socket
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from everyrank.errors import DataError
+from everyrank.storage import Record, read_record
+from everyrank.study.layout import Layout
+from everyrank.study.run_folder import PROGRESS, RunFolder, tag_of
+
+State = Literal["running", "starting", "stopped", "failed", "waiting"]
+# A job on another host counts as alive for this long after its last sign of life.
+SILENCE_S = 600
+# Between the launcher's first line and the run's lock lie the imports of torchrun and the ranks.
+_STARTING_S = 180
+_LOG_TAIL_BYTES = 1 << 16
+_AN_ERROR = re.compile(rb"^error: |^(slurmstepd|srun): error", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Activity:
+    """What the last job did about a run, whatever result is stored for it."""
+
+    state: State
+    progress: Record | None
+    """The content of `progress.json`."""
+
+    @property
+    def is_alive(self) -> bool:
+        return self.state in ("running", "starting")
+
+
+def activity_of(layout: Layout, experiment: str, name: str) -> Activity:
+    folder, log = layout.run(experiment, name), layout.log("train", experiment, name)
+    progress = _progress(folder / PROGRESS)
+    # A job that succeeded has left a stamp, even if its settings have changed since.
+    has_begun = log.exists() and not layout.stamp("train", experiment, name).exists()
+    said = _tail(log) if has_begun else b""
+    spoke_at = log.stat().st_mtime if has_begun else 0.0
+    if _is_locked(folder / ".lock"):
+        return Activity("running" if progress else "starting", progress)
+    if _AN_ERROR.search(said) and not (progress and progress["time"] > spoke_at + 1):
+        return Activity("failed", progress)
+    # Some network file systems keep locks per machine, so another host's may not show here.
+    is_elsewhere = progress and progress["host"] != socket.gethostname()
+    if progress and is_elsewhere and time.time() - max(progress["time"], spoke_at) < SILENCE_S:
+        return Activity("running", progress)
+    has_trained_since = progress and said.count(b"\n") > 1
+    if time.time() - spoke_at < _STARTING_S and not has_trained_since:
+        return Activity("starting", progress)
+    return Activity("stopped" if has_begun or progress else "waiting", progress)
+
+
+def _progress(path: Path) -> Record | None:
+    try:
+        return read_record(path, "progress")
+    except DataError:
+        if path.exists():
+            raise
+        return None  # Not written yet, or just removed by a run that has finished.
+
+
+def _tail(log: Path) -> bytes:
+    with log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - _LOG_TAIL_BYTES))
+        return file.read()
+
+
+def _is_locked(path: Path) -> bool:
+    """A training job holds this lock. One that is just asking for it waits, so trying is safe."""
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except OSError:
+        return False  # No such file, or a file system without locks: the other signs decide.
+    return False
+
+
+def history_so_far(folder: RunFolder, resume_digest: str) -> dict[str, list[Record]]:
+    """Return an unfinished run's steps and evaluations, up to its last checkpoint."""
+    history: dict[str, list[Record]] = {"steps": [], "evaluations": []}
+    path = folder.checkpoints / f"history-{tag_of(resume_digest)}.jsonl"
+    if not path.exists():
+        return history
+    *whole_lines, _being_written = path.read_bytes().split(b"\n")
+    for line in whole_lines:
+        try:
+            news = json.loads(line)
+        except ValueError as error:
+            raise DataError(f"{path}: damaged JSON ({error}). Restore it, or delete it.") from error
+        for name, entries in history.items():
+            entries += news.get(name, [])
+    return history

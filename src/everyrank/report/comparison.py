@@ -1,0 +1,130 @@
+"""Each variant beside its experiment's baseline, paired by seed."""
+
+from dataclasses import dataclass
+
+from everyrank.report import metrics
+from everyrank.report.evidence import Evidence
+from everyrank.report.groups import Choice, choose, groups_of, scores_of, settings_text
+from everyrank.report.significance import LEVEL, holm, paired
+from everyrank.report.summary import over_seeds
+from everyrank.storage import Record
+
+
+@dataclass(frozen=True)
+class Caveat:
+    brief: str
+    """For the foot of a table in a paper."""
+    in_full: str
+
+
+@dataclass(frozen=True)
+class Comparison:
+    experiment: str
+    choices: list[Choice]
+    """One for each variant, the baseline first."""
+    scores: list[str]
+    rows: list[Record]
+    """Of the `comparison` table."""
+    caveats: list[Caveat]
+
+    def rows_of(self, metric: str) -> list[Record]:
+        return [row for row in self.rows if row["metric"] == metric]
+
+
+def comparisons_of(evidence: Evidence) -> dict[str, Comparison]:
+    """Return one for each experiment that has variants."""
+    return {
+        name: _compare(evidence, name)
+        for name in evidence.study.experiments
+        if evidence.study.runs_of(name)[0].variant is not None
+    }
+
+
+def _compare(evidence: Evidence, experiment: str) -> Comparison:
+    groups = groups_of(evidence, experiment)
+    names = dict.fromkeys(group.variant for group in groups)
+    choices = [choose([group for group in groups if group.variant == name]) for name in names]
+    scores = scores_of([choice.group for choice in choices])
+    by_metric = [_rows(experiment, choices, metric) for metric in scores]
+    rows = [row for of_variant in zip(*by_metric, strict=True) for row in of_variant]
+    return Comparison(experiment, choices, scores, rows, _caveats(evidence, experiment, choices))
+
+
+def _rows(experiment: str, choices: list[Choice], metric: str) -> list[Record]:
+    baseline, rows = choices[0], []
+    for choice in choices:
+        values = choice.group.by_seed(metric)
+        row: Record = {"experiment": experiment, "variant": choice.name, "metric": metric, "n": 0}
+        row |= {"baseline": baseline.name, "selected_on": choice.by}
+        if choice.group.finished:
+            row["selected"] = settings_text(choice.group.swept) or None
+        if not values:
+            row["note"] = "not measured" if choice.group.finished else "no run has finished"
+        else:
+            spread = over_seeds(list(values.values()))
+            row |= {key: spread.get(key) for key in ("n", "mean", "std")}
+            if choice is not baseline:
+                row |= paired(values, baseline.group.by_seed(metric))
+        rows.append(row)
+    tested = [row for row in rows if "p_uncorrected" in row]
+    corrected = holm([row["p_uncorrected"] for row in tested], len(choices) - 1)
+    for row, p_value in zip(tested, corrected, strict=True):
+        row["p_value"] = p_value
+    return rows
+
+
+def _caveats(evidence: Evidence, experiment: str, choices: list[Choice]) -> list[Caveat]:
+    found, runs = [], evidence.study.runs_of(experiment)
+    results = [evidence.results[run.label] for run in runs if run.label in evidence.results]
+    if on_test := [choice.name for choice in choices if choice.is_on_test]:
+        found.append(
+            Caveat(
+                "Settings were chosen on the test split.",
+                f"the settings of {', '.join(on_test)} were chosen on the test split, so their "
+                "test scores are too good. Give the dataset a validation split, as in "
+                "split: {validation: 0.1}",
+            )
+        )
+    if len({(r["data_fingerprint"], r["settings"]["max_test_samples"]) for r in results}) > 1:
+        found.append(
+            Caveat(
+                "The runs differ in their data.",
+                "its runs differ in dataset or max_test_samples, so their scores may be of "
+                "different samples",
+            )
+        )
+    if missing := len(runs) - len(results):
+        count = f"{missing} of {len(runs)} runs have no result"
+        found.append(Caveat(f"{count}.", f"{count}, so the comparison is provisional"))
+    subjects = {run.label for run in runs} | {run.settings.dataset for run in runs}
+    failed = (check["subject"].split(" = ") for check in evidence.checks() if not check["passed"])
+    if any(subjects.intersection(named) for named in failed):
+        found.append(Caveat("A check failed.", "a check failed, so do not trust the comparison"))
+    return found
+
+
+def finding(row: Record) -> str:
+    """Put a row's test into words."""
+    if "p_value" not in row:
+        return row.get("note", "baseline")
+    if row["p_value"] >= LEVEL:
+        return "no clear difference"
+    if way := metrics.direction(row["metric"]):
+        return "better" if way * row["difference"] > 0 else "worse"
+    return "higher" if row["difference"] > 0 else "lower"
+
+
+def warnings_of(evidence: Evidence, comparisons: dict[str, Comparison]) -> list[str]:
+    """Return all that makes a score mean less than it seems to."""
+    lines = [f"{name}: {c.in_full}" for name, found in comparisons.items() for c in found.caveats]
+    kept_on_test = (
+        run.experiment
+        for run, result in evidence.finished
+        if "best_step" in result["metrics"]
+        and not metrics.of_split(result["metrics"], "validation")
+    )
+    return lines + [
+        f"{name}: the weights in best/ were chosen on the test split, for want of a validation "
+        "split. The test scores here are those of the last step"
+        for name in dict.fromkeys(kept_on_test)
+    ]

@@ -1,0 +1,157 @@
+"""An experiment's methods paragraph, made from the records of its finished runs."""
+
+import shlex
+from collections.abc import Iterable
+from urllib.parse import urlsplit
+
+from everyrank.report import metrics
+from everyrank.report.comparison import Comparison
+from everyrank.report.evidence import Evidence
+from everyrank.report.groups import as_written, settings_text
+from everyrank.report.significance import FEWEST_SEEDS
+from everyrank.storage import Record
+from everyrank.study.schema import Run, Study
+from everyrank.study.sweeps import dotted
+
+_SOFTWARE = ("everyrank", "python", "torch", "numpy")
+_SHORT_HASH = 12
+_MOST_LISTED = 8
+
+
+def _listed(values: Iterable[object], last: str = "and") -> str:
+    texts = list(dict.fromkeys(f"{v:,}" if type(v) is int else as_written(v) for v in values))
+    if len(texts) > _MOST_LISTED:
+        texts = [*texts[: _MOST_LISTED - 1], f"{len(texts) - _MOST_LISTED + 1} more"]
+    return f" {last} ".join(filter(None, [", ".join(texts[:-1]), *texts[-1:]]))
+
+
+def _either(records: Iterable[Record], key: str) -> str:
+    return _listed((record[key] for record in records), "or")
+
+
+def _data(name: str, record: Record) -> str:
+    settings = record["settings"]
+    source, address = settings["source"], urlsplit(settings["source"])
+    if address.hostname:  # Without a password or a token, as reports get passed on.
+        source = f"{address.hostname}{address.path}"
+    counts = _listed(f"{count:,} {split}" for split, count in record["splits"].items())
+    left_out = f", and {len(record['rejected']):,} unreadable left out" * bool(record["rejected"])
+    return (
+        f"The dataset {name} ({settings['kind']}, from {source}, fingerprint "
+        f"{record['fingerprint'][:_SHORT_HASH]}) has {counts} samples{left_out}."
+    )
+
+
+def _shared(blocks: list[Record]) -> Record:
+    """Return the values that all blocks agree on."""
+    first, *others = map(dotted, blocks)
+    agreed = {k: v for k, v in first.items() if all(other.get(k) == v for other in others)}
+    return {key: value for key, value in agreed.items() if value not in (None, "", [])}
+
+
+def _optimizer(block: Record) -> Record:
+    unused = ("betas", "eps") if block["name"] == "sgd" else ("momentum",)
+    return {key: value for key, value in block.items() if key not in ("name", *unused)}
+
+
+def _training(results: list[Record], subject: str) -> str:
+    settings, scores = [r["settings"] for r in results], [r["metrics"] for r in results]
+    optimizers, schedules = [s["optimizer"] for s in settings], [s["schedule"] for s in settings]
+    model = settings_text(_shared([s["model"] for s in settings]))
+    update = settings_text(_shared(list(map(_optimizer, optimizers))))
+    optional = ("clip_norm", "max_samples", "max_test_samples", "init_from")
+    others = _shared([{key: s[key] for key in optional} for s in settings])
+    if any(schedule["warmup_steps"] for schedule in schedules):
+        others["warmup_steps"] = _either(schedules, "warmup_steps")
+    return (
+        f"{subject} the task {_either(settings, 'task')} "
+        f"({_either(scores, 'parameters')} parameters{f'; {model}' if model else ''}) "
+        f"for {_either(scores, 'steps')} steps of {_either(settings, 'global_batch')} rows, "
+        f"in micro-batches of {_either(settings, 'micro_batch')}, "
+        f"with {_either(optimizers, 'name')}{f' ({update})' if update else ''} "
+        f"and a {_either(schedules, 'name')} schedule"
+        f"{f' ({settings_text(others)})' if others else ''}."
+    )
+
+
+def _swept(runs: list[Run]) -> str:
+    keys = dict.fromkeys(key for run in runs for key in run.swept if key != "seed")
+    return "; ".join(
+        f"{key} over {_listed(run.swept[key] for run in runs if key in run.swept)}" for key in keys
+    )
+
+
+def _variants(study: Study, comparison: Comparison) -> list[str]:
+    written = study.document["experiments"][comparison.experiment]["variants"]
+    changes = {str(name): given or {} for name, given in written.items()}
+    sentences = []
+    for choice in comparison.choices:
+        own = dotted({k: v for k, v in changes[choice.name].items() if k != "sweep"})
+        parts = []
+        if choice is comparison.choices[0]:
+            parts.append("is the baseline")
+        if own:
+            parts.append(f"sets {settings_text(own)}")
+        if swept := _swept([run for group in choice.among for run in group.runs]):
+            parts.append(f"sweeps {swept}")
+        chosen = ""
+        if choice.by:
+            by = metrics.in_words(choice.by)
+            chosen = f"; {settings_text(choice.group.swept)} had the best mean {by}"
+        sentences.append(f"The variant {choice.name} {_listed(parts) or 'is the same'}{chosen}.")
+    if any("p_value" in row for row in comparison.rows):
+        sentences.append(
+            "Differences from the baseline were tested by two-sided t-tests paired by seed, where "
+            f"there were {FEWEST_SEEDS} or more pairs, with Holm's correction over the variants "
+            "for each metric."
+        )
+    return sentences
+
+
+def _machine(results: list[Record]) -> str:
+    machines = [result["environment"] for result in results]
+    hardware = _listed((machine["gpu"] or machine["processor"] for machine in machines), "or")
+    software = _listed(f"{n} {_either(machines, n)}" for n in _SOFTWARE if n in machines[0])
+    sizes = _either(results, "world_size")
+    commits = [machine["git_commit"] for machine in machines if machine["git_commit"]]
+    hashes = _listed((result["source_digest"][:_SHORT_HASH] for result in results), "or")
+    text = (
+        f"Training ran on {sizes} rank{'s' * (sizes != '1')} of {hardware}, "
+        f"in {_either(machines, 'precision')} under the strategy "
+        f"{_either((result['settings'] for result in results), 'strategy')}, with {software}. "
+        f"The code's digest is {hashes}"
+    )
+    text += f", at git commit {_listed(commits, 'or')}" if commits else ""
+    weights = {result["weights_sha256"] for result in results}
+    if len(weights) == 1:
+        return f"{text}, and the weights' sha256 starts with {weights.pop()[:_SHORT_HASH]}."
+    return f"{text}; runs.csv has the sha256 of each run's weights."
+
+
+def methods(evidence: Evidence, experiment: str, comparison: Comparison | None) -> str:
+    """Return an empty text while no run has finished."""
+    finished = [(run, r) for run, r in evidence.finished if run.experiment == experiment]
+    if not finished:
+        return ""
+    runs, results = [run for run, _ in finished], [result for _, result in finished]
+    datasets = dict.fromkeys(run.settings.dataset for run in runs)
+    sentences = [_data(name, evidence.datasets[name]) for name in datasets]
+    baseline = [result for _, result in comparison.choices[0].group.finished] if comparison else []
+    sentences.append(
+        _training(baseline or results, "The baseline trains" if baseline else "We train")
+    )
+    if comparison:
+        sentences += _variants(evidence.study, comparison)
+    elif swept := _swept(runs):
+        sentences.append(f"We sweep {swept}.")
+    seeds = sorted({run.settings.seed for run in runs})
+    count = "The one finished run has" if len(runs) == 1 else f"The {len(runs)} finished runs have"
+    sentences.append(f"{count} the seed{'s' * (len(seeds) > 1)} {_listed(map(str, seeds))}.")
+    return " ".join([*sentences, _machine(results)])
+
+
+def command_to_reproduce(study: Study, experiment: str) -> str:
+    command = ["snakemake", "--cores", "all", experiment, "--forcerun", f"train_{experiment}"]
+    if study.document.get("device") == "cuda":
+        command[1:1] = ["--profile", "gpu"]
+    return shlex.join([*command, "--configfile", *map(str, study.files)])

@@ -1,0 +1,186 @@
+"""What the page shows of one experiment: its answer, curves, runs and details."""
+
+import pandas as pd
+
+from everyrank.report import metrics, plots, previews
+from everyrank.report.comparison import Comparison, finding
+from everyrank.report.evidence import Evidence
+from everyrank.report.groups import Group, groups_of, scores_of, settings_text
+from everyrank.report.methods import command_to_reproduce, methods
+from everyrank.report.scoreboard import heading, scoreboard
+from everyrank.report.table_files import Tables, cell_text
+from everyrank.storage import Record
+
+_NOT_CURVES = ("experiment", "run", "group", "step", "epoch", "rows", "count", "lr")
+_MOST_NAMED = 6
+_MOST_PAIRS = 3
+_RUN_HEADINGS = {"world_size": "ranks", "samples_per_s": "samples/s", "shared_gpus": "shared GPUs"}
+
+
+def _main_score(scores: list[str]) -> str | None:
+    """A reader asks for accuracy, or the like, before the loss."""
+    reported = metrics.headline(scores)
+    telling = [name for name in reported if metrics.direction(name) and not name.endswith("_loss")]
+    return next(iter(telling or reported), None)
+
+
+def _answer(comparison: Comparison) -> str:
+    metric = _main_score(comparison.scores)
+    if metric is None or len(comparison.choices) < 2:
+        return ""
+    baseline, *rows = comparison.rows_of(metric)
+    sayings = {"no clear difference": "no clear difference for", "better": "better:"}
+    sayings |= {word: f"{word}:" for word in ("worse", "higher", "lower")}
+    by_finding: dict[str, list[str]] = {}
+    for row in rows:
+        size = f" ({row['difference']:+.3g})" if "difference" in row else ""
+        saying = sayings.get(finding(row), "cannot be tested for")
+        by_finding.setdefault(saying, []).append(row["variant"] + size)
+    parts = [f"{saying} {', '.join(names)}" for saying, names in by_finding.items()]
+    start = f"In {metrics.in_words(metric)}, compared with {baseline['variant']}"
+    return f"{start}, {'; '.join(parts)}."
+
+
+def _differences(comparison: Comparison) -> list[Record]:
+    main, shown = _main_score(comparison.scores), []
+    for metric in sorted(metrics.headline(comparison.scores), key=lambda name: name != main):
+        for row in comparison.rows_of(metric)[1:]:
+            cells = {"metric": metrics.in_words(metric), "variant": row["variant"]}
+            cells["difference"] = f"{row['difference']:+.3g}" if "difference" in row else ""
+            cells |= {"finding": finding(row), "interval": "", "p": ""}
+            if "p_value" in row:
+                cells["interval"] = f"{row['ci_low']:+.3g} to {row['ci_high']:+.3g}"
+                cells["p"] = f"{row['p_value']:.2g}"
+            shown.append(cells)
+    return shown
+
+
+def _paired_scores(scores: list[str]) -> list[str]:
+    """Return the first few held-out scores, each on validation and then on test."""
+    held_out = metrics.of_split(scores, "test") + metrics.of_split(scores, "validation")
+    kinds = list(dict.fromkeys(name.partition("_")[2] for name in held_out))[:_MOST_PAIRS]
+    wanted = (f"{split}_{kind}" for kind in kinds for split in ("validation", "test"))
+    return [name for name in wanted if name in scores]
+
+
+def _board(groups: list[Group], comparison: Comparison | None) -> Record:
+    if comparison:
+        groups, scores = [c.group for c in comparison.choices], metrics.headline(comparison.scores)
+    else:  # No best is marked: that would be choosing a swept setting on test.
+        scores = _paired_scores(scores_of(groups)) or metrics.headline(scores_of(groups))
+    rows = scoreboard(groups, scores, marks_best=bool(comparison))
+    return {
+        "headings": list(map(heading, scores)),
+        "rows": [
+            {"variant": row.group.variant, "settings": settings_text(row.group.swept)}
+            | {"seeds": len(row.group.finished), "cells": list(row.cells.values())}
+            for row in rows
+        ],
+        "has_settings": any(group.swept for group in groups),
+        "chosen_by": sorted({c.by for c in comparison.choices if c.by}) if comparison else [],
+    }
+
+
+def _coloured(groups: list[Group], comparison: Comparison | None) -> dict[str, Group]:
+    """Return the groups that the curves tell apart, by their names in the legend."""
+    if comparison:
+        return {choice.name: choice.group for choice in comparison.choices}
+    names = scores_of(groups)
+    metric = metrics.to_choose_by(names, "validation") or "train_loss"
+    best = sorted(groups, key=lambda group: -group.score(metric))[:_MOST_NAMED]
+    return {group.label: group for group in groups if any(group is other for other in best)}
+
+
+def _curves(own: Tables, coloured: dict[str, Group], grey: list[Group]) -> Record:
+    labelled = {group.label: group for group in grey} | coloured
+    # A mean that lost its unfinished seeds half-way would jump there.
+    group_of = {
+        run.name: label
+        for label, group in labelled.items()
+        for run in [run for run, _ in group.finished] or group.runs
+    }
+    figures = {}
+    for table in ("steps", "evaluations"):
+        frame = own[table].assign(group=own[table]["run"].map(group_of))
+        frame = frame.dropna(subset="group").dropna(axis="columns", how="all")
+        for column in frame.select_dtypes("number"):
+            is_doubled = column.endswith("_perplexity")
+            if not (column in _NOT_CURVES or metrics.is_bookkeeping(column) or is_doubled):
+                figures[column] = plots.curves(frame, column, list(coloured))
+    return figures
+
+
+def _leading_curves(names: list[str]) -> list[str]:
+    held_out = metrics.of_split(names, "validation") or metrics.of_split(names, "test")
+    training = "reward" if "reward" in names else "loss"
+    return [name for name in (training, *held_out[:2]) if name in names]
+
+
+def _runs(runs: pd.DataFrame, scores: list[str]) -> Record:
+    """Keep the table narrow: what all runs share is said once, above it."""
+    runs = runs.dropna(axis="columns", how="all")
+    sharable = [key for key in ("strategy", "steps", "parameters") if key in runs]
+    shared = [key for key in sharable if runs[key].nunique() == 1]
+    wanted = ["run", "status", "steps_done", "world_size"]
+    wanted += [key for key in sharable if key not in shared]
+    wanted += ["train_loss", "initial_test_accuracy", *_paired_scores(scores), "samples_per_s"]
+    wanted += ["speedup", "efficiency", "shared_hardware"]
+    if "shared_gpus" in runs and runs["shared_gpus"].any():
+        wanted.append("shared_gpus")
+    if (runs["status"] == "finished").all():
+        wanted = [key for key in wanted if key not in ("status", "steps_done")]
+    shown = runs[[key for key in wanted if key in runs]]
+    return {
+        "shared": ", ".join(f"{key} {cell_text(runs[key].dropna().iloc[0])}" for key in shared),
+        "table": shown.rename(columns=lambda key: _RUN_HEADINGS.get(key, metrics.in_words(key))),
+    }
+
+
+def _details(evidence: Evidence, own: Tables, name: str) -> Record | None:
+    """These show the finished run with the most ranks."""
+    finished = [(run, result) for run, result in evidence.finished if run.experiment == name]
+    if not finished:
+        return None
+    run, result = max(finished, key=lambda pair: pair[1]["world_size"])
+    folder = evidence.study.layout.plots / "experiments" / name
+    ranks, parameters = (own[t][own[t]["run"] == run.name] for t in ("ranks", "parameters"))
+    panels = [previews.for_page(p, folder, p.title) for p in previews.panels_of_run(evidence, run)]
+    figures = {"time of each rank": plots.embed(plots.balance(ranks), folder, "time of each rank")}
+    return {
+        "run": run.label,
+        "figures": figures | {p["title"]: p["figure"] for p in panels if p["figure"]},
+        "panels": [panel for panel in panels if not panel["figure"]],
+        "ranks": ranks.drop(columns=["experiment", "run"]),
+        "parameters": parameters.drop(columns=["experiment", "run"]),
+        "is_split": bool((parameters["placement"] != "Replicate").any()),
+        "provenance": result["environment"]
+        | {key: result[key] for key in ("data_fingerprint", "source_digest", "weights_sha256")},
+    }
+
+
+def experiment_section(
+    evidence: Evidence, tables: Tables, name: str, comparison: Comparison | None
+) -> Record:
+    own = {key: t[t["experiment"] == name] for key, t in tables.items() if "experiment" in t}
+    groups = groups_of(evidence, name)
+    coloured = _coloured(groups, comparison)
+    grey = [] if comparison else [group for group in groups if group.label not in coloured]
+    folder = evidence.study.layout.plots / "experiments" / name
+    figures = _curves(own, coloured, grey)
+    curves = {title: plots.embed(figure, folder, title) for title, figure in figures.items()}
+    leading = _leading_curves(list(curves))
+    return {
+        "name": name,
+        "has_variants": comparison is not None,
+        "answer": _answer(comparison) if comparison else "",
+        "board": _board(groups, comparison),
+        "differences": _differences(comparison) if comparison else [],
+        "leading_curves": {title: curves[title] for title in leading},
+        "other_curves": {title: image for title, image in curves.items() if title not in leading},
+        "has_bands": any(len(group.runs) > 1 for group in groups),
+        "has_grey_curves": bool(grey),
+        "runs": _runs(own["runs"], scores_of(groups)),
+        "details": _details(evidence, own, name),
+        "methods": methods(evidence, name, comparison),
+        "command": command_to_reproduce(evidence.study, name),
+    }

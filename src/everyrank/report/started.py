@@ -1,0 +1,107 @@
+"""The studies that the pipeline has started in a results folder, read from any directory."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager
+from pathlib import Path
+
+from everyrank.errors import DataError, StudyError
+from everyrank.problems import Problems
+from everyrank.report.activity import activity_of
+from everyrank.storage import Record
+from everyrank.study.layout import Layout
+from everyrank.study.loading import load_study
+from everyrank.study.run_folder import RunFolder
+from everyrank.study.schema import Study
+from everyrank.study.sweeps import variants_of
+
+
+def snapshots_in(results: Path) -> list[Path]:
+    """Return the stored studies, the last one to be started first."""
+    last = Layout(results).snapshot
+    named = sorted(results.glob("studies/*/study.json"), key=lambda path: -path.stat().st_mtime)
+    if not last.exists():
+        return named
+    # The last one's own copy is the better name for it: it stays when another study starts.
+    copies = [path for path in named if path.read_bytes() == last.read_bytes()]
+    return list(dict.fromkeys([*(copies or [last]), *named]))
+
+
+def no_study(results: Path) -> DataError:
+    below = [str(path.parent) for path in sorted(results.glob("*/study.json"))]
+    advice = f"Did you mean {' or '.join(below)}?" if below else "Name a study's results folder."
+    return DataError(f"{results}: no study has been started here. {advice}")
+
+
+def _document(snapshot: Path) -> Record:
+    try:
+        return json.loads(snapshot.read_bytes())
+    except ValueError as error:
+        raise DataError(f"{snapshot}: damaged JSON ({error}). Start the study again.") from error
+
+
+def run_names(snapshot: Path) -> list[tuple[str, str]]:
+    """Return each run's experiment and name. This needs none of the study's sources or code."""
+    problems = Problems(str(snapshot), {})
+    names = [
+        (experiment, name)
+        for experiment, given in (_document(snapshot).get("experiments") or {}).items()
+        for variant in variants_of(given, ("experiments", experiment), problems)
+        for name, _ in variant.runs()
+    ]
+    problems.raise_any()
+    return names
+
+
+def _working_directory(results: Path, written: Path) -> Path:
+    """Find where the study was started, as its relative paths begin there."""
+    places = [Path.cwd(), *Path(os.path.abspath(results)).parents]  # noqa: PTH100
+    if not written.is_absolute():
+        for place in (*places, *results.resolve().parents):
+            if (place / written).resolve() == results.resolve():
+                return place
+    return next((place for place in places if (place / ".snakemake").is_dir()), Path.cwd())
+
+
+@contextmanager
+def started_study(results: Path, snapshot: Path) -> Iterator[Study]:
+    """Load a stored study, and run the block in the directory that it was started from."""
+    written = Path(_document(snapshot).get("results", "results")).expanduser()
+    directory = _working_directory(results, written)
+    has_moved = (directory / written).resolve() != results.resolve()
+    root = results.resolve() if has_moved else written
+    stored = root / snapshot.relative_to(results)
+    with chdir(directory):
+        try:
+            study = load_study(stored, overrides={"results": str(root)} if has_moved else {})
+        except StudyError as error:
+            raise StudyError(
+                f"{error}\nThe study's paths were looked for from {directory}. If it was started "
+                "in another directory, run this command there."
+            ) from error
+        yield study
+
+
+def has_moved_on(layout: Layout, snapshot: Path, runs: list[Record]) -> bool:
+    """Is the stored `runs` table behind? File times alone do not tell, as a copy has new ones."""
+    written_at = (layout.tables / "runs.csv").stat().st_mtime
+    listed = {(row["experiment"], row["run"]): row for row in runs}
+
+    def is_newer(path: Path) -> bool:
+        return path.exists() and path.stat().st_mtime > written_at
+
+    for name in run_names(snapshot):
+        row, folder = listed.get(name), layout.run(*name)
+        if activity_of(layout, *name).is_alive:
+            return True
+        if row is None:
+            if is_newer(snapshot):
+                return True
+        elif row["status"] == "running":
+            return True
+        elif is_newer(folder / "result.json"):
+            result = RunFolder(folder).result()
+            if result and result["weights_sha256"] != row["weights_sha256"]:
+                return True
+    return False
