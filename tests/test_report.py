@@ -1,106 +1,164 @@
-"""Sweeps in the tables and the report, and the documents that are made from the schema."""
+"""What the report's page says, and in which order."""
 
 import base64
 import io
-import json
-import statistics
+import re
+import shutil
+from contextlib import chdir
+from dataclasses import replace
 
-import jsonschema
 import numpy as np
-import pandas as pd
 import pytest
-import yaml
-from helpers import ROOT, on_ranks, result_of, sharded_study, write_idx
+from helpers import result_of
 from PIL import Image
+from reported import HOSTILE, change_record, copy_of_trained, trained
 
-from everyrank import ShardDataset, load_tables
-from everyrank.cli import main
-from everyrank.report import previews
+from everyrank import ShardDataset, load_study, load_tables
+from everyrank.report import plots
 from everyrank.report.evidence import Evidence
 from everyrank.report.page import write_report
-from everyrank.report.table_files import as_latex, as_markdown, write_tables
-from everyrank.study import reference
-from everyrank.study.document import read_document
-
-NAMES = pd.DataFrame({"name": ["50%_of $x$ & {y}", "a|<b>\n*c*", "=1+1", "'007", "NA"], "n": 1})
 
 
 @pytest.fixture(scope="module")
-def tables(tmp_path_factory):
-    sweep = {"seed": [1, 2, 3], "world_size": [1, 2]}
-    mlp = {"task": "mlp", "dataset": "rows", "micro_batch": 7, "epochs": 5, "sweep": sweep}
-    datasets = {"rows": {"kind": "table", "source": "demo-table"}}
-    study = sharded_study(tmp_path_factory.mktemp("sweep"), datasets, {"mlp": mlp})
-    for size in (1, 2):
-        on_ranks(size, study, *(run.label for run in study.runs if run.settings.world_size == size))
-    write_report(Evidence.gather(study))
-    assert "Over seeds" in study.layout.report.read_text()
-    assert (study.layout.plots / "experiments/mlp/loss.svg").exists()
-    return load_tables(study.layout.root)
+def folder(tmp_path_factory):
+    return trained(tmp_path_factory)
 
 
-def test_the_summary_is_over_seeds_for_each_other_value(tables):
-    summary = tables["summary"].query("metric == 'test_loss'")
-    losses = tables["runs"].query("world_size == 1")["test_loss"].tolist()
-    assert summary[["world_size", "n"]].to_numpy().tolist() == [[1, 3], [2, 3]]
-    assert summary["mean"].tolist() == pytest.approx([statistics.mean(losses)] * 2)
-    assert summary["std"].tolist() == pytest.approx([statistics.stdev(losses)] * 2)
+@pytest.fixture(scope="module")
+def page(folder):
+    return (folder / "results/report.html").read_text()
 
 
-def test_a_sweep_over_world_size_gets_speed_ups(tables):
-    one, two = tables["runs"].query("seed == 2").itertuples()
-    assert (one.speedup, one.efficiency) == (1, 1)
-    assert two.speedup == pytest.approx(two.samples_per_s / one.samples_per_s)
-    assert two.efficiency == pytest.approx(two.speedup / 2)
-    assert {"speedup", "efficiency"} <= set(tables["summary"]["metric"])
+@pytest.fixture
+def study(tmp_path_factory, tmp_path, monkeypatch):
+    """A copy to plant faults in. Its figures are not drawn, as that is the slow part."""
+    monkeypatch.chdir(copy_of_trained(tmp_path_factory, tmp_path))
+    monkeypatch.setattr(plots, "embed", lambda *_: "")
+    return load_study("study.yaml")
 
 
-def test_the_worst_mistakes_are_shown_with_their_own_images(tmp_path):
-    write_idx(tmp_path / "images")
-    cnn = {"task": "cnn", "dataset": "d", "steps": 1}
-    study = sharded_study(
-        tmp_path, {"d": {"kind": "images", "source": tmp_path / "images"}}, {"e": cnn}
-    )
-    on_ranks(1, study, "e")
-    found = result_of(study, "e")["evaluations"][-1]["test_mistakes"]
-    images = {int(s["__key__"]): s["image"] for s in ShardDataset(study.layout.data("d") / "test")}
-    shown = previews.mistakes(Evidence.gather(study), "d", found)
+def page_of(study, **changes):
+    write_report(replace(Evidence.gather(study), **changes))
+    return study.layout.report.read_text()
+
+
+def test_the_page_leads_with_the_verdict_the_comparison_and_the_curves(page):
+    parts = ["verdict good", "Compared with base on test accuracy", "Plot: validation_loss"]
+    parts += ['id="runs"', 'id="checks"', 'id="methods"']
+    places = [page.index(part) for part in parts]
+    assert places == sorted(places)
+    links = re.findall(r'href="#([^"]+)"', page)
+    assert len(links) == 8
+    assert all(f'id="{link}"' in page for link in links)
+    assert re.search(r">validation loss</th><th[^>]*>test loss<", page)
+    assert "too few seeds" in page
+
+
+def test_a_variants_name_stays_text(page):
+    assert "&lt;b&gt;50%_of $x$ &amp; λ" in page
+    assert "<b>" not in page
+
+
+def test_the_curves_show_each_variants_chosen_setting_in_a_band(folder):
+    drawn = (folder / "results/plots/experiments/wide/validation_loss.svg").read_text()
+    assert len(re.findall(r'id="\w*PolyCollection_', drawn)) == 2
+    assert "base" in drawn
+    assert HOSTILE[3:-4] in drawn
+
+
+def test_checks_that_do_not_apply_are_not_counted_as_passed(folder, page):
+    applies = load_tables(folder / "results")["checks"]["applies"]
+    assert 0 < applies.sum() < len(applies)
+    assert f"All {applies.sum()} checks passed" in page
+    assert f'<details id="passed"><summary>{applies.sum()} passed' in page
+    assert page.count(">passed</td>") == applies.sum()
+
+
+def test_the_methods_come_from_the_records(folder, page):
+    with chdir(folder):
+        result = result_of(load_study("study.yaml"), "cnn")
+    methods = page[page.index('id="methods"') :]
+    for fact in (
+        "60 train, 20 validation and 20 test samples",
+        "for 6 steps of 16 rows",
+        "sets model.hidden=64; optimizer.lr=0.01 had the best mean validation loss",
+        "seeds 1, 2 and 3",
+        f"torch {result['environment']['torch']}",
+        result["weights_sha256"][:12],
+        result["data_fingerprint"][:12],
+        "snakemake --cores all wide --forcerun train_wide --configfile study.yaml",
+    ):
+        assert fact in methods
+
+
+def test_best_weights_that_were_chosen_on_test_are_warned_of(page):
+    assert re.findall(r"(\w+): the weights in best/ were chosen on the test split", page) == ["cnn"]
+
+
+def test_the_worst_mistakes_are_shown_with_their_own_images(folder, page):
+    with chdir(folder):
+        found = result_of(load_study("study.yaml"), "cnn")["evaluations"][-1]["test_mistakes"]
+    test = ShardDataset(folder / "results/data/images/test")
+    images = {int(sample["__key__"]): sample["image"] for sample in test}
+    gallery = page.partition("Worst mistakes")[2].partition("</div>")[0]
+    shown = re.findall(r'base64,([^"]+)"', gallery)
     assert len(shown) > 1
     for mistake, picture in zip(found, shown, strict=True):
-        png = io.BytesIO(base64.b64decode(picture["image"].partition(",")[2]))
+        png = io.BytesIO(base64.b64decode(picture))
         assert (np.asarray(Image.open(png)) == images[mistake["key"]][..., 0]).all()
 
 
-def test_names_stay_text_in_csv_markdown_and_latex(tmp_path):
-    write_tables({"summary": NAMES}, tmp_path / "tables")
-    pd.testing.assert_frame_equal(load_tables(tmp_path)["summary"], NAMES)
-    assert "\n'=1+1," in (tmp_path / "tables/summary.csv").read_text()
-    assert r"| a\|\<b\> \*c\* | 1 |" in as_markdown(NAMES)
-    assert r"50\%\_of \$x\$ \& \{y\} & 1 \\" in as_latex(NAMES)
+def test_a_failed_check_stays_open_and_the_records_own_warnings_are_shown(study):
+    check = {"check": "parity", "passed": False, "value": 2, "limit": 1, "detail": "far off"}
+    kept = [{"time": "2025-01-02T00", "changes": ["the code of mine.py"]}]
+    result = study.runs_of("wide")[0].folder / "result.json"
+    change_record(result, checks=[check], kept=kept, shared_gpus=True)
+    counts = {"train": {"<cat>": 1234, "dog": 5}, "test": {"dog": 2}}
+    dataset = study.layout.data("rows") / "dataset.json"
+    change_record(dataset, class_counts=counts, warnings=["A <class> is rare."])
+    page = page_of(study)
+    top = page[page.index("<body>") : page.index("<details")]
+    assert re.search(r"1 of \d+ checks failed(?s:.*)far off", top)
+    assert "verdict good" not in page
+    assert "do not trust the comparison" in top
+    assert "was kept on 2025-01-02, in spite of the code of mine.py" in top
+    assert "rows: A &lt;class&gt; is rare." in top
+    assert "shared GPUs" in page
+    assert re.search(r"&lt;cat&gt;</td><td[^>]*>1,234</td><td[^>]*>0<", page)
 
 
-def test_a_swept_switch_is_not_worded_as_a_verdict():
-    assert as_markdown(pd.DataFrame({"lora": [True, False]})).endswith("| true |\n| false |\n")
+@pytest.mark.parametrize(
+    ("undone", "words"),
+    [({"failed_jobs": ["mine"]}, "The pipeline failed"), ({"awaited": ["mine"]}, "Not done after")],
+)
+def test_a_job_that_was_left_undone_never_looks_green(study, undone, words):
+    page = page_of(study, **undone)
+    assert "verdict good" not in page
+    assert "The study is incomplete" in page
+    assert words in page
 
 
-def test_the_generated_documents_are_current():
-    assert (ROOT / "docs/study-file.md").read_text() == reference.markdown()
-    assert (ROOT / "config/study.schema.json").read_text() == reference.json_schema()
+def test_a_study_with_nothing_done_has_a_page_and_loses_its_old_paper_tables(study):
+    for part in ("runs", "data", "audits"):
+        shutil.rmtree(study.layout.root / part)
+    assert "17 not run" in page_of(study)
+    page_of(load_study("study.yaml", overrides={"experiments": {"wide": {"variants": None}}}))
+    assert not list(study.layout.tables.glob("comparison-*"))
+    assert (study.layout.tables / "summary.md").read_text().startswith("| experiment |")
 
 
-def test_the_json_schema_takes_the_shipped_studies_and_refuses_a_misspelling():
-    schema = json.loads(reference.json_schema())
-    for path in ROOT.glob("config/*.yaml"):
-        jsonschema.validate(read_document(path)[0], schema)
-    with pytest.raises(jsonschema.ValidationError):
-        jsonschema.validate(
-            yaml.safe_load("datasets: {d: {kind: midi, source: x, splt: 1}}"), schema
-        )
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
+def test_the_tables_fit_a_laptop_and_the_page_a_phone(folder):
+    from playwright.sync_api import sync_playwright
 
-
-def test_init_refuses_to_overwrite(tmp_path, capsys):
-    (tmp_path / "Snakefile").write_text("mine")
-    with pytest.raises(SystemExit):
-        main(["init", str(tmp_path)])
-    assert "already has Snakefile" in capsys.readouterr().err
-    assert (tmp_path / "Snakefile").read_text() == "mine"
+    with sync_playwright() as playwright:
+        flags = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
+        page = browser.new_page(viewport={"width": 1280, "height": 800}, offline=True)
+        page.goto((folder / "results/report.html").as_uri())
+        overflows = "tables => tables.map(table => table.scrollWidth - table.clientWidth)"
+        assert page.eval_on_selector_all(".runs, .scores, .differences", overflows) == [0] * 7
+        assert not page.locator("#passed table").is_visible()
+        page.set_viewport_size({"width": 380, "height": 800})
+        assert page.evaluate("document.documentElement.scrollWidth") <= 380

@@ -96,7 +96,7 @@ def _line(layout: Layout, name: Name, result: Record | None) -> Line:
     log = layout.log("train", *name)
     if activity.state in ("failed", "stopped") and log.exists():
         return line._replace(latest="; ".join(filter(None, [line.latest, f"see {log}"])))
-    if activity.state == "waiting" and (layout.run(*name) / "result.json").exists():
+    if activity.state == "not run" and (layout.run(*name) / "result.json").exists():
         return line._replace(latest="the stored result is of other settings, data or code")
     return line
 

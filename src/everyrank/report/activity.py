@@ -14,7 +14,7 @@ from everyrank.storage import Record, read_record
 from everyrank.study.layout import Layout
 from everyrank.study.run_folder import PROGRESS, RunFolder, tag_of
 
-State = Literal["running", "starting", "stopped", "failed", "waiting"]
+State = Literal["running", "starting", "stopped", "failed", "not run"]
 # A job on another host counts as alive for this long after its last sign of life.
 SILENCE_S = 600
 # Between the launcher's first line and the run's lock lie the imports of torchrun and the ranks.
@@ -54,7 +54,7 @@ def activity_of(layout: Layout, experiment: str, name: str) -> Activity:
     has_trained_since = progress and said.count(b"\n") > 1
     if time.time() - spoke_at < _STARTING_S and not has_trained_since:
         return Activity("starting", progress)
-    return Activity("stopped" if has_begun or progress else "waiting", progress)
+    return Activity("stopped" if has_begun or progress else "not run", progress)
 
 
 def _progress(path: Path) -> Record | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from everyrank.report import metrics
 from everyrank.report.evidence import Evidence
 from everyrank.report.groups import Choice, choose, groups_of, scores_of, settings_text
-from everyrank.report.significance import LEVEL, holm, paired
+from everyrank.report.significance import holm, paired
 from everyrank.report.summary import over_seeds
 from everyrank.storage import Record
 
@@ -101,17 +101,6 @@ def _caveats(evidence: Evidence, experiment: str, choices: list[Choice]) -> list
     if any(subjects.intersection(named) for named in failed):
         found.append(Caveat("A check failed.", "a check failed, so do not trust the comparison"))
     return found
-
-
-def finding(row: Record) -> str:
-    """Put a row's test into words."""
-    if "p_value" not in row:
-        return row.get("note", "baseline")
-    if row["p_value"] >= LEVEL:
-        return "no clear difference"
-    if way := metrics.direction(row["metric"]):
-        return "better" if way * row["difference"] > 0 else "worse"
-    return "higher" if row["difference"] > 0 else "lower"
 
 
 def warnings_of(evidence: Evidence, comparisons: dict[str, Comparison]) -> list[str]:

@@ -82,7 +82,7 @@ class Evidence:
         # Once the pipeline has failed, a job's last signs of life are no reason for hope.
         if activity.is_alive and not self.failed_jobs:
             return "running"
-        return "not run" if activity.state == "waiting" else "failed"
+        return "not run" if activity.state == "not run" else "failed"
 
     def same_bits_groups(self) -> list[list[tuple[Run, Record]]]:
         """Return the sets of `exact` runs that differ in nothing that may change their weights."""
@@ -148,6 +148,8 @@ class Evidence:
                 f"{result['weights_sha256']}  {run.label}, world size {result['world_size']}"
                 for run, result in group
             ]
+        if any(run.variant is not None for run, _ in self.finished):
+            lines.append(f"Comparison: {(self.study.layout.tables / 'summary.md').absolute()}")
         report = f"Report: {self.study.layout.report.absolute()}"
         if self.failed_jobs:
             undone = ", ".join(self.failed_jobs[:6]) + (", ..." if self.failed_jobs[6:] else "")

@@ -84,21 +84,21 @@ def _swept(runs: list[Run]) -> str:
 def _variants(study: Study, comparison: Comparison) -> list[str]:
     written = study.document["experiments"][comparison.experiment]["variants"]
     changes = {str(name): given or {} for name, given in written.items()}
-    sentences = []
-    for choice in comparison.choices:
+    sweeps = [_swept([r for group in c.among for r in group.runs]) for c in comparison.choices]
+    sentences = [f"Unless said otherwise, each variant sweeps {sweeps[0]}."] if sweeps[0] else []
+    for choice, swept in zip(comparison.choices, sweeps, strict=True):
         own = dotted({k: v for k, v in changes[choice.name].items() if k != "sweep"})
-        parts = []
-        if choice is comparison.choices[0]:
-            parts.append("is the baseline")
+        parts = ["is the baseline"] if choice is comparison.choices[0] else []
         if own:
             parts.append(f"sets {settings_text(own)}")
-        if swept := _swept([run for group in choice.among for run in group.runs]):
-            parts.append(f"sweeps {swept}")
+        if swept != sweeps[0]:
+            parts.append(f"sweeps {swept or 'only the seed'}")
         chosen = ""
         if choice.by:
             by = metrics.in_words(choice.by)
             chosen = f"; {settings_text(choice.group.swept)} had the best mean {by}"
-        sentences.append(f"The variant {choice.name} {_listed(parts) or 'is the same'}{chosen}.")
+        does = _listed(parts) or "changes no setting"
+        sentences.append(f"The variant {choice.name} {does}{chosen}.")
     if any("p_value" in row for row in comparison.rows):
         sentences.append(
             "Differences from the baseline were tested by two-sided t-tests paired by seed, where "

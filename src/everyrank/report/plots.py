@@ -36,8 +36,9 @@ def _add_legend(figure: Figure, lines: dict[str, Line2D]) -> None:
     figure.set_figheight(figure.get_figheight() + 0.15 * max(0, rows - 2))
     # The space: matplotlib leaves out a label that starts with an underscore.
     labels = [f" {label}" for label in labels]
-    place = "outside lower center"
-    figure.legend(lines.values(), labels, frameon=False, fontsize=8, loc=place, ncols=columns)
+    figure.legend(
+        lines.values(), labels, frameon=False, fontsize=8, loc="outside lower center", ncols=columns
+    )
 
 
 def curves(frame: pd.DataFrame, column: str, named: list[str]) -> Figure:

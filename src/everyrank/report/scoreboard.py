@@ -7,6 +7,7 @@ from everyrank.report import markup, metrics
 from everyrank.report.comparison import Comparison
 from everyrank.report.groups import Group
 from everyrank.report.summary import over_seeds
+from everyrank.storage import Record
 
 _MOST_DECIMALS = 8
 _ARROWS = {1: " ↑", -1: " ↓", 0: ""}
@@ -45,22 +46,26 @@ def heading(metric: str) -> str:
     return metrics.in_words(metric) + _ARROWS[metrics.direction(metric)]
 
 
-def _decimals(means: list[float], deviations: list[float]) -> int:
-    """Show the largest deviation to two digits, and the smallest mean to at least three."""
-    sizes = [abs(mean) for mean in means if mean and math.isfinite(mean)]
-    digits = 3 if any(deviations) else 4
+def decimals_for(spreads: list[Record]) -> int:
+    """Show the largest `std` to two digits, and the smallest `mean` to at least three."""
+    means, deviations = ([s[key] for s in spreads if s.get(key)] for key in ("mean", "std"))
+    sizes = [abs(mean) for mean in means if math.isfinite(mean)]
+    digits = 3 if deviations else 4
     places = [digits - 1 - math.floor(math.log10(min(sizes, default=1)))]
-    if any(deviations):
+    if deviations:
         places.append(1 - math.floor(math.log10(max(deviations))))
     return min(max(0, *places), _MOST_DECIMALS)
+
+
+def _fixed(value: float | None, decimals: int) -> str:
+    return "" if value is None else f"{value:.{decimals}f}"
 
 
 def _column(groups: list[Group], metric: str, marks_best: bool) -> list[Cell]:
     values = [list(group.by_seed(metric).values()) for group in groups]
     spreads = [over_seeds(found) if found else {} for found in values]
-    means, deviations = ([s[key] for s in spreads if key in s] for key in ("mean", "std"))
-    decimals = _decimals(means, deviations)
-    cells = [Cell(*(f"{s[k]:.{decimals}f}" for k in ("mean", "std") if k in s)) for s in spreads]
+    decimals = decimals_for(spreads)
+    cells = [Cell(_fixed(s.get("mean"), decimals), _fixed(s.get("std"), decimals)) for s in spreads]
     shown = [float(cell.mean) for cell in cells if cell.mean and math.isfinite(float(cell.mean))]
     way = metrics.direction(metric)
     if not (marks_best and way and len(shown) > 1):

@@ -2,8 +2,8 @@
 
 import pandas as pd
 
-from everyrank.report import metrics, plots, previews
-from everyrank.report.comparison import Comparison, finding
+from everyrank.report import findings, metrics, plots, previews
+from everyrank.report.comparison import Comparison
 from everyrank.report.evidence import Evidence
 from everyrank.report.groups import Group, groups_of, scores_of, settings_text
 from everyrank.report.methods import command_to_reproduce, methods
@@ -15,44 +15,6 @@ _NOT_CURVES = ("experiment", "run", "group", "step", "epoch", "rows", "count", "
 _MOST_NAMED = 6
 _MOST_PAIRS = 3
 _RUN_HEADINGS = {"world_size": "ranks", "samples_per_s": "samples/s", "shared_gpus": "shared GPUs"}
-
-
-def _main_score(scores: list[str]) -> str | None:
-    """A reader asks for accuracy, or the like, before the loss."""
-    reported = metrics.headline(scores)
-    telling = [name for name in reported if metrics.direction(name) and not name.endswith("_loss")]
-    return next(iter(telling or reported), None)
-
-
-def _answer(comparison: Comparison) -> str:
-    metric = _main_score(comparison.scores)
-    if metric is None or len(comparison.choices) < 2:
-        return ""
-    baseline, *rows = comparison.rows_of(metric)
-    sayings = {"no clear difference": "no clear difference for", "better": "better:"}
-    sayings |= {word: f"{word}:" for word in ("worse", "higher", "lower")}
-    by_finding: dict[str, list[str]] = {}
-    for row in rows:
-        size = f" ({row['difference']:+.3g})" if "difference" in row else ""
-        saying = sayings.get(finding(row), "cannot be tested for")
-        by_finding.setdefault(saying, []).append(row["variant"] + size)
-    parts = [f"{saying} {', '.join(names)}" for saying, names in by_finding.items()]
-    start = f"In {metrics.in_words(metric)}, compared with {baseline['variant']}"
-    return f"{start}, {'; '.join(parts)}."
-
-
-def _differences(comparison: Comparison) -> list[Record]:
-    main, shown = _main_score(comparison.scores), []
-    for metric in sorted(metrics.headline(comparison.scores), key=lambda name: name != main):
-        for row in comparison.rows_of(metric)[1:]:
-            cells = {"metric": metrics.in_words(metric), "variant": row["variant"]}
-            cells["difference"] = f"{row['difference']:+.3g}" if "difference" in row else ""
-            cells |= {"finding": finding(row), "interval": "", "p": ""}
-            if "p_value" in row:
-                cells["interval"] = f"{row['ci_low']:+.3g} to {row['ci_high']:+.3g}"
-                cells["p"] = f"{row['p_value']:.2g}"
-            shown.append(cells)
-    return shown
 
 
 def _paired_scores(scores: list[str]) -> list[str]:
@@ -121,7 +83,7 @@ def _runs(runs: pd.DataFrame, scores: list[str]) -> Record:
     runs = runs.dropna(axis="columns", how="all")
     sharable = [key for key in ("strategy", "steps", "parameters") if key in runs]
     shared = [key for key in sharable if runs[key].nunique() == 1]
-    wanted = ["run", "status", "steps_done", "world_size"]
+    wanted = ["run", "variant", "status", "steps_done", "world_size"]
     wanted += [key for key in sharable if key not in shared]
     wanted += ["train_loss", "initial_test_accuracy", *_paired_scores(scores), "samples_per_s"]
     wanted += ["speedup", "efficiency", "shared_hardware"]
@@ -172,9 +134,9 @@ def experiment_section(
     return {
         "name": name,
         "has_variants": comparison is not None,
-        "answer": _answer(comparison) if comparison else "",
+        "answer": findings.answer(comparison) if comparison else "",
         "board": _board(groups, comparison),
-        "differences": _differences(comparison) if comparison else [],
+        "differences": findings.differences(comparison) if comparison else [],
         "leading_curves": {title: curves[title] for title in leading},
         "other_curves": {title: image for title, image in curves.items() if title not in leading},
         "has_bands": any(len(group.runs) > 1 for group in groups),

@@ -12,7 +12,7 @@ from everyrank.report.activity import activity_of
 from everyrank.storage import Record
 from everyrank.study.layout import Layout
 from everyrank.study.loading import load_study
-from everyrank.study.run_folder import RunFolder
+from everyrank.study.run_folder import PROGRESS, RunFolder
 from everyrank.study.schema import Study
 from everyrank.study.sweeps import variants_of
 
@@ -93,7 +93,9 @@ def has_moved_on(layout: Layout, snapshot: Path, runs: list[Record]) -> bool:
 
     for name in run_names(snapshot):
         row, folder = listed.get(name), layout.run(*name)
-        if activity_of(layout, *name).is_alive:
+        has_failed = row and row["status"] == "failed"
+        signs = (layout.log("train", *name), folder / PROGRESS)
+        if activity_of(layout, *name).is_alive and (not has_failed or any(map(is_newer, signs))):
             return True
         if row is None:
             if is_newer(snapshot):

@@ -91,7 +91,7 @@ def load_tables(results: str | Path = "results") -> Tables:
     runs = stored["runs"].to_dict("records") if "runs" in stored else None
     if snapshot and (runs is None or has_moved_on(layout, snapshot, runs)):
         try:
-            return _from_records(layout, snapshot)
+            return stored | _from_records(layout, snapshot)
         except StudyError as error:
             if not stored:
                 raise
