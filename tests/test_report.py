@@ -13,7 +13,7 @@ from helpers import result_of
 from PIL import Image
 from reported import HOSTILE, change_record, copy_of_trained, trained
 
-from everyrank import ShardDataset, load_study, load_tables
+from everyrank import FollowUp, ShardDataset, load_study, load_tables
 from everyrank.report import plots
 from everyrank.report.evidence import Evidence
 from everyrank.report.page import write_report
@@ -92,7 +92,7 @@ def test_the_methods_come_from_the_records(folder, page):
 
 
 def test_best_weights_that_were_chosen_on_test_are_warned_of(page):
-    assert re.findall(r"(\w+): the weights in best/ were chosen on the test split", page) == ["cnn"]
+    assert re.findall(r">(\w+): the weights in best/ were chosen on the test", page) == ["cnn"]
 
 
 def test_the_worst_mistakes_are_shown_with_their_own_images(folder, page):
@@ -127,15 +127,18 @@ def test_a_failed_check_stays_open_and_the_records_own_warnings_are_shown(study)
     assert re.search(r"&lt;cat&gt;</td><td[^>]*>1,234</td><td[^>]*>0<", page)
 
 
-@pytest.mark.parametrize(
-    ("undone", "words"),
-    [({"failed_jobs": ["mine"]}, "The pipeline failed"), ({"awaited": ["mine"]}, "Not done after")],
-)
-def test_a_job_that_was_left_undone_never_looks_green(study, undone, words):
-    page = page_of(study, **undone)
+def test_a_failed_invocation_never_looks_green(study):
+    page = page_of(study, failed_jobs=["mine"])
     assert "verdict good" not in page
+    assert "The pipeline failed. Not done: mine." in page
+
+
+def test_a_job_that_has_yet_to_follow_training_leaves_the_study_incomplete(study, monkeypatch):
+    jobs = {"sample": FollowUp("mine.py:sample", "samples")}
+    monkeypatch.setattr(type(study.run("cnn").settings), "follow_ups", lambda _: jobs)
+    page = page_of(study)
     assert "The study is incomplete" in page
-    assert words in page
+    assert "Not done after training: sample for cnn/default." in page
 
 
 def test_a_study_with_nothing_done_has_a_page_and_loses_its_old_paper_tables(study):
