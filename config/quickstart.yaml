@@ -28,4 +28,5 @@ experiments:
     dataset: chorales
     world_size: 2
     epochs: 3
+    keep_best: false  # Without a validation split, the test loss would have to choose.
     model: {preset: tiny}

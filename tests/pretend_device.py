@@ -118,6 +118,8 @@ def main():
             raise ConnectionRefusedError("this test allows no network")
 
     sys.addaudithook(refuse_sockets)
+    with torch.device("cpu"):
+        torch.empty(0)  # This context lists torch's constructors once, and must get the real ones.
     torch.tensor, torch.as_tensor = map(made_on_cpu_first, (torch.tensor, torch.as_tensor))
     ranks._device = lambda kind: DEVICE
     torch.autograd.set_multithreading_enabled(False)  # The mode holds for this thread alone.

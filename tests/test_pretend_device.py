@@ -2,6 +2,7 @@
 
 import json
 import socket
+from dataclasses import replace
 
 import pytest
 from helpers import ROOT, launch_command, run
@@ -9,8 +10,10 @@ from helpers import ROOT, launch_command, run
 from everyrank import load_study
 from everyrank.doctor.examination import judge
 from everyrank.doctor.trial_study import make_study
+from everyrank.storage import write_record
 from everyrank.tasks.registry import TASKS
 
+SCRIPT = ROOT / "tests/pretend_device.py"
 FAULTS = """
 import contextlib, socket
 import torch
@@ -47,12 +50,8 @@ def trials(tmp_path_factory):
             own = {"task": f"{folder}/faults.py:{name}", "model": {"port": server.getsockname()[1]}}
             document["experiments"][name] = document["experiments"]["mlp"] | own
         path.write_text(json.dumps(document))
-        script = ROOT / "tests/pretend_device.py"
-        run(*launch_command(1, script, path, *(f"{name}/one" for name in (*TASKS, *planted))))
-    # Two ranks on the one device talk through host memory, as they do when they share a card.
-    jobs = [f"{task}/{name}" for task in TASKS for name in ("two", "resumed")]
-    if not any((folder / f"{task}.error").exists() for task in TASKS):
-        run(*launch_command(2, script, path, *jobs))
+        jobs = [f"{task}/{name}" for task in TASKS for name in ("one", "resumed")]
+        run(*launch_command(1, SCRIPT, path, *jobs, *(f"{name}/one" for name in planted)))
     return load_study(path)
 
 
@@ -61,12 +60,24 @@ def error_of(trials, name):
     return path.read_text() if path.exists() else ""
 
 
+def result_of(trials, task, variation):
+    return json.loads((trials.run(task).folder.with_name(variation) / "result.json").read_text())
+
+
 @pytest.mark.parametrize("task", TASKS)
-def test_a_task_has_one_hash_on_one_rank_on_two_and_across_a_resume(trials, task):
+def test_a_task_trains_evaluates_and_resumes_to_the_same_hash(trials, task):
     assert error_of(trials, task) == ""
-    assert judge(trials.run(task), {}).outcome == "held"
-    result = json.loads((trials.run(task).folder.with_name("resumed") / "result.json").read_text())
-    assert (result["resumed_from_step"], result["evaluations"][-1]["step"]) == (2, 4)
+    whole, resumed = (result_of(trials, task, name) for name in ("one", "resumed"))
+    assert all(check["passed"] for check in whole["checks"])
+    assert (resumed["resumed_from_step"], resumed["evaluations"][-1]["step"]) == (2, 4)
+    assert resumed["weights_sha256"] == whole["weights_sha256"]
+
+
+@pytest.mark.slow
+def test_two_ranks_on_the_one_device_get_that_hash_too(trials):
+    """They communicate through host memory, as ranks do that share a card."""
+    run(*launch_command(2, SCRIPT, trials.files[0], *(f"{task}/two" for task in TASKS)))
+    assert [judge(trials.run(task), {}).outcome for task in TASKS] == ["held"] * len(TASKS)
 
 
 def test_a_misplaced_tensor_fails(trials):
@@ -78,17 +89,20 @@ def test_a_request_to_a_network_fails_even_if_the_code_carries_on(trials):
     assert "the network was asked for" in error_of(trials, "Online")
 
 
-def test_the_doctor_tells_other_hashes_and_failed_checks_and_crashes(trials):
-    run, path = trials.run("cnn"), trials.run("cnn").folder.with_name("two") / "result.json"
-    stored = path.read_text()
-    result = json.loads(stored)
-    try:
-        path.write_text(json.dumps(result | {"weights_sha256": "0" * 64}))
-        assert "the hashes differ" in judge(run, {}).detail
-        result["checks"][0]["passed"] = False
-        path.write_text(json.dumps(result))
-        assert "exactly_once failed" in judge(run, {}).detail
-        path.unlink()
-        assert judge(run, {"cnn/two": "a crash"})[1:] == ("FAILED", "on 2 ranks: a crash")
-    finally:
-        path.write_text(stored)
+def test_the_doctor_tells_other_hashes_and_failed_checks_and_crashes(trials, tmp_path):
+    run, result = (
+        replace(trials.run("cnn"), folder=tmp_path / "default"),
+        result_of(trials, "cnn", "one"),
+    )
+
+    def finding_with(second):
+        for name, stored in (("one", result), ("two", second), ("resumed", result)):
+            write_record(tmp_path / name / "result.json", "result", stored)
+        return judge(run, {})
+
+    assert finding_with(result).outcome == "held"
+    assert "the hashes differ" in finding_with(result | {"weights_sha256": "0" * 64}).detail
+    failed = [result["checks"][0] | {"passed": False}]
+    assert "exactly_once failed" in finding_with(result | {"checks": failed}).detail
+    (tmp_path / "two/result.json").unlink()
+    assert judge(run, {"cnn/two": "a crash"})[1:] == ("FAILED", "on 2 ranks: a crash")

@@ -7,7 +7,7 @@ from typing import Any
 
 from everyrank.launch.rank import run_as_rank
 from everyrank.progress import say
-from everyrank.study.loading import load_study
+from everyrank.study.loading import load_started
 from everyrank.study.schema import Study
 
 Arguments = argparse.Namespace
@@ -19,21 +19,21 @@ def _download(arguments: Arguments) -> None:
     """fetch a dataset's files into the download cache"""
     from everyrank.sources.downloads import fetch
 
-    fetch(load_study(arguments.study).dataset(arguments.dataset))
+    fetch(load_started(arguments.study).dataset(arguments.dataset))
 
 
 def _shard(arguments: Arguments) -> None:
     """write a dataset's shards and manifests"""
     from everyrank.study.jobs import shard_dataset
 
-    shard_dataset(load_study(arguments.study), arguments.dataset, arguments.cores)
+    shard_dataset(load_started(arguments.study), arguments.dataset, arguments.cores)
 
 
 def _audit(arguments: Arguments) -> None:
     """count every sample of a dataset, under torchrun or alone"""
 
     def work() -> None:
-        study = load_study(arguments.study)
+        study = load_started(arguments.study)
         from everyrank.audit.job import audit
 
         audit(study, arguments.dataset)
@@ -45,7 +45,7 @@ def _train(arguments: Arguments) -> None:
     """train one run, under torchrun or alone"""
 
     def work() -> None:
-        study = load_study(arguments.study)
+        study = load_started(arguments.study)
         run = study.run(arguments.experiment, arguments.run)
         from everyrank.training.job import Job, train
 
@@ -64,7 +64,7 @@ def _follow_up(arguments: Arguments) -> None:
     """run a job that follows training"""
     from everyrank.study.jobs import follow_up
 
-    study = load_study(arguments.study)
+    study = load_started(arguments.study)
     follow_up(study, study.run(arguments.experiment, arguments.run), arguments.job)
 
 
@@ -80,7 +80,7 @@ def _report(arguments: Arguments) -> None:
 
     given = arguments.study
     if given.is_file() or (given.suffix in (".yaml", ".yml", ".json") and not given.is_dir()):
-        write(load_study(given))
+        write(load_started(given))
     elif snapshots := snapshots_in(given):
         with started_study(given, snapshots[0]) as study:
             write(study)
@@ -92,7 +92,7 @@ def _verify(arguments: Arguments) -> None:
     """exit with status 1 if a check has failed or a run has no result"""
     from everyrank.report.evidence import Evidence
 
-    Evidence.gather(load_study(arguments.study)).gate(arguments.experiment)
+    Evidence.gather(load_started(arguments.study)).gate(arguments.experiment)
 
 
 _ARGUMENTS: dict[str, dict[str, Any]] = {

@@ -13,7 +13,8 @@ _SNAKEFILE = """\
 import everyrank
 
 
-# The rules stay in the installed package, so that upgrades reach them. Add your own below.
+# The rules stay in the installed package, so that upgrades reach them. Add your own below;
+# the first of them becomes the default target, and `all` is the whole study.
 include: everyrank.SNAKEFILE
 """
 _EXTRAS = {

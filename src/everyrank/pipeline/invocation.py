@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 
 from everyrank.errors import EveryrankError, bullets, reported
 from everyrank.pipeline import stamps
@@ -18,7 +19,8 @@ from everyrank.progress import say
 from everyrank.report.evidence import Evidence
 from everyrank.storage import Record, write_text
 from everyrank.study.keeping import keep_command, outdated_work
-from everyrank.study.layout import Layout
+from everyrank.study.layout import STARTED_IN, Layout
+from everyrank.study.loading import load_study
 from everyrank.study.run_folder import RunFolder
 from everyrank.study.schema import Run, Study
 from everyrank.study.state import StudyState
@@ -62,6 +64,7 @@ class Invocation:
         snakemake = self._snakemake
         self._forced = snakemake.forced_outputs()
         with refusing():
+            self._refuse_missing_sources()
             found = list(stamps.stamps_of(self._state))
             outdated = stamps.outdated_conclusions(Evidence.gather(self._study, self._state))
         outdated += [stamp.path for stamp in found if stamp.record is None]
@@ -74,6 +77,13 @@ class Invocation:
                 stamps.restore(stamp)
             self._state.digests.save()
             snakemake.around_jobs(self._start, self._conclude)
+
+    def _refuse_missing_sources(self) -> None:
+        """Only now that all rules are read is it known which sources they make."""
+        origins = [dataset.origin for dataset in self._study.datasets.values()]
+        if not all(origin.exists() for origin in origins if isinstance(origin, Path)):
+            has_rule = self._snakemake.has_rule_for
+            load_study(*self._study.files, overrides=self._overrides, will_be_made=has_rule)
 
     def after_planning(self) -> None:
         self._forced |= self._snakemake.outputs_of_forced_rules()
@@ -120,6 +130,7 @@ class Invocation:
         document = json.dumps(self._study.document, indent=1, ensure_ascii=False, default=str)
         for path in (self._layout.snapshot, self._study.layout.snapshot):
             write_text(path, document + "\n")
+        write_text(self._layout.snapshot.with_name(STARTED_IN), str(Path.cwd()))
 
     def _conclude(self) -> None:
         """Build the report if its rule did not, as after a crash or for one target, and sum up."""

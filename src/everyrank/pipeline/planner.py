@@ -16,8 +16,9 @@ from everyrank.pipeline.snakemake_internals import Snakemake
 from everyrank.report.table_names import TABLES
 from everyrank.sources.origins import Download
 from everyrank.storage import digest_of
-from everyrank.study.loading import load_study
+from everyrank.study.loading import load_started
 from everyrank.study.schema import Run
+from everyrank.tasks.settings import WEIGHTS
 
 Requests = dict[str, str | int]
 _PROCESS_MB = 800
@@ -48,7 +49,7 @@ class Planner:
             files = [os.path.relpath(path) for path in snakemake.config_files or [default]]
             overrides |= snakemake.config_overrides
         with refusing():
-            self.study = study = load_study(*files, overrides=overrides)
+            self.study = study = load_started(*files, overrides=overrides)
             if re.search("[{}]", str(study.layout.root)):
                 raise StudyError(
                     f"results: {study.layout.root}: Snakemake needs a path without braces"
@@ -117,6 +118,30 @@ class Planner:
     def audit_of(self, wildcards: Any) -> str:
         return self.stamp("audit", self.run(wildcards).settings.dataset)
 
+    def source_of(self, dataset: str) -> Callable[[Any], list[str]]:
+        """Return, as a rule's input, the dataset's source if one of the user's rules makes it."""
+        origin = self.study.datasets[dataset].origin
+
+        def made_by_a_rule(_: Any) -> list[str]:
+            is_made = isinstance(origin, Path) and self._snakemake.has_rule_for(origin)
+            return [str(origin)] if is_made else []
+
+        return made_by_a_rule
+
+    def weights(self, experiment: str, run: str | None = None) -> str:
+        """For a user's rule: a run's `model.safetensors`. `run` may be a wildcard."""
+        with refusing():
+            name = run or self.study.run(experiment).name
+        return str(self.layout.links / "runs" / experiment / name / WEIGHTS)
+
+    def shards(self, dataset: str) -> str:
+        """For a user's rule: a dataset's audited folder, with `train/` and the other splits."""
+        return str(self.layout.links / "data" / dataset)
+
+    def table(self, name: str) -> str:
+        """For a user's rule: one of the CSV files."""
+        return str(self.layout.tables / f"{name}.csv")
+
     def follow_ups(self, experiment: str) -> list[str]:
         runs = self.study.experiments[experiment].values()
         return sorted({name for run in runs for name in run.settings.follow_ups()})
@@ -139,7 +164,7 @@ class Planner:
         return list(dict.fromkeys(stamps))
 
     def tables(self) -> list[str]:
-        return [str(self.layout.tables / f"{table}.csv") for table in TABLES]
+        return [self.table(name) for name in TABLES]
 
 
 def _name_of(files: list[str], overrides: dict[str, Any]) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 
 from everyrank.pipeline.planner import Planner
 from everyrank.study.jobs import follow_up
-from everyrank.study.loading import load_study
+from everyrank.study.loading import load_started
 from everyrank.study.schema import Run
 
 
@@ -42,4 +42,4 @@ class Pipeline(Planner):
 
 
 def generate_for_run(run: Run) -> None:
-    follow_up(load_study(sys.argv[1]), run, "generate")  # The script passes on only the run.
+    follow_up(load_started(sys.argv[1]), run, "generate")  # The script passes on only the run.

@@ -10,8 +10,8 @@ from everyrank.errors import DataError, StudyError
 from everyrank.problems import Problems
 from everyrank.report.activity import activity_of
 from everyrank.storage import Record
-from everyrank.study.layout import Layout
-from everyrank.study.loading import load_study
+from everyrank.study.layout import STARTED_IN, Layout
+from everyrank.study.loading import load_started
 from everyrank.study.run_folder import PROGRESS, RunFolder
 from everyrank.study.schema import Study
 from everyrank.study.sweeps import variants_of
@@ -54,13 +54,16 @@ def run_names(snapshot: Path) -> list[tuple[str, str]]:
     return names
 
 
-def _working_directory(results: Path, written: Path) -> Path:
+def _working_directory(results: Path, written: Path, snapshot: Path) -> Path:
     """Find where the study was started, as its relative paths begin there."""
     places = [Path.cwd(), *Path(os.path.abspath(results)).parents]  # noqa: PTH100
     if not written.is_absolute():
         for place in (*places, *results.resolve().parents):
             if (place / written).resolve() == results.resolve():
                 return place
+    noted = snapshot.with_name(STARTED_IN)
+    if noted.exists() and (recorded := Path(noted.read_text())).is_dir():
+        return recorded
     return next((place for place in places if (place / ".snakemake").is_dir()), Path.cwd())
 
 
@@ -68,13 +71,13 @@ def _working_directory(results: Path, written: Path) -> Path:
 def started_study(results: Path, snapshot: Path) -> Iterator[Study]:
     """Load a stored study, and run the block in the directory that it was started from."""
     written = Path(_document(snapshot).get("results", "results")).expanduser()
-    directory = _working_directory(results, written)
+    directory = _working_directory(results, written, snapshot)
     has_moved = (directory / written).resolve() != results.resolve()
     root = results.resolve() if has_moved else written
     stored = root / snapshot.relative_to(results)
     with chdir(directory):
         try:
-            study = load_study(stored, overrides={"results": str(root)} if has_moved else {})
+            study = load_started(stored, overrides={"results": str(root)} if has_moved else {})
         except StudyError as error:
             raise StudyError(
                 f"{error}\nThe study's paths were looked for from {directory}. If it was started "

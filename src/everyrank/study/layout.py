@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+STARTED_IN = "directory.txt"
+"""Beside a study's copy: the working directory, where its relative paths begin."""
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -14,6 +17,11 @@ class Layout:
     def snapshot(self) -> Path:
         """The study as the pipeline last started it, with all overrides applied."""
         return self.root / ("studies" if self.study_name else "") / self.study_name / "study.json"
+
+    @property
+    def links(self) -> Path:
+        """Links to weights and shards, which rules can declare, and Snakemake may delete."""
+        return self.root / "links"
 
     @property
     def pins(self) -> Path:

@@ -1,6 +1,7 @@
 """Study files to a validated `Study`."""
 
 import re
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path, PurePath
 from typing import Any
@@ -20,13 +21,18 @@ from everyrank.tasks.settings import Experiment
 
 # Names become folders and Snakemake targets.
 _NAME = re.compile(r"\w[\w.-]{0,99}")
-_TAKEN = re.compile(r"all|report|verify|(download|shard|audit|train)_.*")
+_TAKEN = re.compile(r"all|report|verify|link_weights|link_shards|(download|shard|audit|train)_.*")
 
 
-def load_study(*files: str | Path, overrides: dict[str, Any] | None = None) -> Study:
+def load_study(
+    *files: str | Path,
+    overrides: dict[str, Any] | None = None,
+    will_be_made: Callable[[Path], bool] = lambda _: False,
+) -> Study:
     """Read study files, later ones laid over earlier ones, and refuse a study that cannot run.
 
-    Relative paths in a study start at the working directory, as in Snakemake.
+    Relative paths in a study start at the working directory, as in Snakemake. A source that
+    does not exist is refused, unless it `will_be_made`.
     """
     document: dict[str, Any] = {}
     lines: dict[KeyPath, str] = {}
@@ -62,9 +68,14 @@ def load_study(*files: str | Path, overrides: dict[str, Any] | None = None) -> S
     problems.raise_any()
     study = Study(document, paths, layout, top.resources, datasets, experiments)
     _check_rule_names(study, problems)
-    check_references(study, problems)
+    check_references(study, problems, will_be_made)
     problems.raise_any()
     return study
+
+
+def load_started(*files: str | Path, overrides: dict[str, Any] | None = None) -> Study:
+    """Load a study whose pipeline may be running, with a source that a rule has yet to make."""
+    return load_study(*files, overrides=overrides, will_be_made=lambda _: True)
 
 
 def _check_results_override(overrides: dict[str, Any]) -> None:

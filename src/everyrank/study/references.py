@@ -1,5 +1,6 @@
 """Checks that what a study refers to exists: sources, datasets, files and packages."""
 
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
@@ -13,33 +14,38 @@ from everyrank.study.schema import Run, Study
 from everyrank.tasks.settings import Experiment
 
 
-def check_references(study: Study, problems: Problems) -> None:
+def check_references(
+    study: Study, problems: Problems, will_be_made: Callable[[Path], bool]
+) -> None:
     for name, dataset in study.datasets.items():
         with problems.noting(("datasets", name, "source")):
-            _check_source(dataset, study.layout.root)
+            _check_source(dataset, study.layout.root, will_be_made)
     problems.raise_any()
     in_place = {name for name, dataset in study.datasets.items() if dataset.is_read_in_place}
     check_code = cache(definition_of)
     for run in study.runs:
         at = ("experiments", run.experiment)
-        with problems.noting((*at, "dataset")):
-            _check_dataset(run.settings, study, in_place)
-        with problems.noting((*at, "init_from")):
-            _check_starting_weights(run, study)
-        with problems.noting(at):
-            _check_files(run.settings)
-            _check_packages(run.settings)
-            run.settings.check()
-            for reference in filter(is_own, run.settings.code()):
-                check_code(reference)
+        with problems.in_variant(run.variant):
+            with problems.noting((*at, "dataset")):
+                _check_dataset(run.settings, study, in_place)
+            with problems.noting((*at, "init_from")):
+                _check_starting_weights(run, study)
+            with problems.noting(at):
+                _check_files(run.settings)
+                _check_packages(run.settings)
+                run.settings.check()
+                for reference in filter(is_own, run.settings.code()):
+                    check_code(reference)
 
 
-def _check_source(dataset: DatasetKind, results: Path) -> None:
+def _check_source(
+    dataset: DatasetKind, results: Path, will_be_made: Callable[[Path], bool]
+) -> None:
     origin = dataset.origin
     if not isinstance(origin, Path):
         if isinstance(origin, Bundled) and origin.package:
             require(origin.package, "quickstart", dataset.source)
-    elif not origin.exists():
+    elif not (origin.exists() or will_be_made(origin)):
         names = dataset.built_in
         for kind in KINDS:
             if dataset.source in kind_named(kind).built_in:
