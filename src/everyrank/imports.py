@@ -8,10 +8,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from everyrank.errors import StudyError
 from everyrank.installation import PACKAGE
 from everyrank.own_code import is_own, parse, split_reference
+from everyrank.storage import sha256_of
 
 _HAS_DOCSTRING = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 
@@ -28,15 +30,17 @@ class Module:
     """The installed packages that it imports, if it is a user's."""
 
 
-@dataclass(frozen=True)
-class _Source:
+class _Source(NamedTuple):
     digest: str
-    imports: tuple[tuple[int, str], ...]
+    imports: list[tuple[int, str]]
     """The leading dots and the dotted name of each. `from a import b` gives `a.b`."""
 
 
-@cache
-def _read(path: Path, version: tuple[int, ...]) -> _Source:
+PARSED: dict[str, Any] = {}
+"""What each file's text gave, by its hash. Parsing all would add a second to every plan."""
+
+
+def _parsed(path: Path) -> _Source:
     tree, imports = parse(path), []
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
@@ -46,12 +50,14 @@ def _read(path: Path, version: tuple[int, ...]) -> _Source:
             imports += [(node.level, prefix + alias.name) for alias in node.names]
         elif isinstance(node, _HAS_DOCSTRING) and ast.get_docstring(node) is not None:
             node.body = node.body[1:]
-    return _Source(hashlib.sha256(ast.unparse(tree).encode()).hexdigest(), tuple(imports))
+    return _Source(hashlib.sha256(ast.unparse(tree).encode()).hexdigest(), imports)
 
 
 def _source(path: Path) -> _Source:
-    status = path.stat() if path.exists() else None
-    return _read(path, (status.st_size, status.st_ctime_ns) if status else ())
+    key = f"{sys.implementation.cache_tag} {path.is_file() and sha256_of(path)}"
+    if key not in PARSED:
+        PARSED[key] = _parsed(path)
+    return _Source(*PARSED[key])
 
 
 @cache

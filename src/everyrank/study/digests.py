@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
-from everyrank.imports import modules_behind
+from everyrank.imports import PARSED, modules_behind
 from everyrank.own_code import is_own
 from everyrank.sources.listing import source_files
 from everyrank.storage import digest_of, sha256_of, write_text
@@ -38,6 +38,9 @@ class Digests:
         path = study.layout.checksums
         self._checksums: dict[str, list] = json.loads(path.read_bytes()) if path.exists() else {}
         self._unsaved = False
+        parsed = study.layout.parsed_code
+        self._parsed_before = json.loads(parsed.read_bytes()) if parsed.exists() else {}
+        PARSED.update(self._parsed_before)
         self.dataset = cache(self._dataset)
         self.code = cache(code_digests)
         self.content = cache(lambda path: content_digest(path, self._content))
@@ -51,6 +54,8 @@ class Digests:
         return str(self._checksums[key][3])
 
     def save(self) -> None:
+        if PARSED.keys() != self._parsed_before.keys():
+            write_text(self._study.layout.parsed_code, json.dumps(PARSED))
         if self._unsaved:
             write_text(self._study.layout.checksums, json.dumps(self._checksums))
             self._unsaved = False

@@ -44,6 +44,10 @@ class Layout:
         return self.root / "stamps" / "checksums.json"
 
     @property
+    def parsed_code(self) -> Path:
+        return self.root / "stamps" / "code.json"
+
+    @property
     def report_record(self) -> Path:
         """Says which records the report was made from."""
         return self.root / "tables" / "sources.json"
