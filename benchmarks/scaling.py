@@ -57,21 +57,24 @@ def long_run(steps: int) -> None:
         datasets = {"rows": {"kind": "table", "source": "demo-table"}}
         study = write_study(Path(temporary), datasets, {"long": mlp})
         run("shard", study, "rows")
-        job = psutil.Popen(command("train", study, "long", ranks=1), stdout=subprocess.DEVNULL)
-        seen: dict[int, tuple[float, int]] = {}
+        job = psutil.Popen(command("train", study, "long"), stdout=subprocess.DEVNULL)
+        seen: dict[int, tuple[float, int, int]] = {}
         while job.poll() is None:
             for folder in sorted(run_folder(study, "long").glob("checkpoints/step-*"))[-1:]:
-                with suppress(FileNotFoundError):  # Newer ones have replaced it.
+                with suppress(FileNotFoundError, psutil.NoSuchProcess):  # Replaced, or ended.
                     size = sum(file.stat().st_size for file in folder.iterdir())
-                    seen[int(folder.name.split("-")[1])] = (folder.stat().st_mtime, size)
+                    used = (sum(job.cpu_times()[:2]), size, job.memory_info().rss)
+                    seen.setdefault(int(folder.name.split("-")[1]), used)
             time.sleep(0.2)
     if job.returncode:
         raise SystemExit("the long run failed")
-    print("| Steps | Time a step, with checkpoints | A checkpoint |\n" + "| --- " * 3 + "|")
+    print("| Steps | Processor time a step | A checkpoint | Memory |\n" + "| --- " * 4 + "|")
     for tenth in (0, 4, 9):
         first, *_, last = (s for s in seen if tenth * steps / 10 < s <= (tenth + 1) * steps / 10)
         each = (seen[last][0] - seen[first][0]) / (last - first)
-        print(f"| {first:,} to {last:,} | {1000 * each:.2f} ms | {seen[last][1]:,} bytes |")
+        _, size, memory = seen[last]
+        sizes = f"{size:,} bytes | {memory / 1e6:.0f} MB"
+        print(f"| {first:,} to {last:,} | {1000 * each:.2f} ms | {sizes} |")
 
 
 def main() -> None:

@@ -37,7 +37,7 @@ class Faulty(Task):
             time.sleep(600)
         if what == "slow":
             Path("hanging").touch()
-            time.sleep(3)
+            time.sleep(5)
         if what == "full":
             resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500))
         if what.startswith("SIG"):

@@ -22,6 +22,8 @@ from helpers import (
     write_songs,
 )
 
+from everyrank.cli import main
+
 CLUSTER = ROOT / "tests/slurm-cluster"
 pytestmark = [
     pytest.mark.slow,
@@ -92,13 +94,19 @@ def jobs_of(rule):
     ids=["one node", "two nodes"],
 )
 def test_a_job_gets_its_cpus_and_memory_and_after_a_cancel_ends_with_the_local_hash(
-    cluster, tmp_path, nodes, ranks, resources, expected
+    cluster, tmp_path, capsys, nodes, ranks, resources, expected
 ):
     experiment = EXPERIMENT | {"world_size": ranks, "nodes": nodes, "resources": resources}
     local, remote = (sharded_study(tmp_path / name, ROWS, {"e": experiment}) for name in "ab")
     snakemake(remote.files[0], "audit_rows")
     # The pause is in step 15. The retry has only five steps left, so it never comes to it.
-    with submitted(remote, *SLURM, fault=f"slow,1,{15 * 4 // ranks}") as (job, output):
+    with submitted(remote, "--config", "device=cpu", *SLURM, fault=f"slow,1,{15 * 4 // ranks}") as (
+        job,
+        output,
+    ):
+        wait_until(lambda: (remote.run("e").folder / "progress.json").exists() or job.poll(), 400)
+        main(["status", str(remote.layout.root)])
+        assert re.search(r"e/default +running", capsys.readouterr().out)
         wait_until(lambda: (tmp_path / "b/hanging").exists() or job.poll() is not None, 400)
         assert job.poll() is None, output()
         (running,) = jobs_of("train_e")
