@@ -24,6 +24,7 @@ _PUBLIC = {
     "ShardStream": "everyrank.shards.stream",
     "Source": "everyrank.sources.base",
     "Task": "everyrank.tasks.base",
+    "accuracy_reward": "everyrank.tasks.grpo.rewards",
     "collate": "everyrank.shards.stream",
     "load_study": "everyrank.study.loading",
     "load_tables": "everyrank.report.table_files",

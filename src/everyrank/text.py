@@ -20,6 +20,14 @@ class Texts:
     def other_encodings(self) -> dict[Path, str]:
         return {path: name for path, name in self._found.items() if name != "utf_8"}
 
+    def hand_over(self) -> dict[Path, str]:
+        """Return what a worker process has found since the last call, for `take_over`."""
+        found, self._found = self.other_encodings, {}
+        return found
+
+    def take_over(self, found: dict[Path, str]) -> None:
+        self._found |= found
+
     def open(self, path: Path) -> TextIO:
         if path not in self._found:
             self._found[path] = self._encoding_of(path)

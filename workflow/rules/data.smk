@@ -25,9 +25,11 @@ for dataset in filter(pipeline.is_sharded, pipeline.study.datasets):
             touch(pipeline.stamp("shard", dataset)),
         log:
             pipeline.log("shard", dataset),
+        threads: 8
         resources:
             **pipeline.data_resources,
         params:
             dataset=dataset,
         shell:
-            "{PYTHON:q} {SCRIPTS:q}/shard.py {STUDY:q} {params.dataset:q} 2>&1 | tee {log:q}"
+            "{PYTHON:q} {SCRIPTS:q}/shard.py {STUDY:q} {params.dataset:q} --cores {threads} "
+            "2>&1 | tee {log:q}"

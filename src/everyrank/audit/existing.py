@@ -15,6 +15,7 @@ from everyrank.shards.manifest import MANIFEST, differences, recorded_shards
 from everyrank.shards.stream import worker_place
 from everyrank.shards.zstd import CompressedTar
 from everyrank.sources.base import Reader, Rejected, reader_of
+from everyrank.sources.causes import by_cause
 from everyrank.sources.settings import DatasetKind
 from everyrank.storage import Record, digest_of, write_record
 from everyrank.verdicts import verdict
@@ -81,8 +82,8 @@ def _warnings(rows: list[Record], readings: list[_Reading]) -> list[str]:
         )
     if unchecked := sum(not reading.checksummed for reading in readings):
         warnings.append(
-            f"{unchecked:,} shards have no zstd checksums, so a byte that changed before the "
-            "first audit may go unnoticed. Later changes are caught by the manifest."
+            f"{unchecked:,} shards have no checksums of their own, so a byte that changed before "
+            "the first audit may go unnoticed. Later changes are caught by the manifest."
         )
     return warnings
 
@@ -90,7 +91,7 @@ def _warnings(rows: list[Record], readings: list[_Reading]) -> list[str]:
 def _count_checks(dataset: DatasetKind, samples: int, rejected: list[Rejected]) -> list[Record]:
     checks = []
     if dataset.on_bad_file == "fail":
-        listed = "".join(f"\n    {entry.file}: {entry.reason}" for entry in rejected)
+        listed = "".join(f"\n    {cause}" for cause in by_cause(rejected))
         detail = f"{len(rejected):,} members are not readable samples"
         detail += f"; mend them, or add 'on_bad_file: skip':{listed}" if rejected else ""
         checks.append(verdict("members_readable", len(rejected), 0, detail))

@@ -79,17 +79,22 @@ class ShardStream(IterableDataset[Sample]):
         return (self.dataset[position] for position in self.worker_positions())
 
 
+def _stacked(values: list[Any]) -> Any:
+    if all(isinstance(value, int) for value in values):
+        return torch.tensor(values)
+    if all(isinstance(value, int | float) for value in values):
+        return torch.tensor(values, dtype=torch.float64)  # As torch's own default_collate does.
+    if all(isinstance(value, np.ndarray) and value.dtype.kind in "biufc" for value in values):
+        if len({value.shape for value in values}) == 1:
+            return torch.from_numpy(np.array(values))
+        return [torch.tensor(value) for value in values]
+    return values
+
+
 def collate(samples: Sequence[Sample]) -> dict[str, Any]:
-    """Make a batch. Arrays of one shape are stacked; ragged ones become a list of tensors."""
-    batch: dict[str, Any] = {}
-    for field in samples[0]:
-        values = [sample[field] for sample in samples]
-        if isinstance(values[0], str):
-            batch[field] = values
-        elif not isinstance(values[0], np.ndarray):
-            batch[field] = torch.tensor(values)
-        elif len({value.shape for value in values}) == 1:
-            batch[field] = torch.from_numpy(np.array(values))
-        else:
-            batch[field] = [torch.tensor(value) for value in values]
-    return batch
+    """Make a batch. Numbers and arrays of one shape are stacked; all else becomes a list.
+
+    Ragged arrays become a list of tensors. A field that a sample lacks is None in its list.
+    """
+    fields = dict.fromkeys(field for sample in samples for field in sample)
+    return {field: _stacked([sample.get(field) for sample in samples]) for field in fields}

@@ -17,6 +17,12 @@ def compressor() -> zstandard.ZstdCompressor:
     return zstandard.ZstdCompressor(level=3, write_checksum=True)
 
 
+def compress_each(contents: list[bytes], cores: int) -> list[bytes]:
+    """Return one frame for each. A frame is one thread's work, so its bytes never vary."""
+    frames = compressor().multi_compress_to_buffer(contents, threads=cores)
+    return [frames[place].tobytes() for place in range(len(frames))]
+
+
 def write_split(
     folder: Path,
     frames: Iterable[tuple[int, int, bytes]],

@@ -1,7 +1,11 @@
-"""Reads a `.tar.zst` that someone else wrote, and notices when it is not whole."""
+"""Reads a tar, plain or compressed, that someone else wrote, and notices when it is not whole."""
 
+import bz2
+import gzip
 import io
+import lzma
 import os
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -18,6 +22,14 @@ _CHUNK = 1 << 18
 _FEED = 1 << 14  # At zstd's highest ratio, this much unpacks to 512 MiB.
 _SKIPPABLE = b"\x2a\x4d\x18"  # Frames without content, as pzstd writes.
 _HAS_CHECKSUM = 4
+_OTHER_OPENERS: dict[str, Any] = {
+    ".tar": open,
+    ".tar.gz": gzip.open,
+    ".tgz": gzip.open,
+    ".tar.bz2": bz2.open,
+    ".tar.xz": lzma.open,
+}
+TAR_SUFFIXES = (".tar.zst", *_OTHER_OPENERS)
 
 
 def size_and_xxh128(path: Path) -> tuple[int, str]:
@@ -48,7 +60,7 @@ class CompressedTar:
     def __init__(self, path: Path, limits: Limits) -> None:
         self._path, self._limits = path, limits
         self._hash = xxhash.xxh3_128()  # sha256 would add 40% to the time.
-        self.checksummed = True
+        self.checksummed = not path.name.lower().endswith(".tar")
 
     @property
     def xxh128(self) -> str:
@@ -76,18 +88,30 @@ class CompressedTar:
         elif len(start) >= 4 and start[1:4] != _SKIPPABLE:
             raise ShardError(f"is not zstd data at byte {offset:,}")
 
+    def _unpacked(self, file: BinaryIO) -> BinaryIO:
+        for suffix, opener in _OTHER_OPENERS.items():
+            if self._path.name.lower().endswith(suffix):
+                stored = io.BufferedReader(_Pieces(self._hashed(file)), _CHUNK)
+                return stored if opener is open else opener(stored, "rb")
+        return io.BufferedReader(_Pieces(self._decompressed(file)), _CHUNK)
+
+    def _hashed(self, file: BinaryIO) -> Iterator[bytes]:
+        while data := file.read(_CHUNK):
+            self._hash.update(data)
+            yield data
+
     def __iter__(self) -> Iterator[tar.Member]:
         try:
             with self._path.open("rb", buffering=_CHUNK) as file:
                 size = self._path.stat().st_size
                 if size == 0:
                     raise ShardError("is empty")
-                yield from tar.members(
-                    io.BufferedReader(_Pieces(self._decompressed(file)), _CHUNK),
-                    self._limits.member_bytes,
-                    self._limits.unpacked_bytes(size),
-                )
-        except zstandard.ZstdError as error:
+                largest = (self._limits.member_bytes, self._limits.unpacked_bytes(size))
+                yield from tar.members(self._unpacked(file), *largest)
+                self._hash.update(file.read())  # bz2 and lzma stop at bytes that are not theirs.
+        except EOFError as error:
+            raise ShardError("is cut short inside its compressed stream") from error
+        except (zstandard.ZstdError, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
             raise ShardError(f"has damaged bytes ({error})") from error
         except OSError as error:
-            raise ShardError(f"cannot be read ({error.strerror})") from error
+            raise ShardError(f"cannot be read ({error.strerror or error})") from error

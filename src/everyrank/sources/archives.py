@@ -1,7 +1,5 @@
 """Unpacks a zip or tar archive, within limits and never outside its folder."""
 
-import bz2
-import gzip
 import io
 import lzma
 import shutil
@@ -10,29 +8,33 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
-from typing import IO, Any
+from typing import IO
 
 from everyrank.errors import DataError, ShardError, describe
-from everyrank.shards import tar
 from everyrank.shards.limits import Limits
-from everyrank.shards.zstd import CompressedTar
+from everyrank.shards.zstd import TAR_SUFFIXES, CompressedTar
 
-_TAR_OPENERS: dict[str, Any] = {
-    ".tar": open,
-    ".tar.gz": gzip.open,
-    ".tgz": gzip.open,
-    ".tar.bz2": bz2.open,
-    ".tar.xz": lzma.open,
-}
+_NAME_IS_UTF8 = 0x800
 _DAMAGE = (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
 Entry = tuple[str, IO[bytes] | None]
 
 
 def is_archive(path: Path) -> bool:
-    return path.name.lower().endswith((".zip", ".tar.zst", *_TAR_OPENERS))
+    return path.name.lower().endswith((".zip", *TAR_SUFFIXES))
 
 
-def _zip_entries(path: Path, limits: Limits) -> Iterator[Entry]:
+def _zip_name(entry: zipfile.ZipInfo, encoding: str | None) -> str:
+    """macOS and Linux write UTF-8 without saying so, and Windows writes its own code page."""
+    if entry.flag_bits & _NAME_IS_UTF8 or entry.filename != entry.orig_filename:
+        return entry.filename
+    stored = entry.filename.encode("cp437")
+    try:
+        return stored.decode()
+    except UnicodeDecodeError:
+        return stored.decode(encoding or "cp437", errors="backslashreplace")
+
+
+def _zip_entries(path: Path, limits: Limits, encoding: str | None) -> Iterator[Entry]:
     with zipfile.ZipFile(path) as archive:
         # `zipfile` reads no more than a member declares, so the declared sizes can be trusted.
         entries = [entry for entry in archive.infolist() if not entry.is_dir()]
@@ -43,30 +45,20 @@ def _zip_entries(path: Path, limits: Limits) -> Iterator[Entry]:
         for entry in entries:
             with archive.open(entry) as content:
                 is_link = stat.S_ISLNK(entry.external_attr >> 16)
-                yield entry.filename.replace("\\", "/"), None if is_link else content
+                yield _zip_name(entry, encoding).replace("\\", "/"), None if is_link else content
 
 
-def _tar_members(path: Path, limits: Limits) -> Iterator[tar.Member]:
-    for suffix, opener in _TAR_OPENERS.items():
-        if path.name.lower().endswith(suffix):
-            with opener(path, "rb") as stream:
-                total = limits.unpacked_bytes(path.stat().st_size)
-                yield from tar.members(stream, limits.member_bytes, total)
-            return
-    yield from CompressedTar(path, limits)
-
-
-def _entries(path: Path, limits: Limits) -> Iterator[Entry]:
+def _entries(path: Path, limits: Limits, encoding: str | None) -> Iterator[Entry]:
     if path.suffix.lower() == ".zip":
-        yield from _zip_entries(path, limits)
+        yield from _zip_entries(path, limits, encoding)
     else:
-        for name, data in _tar_members(path, limits):
+        for name, data in CompressedTar(path, limits):
             yield name, None if data is None else io.BytesIO(data)
 
 
-def unpack(path: Path, folder: Path, limits: Limits) -> None:
+def unpack(path: Path, folder: Path, limits: Limits, encoding: str | None = None) -> None:
     try:
-        for name, content in _entries(path, limits):
+        for name, content in _entries(path, limits, encoding):
             relative = PurePosixPath(name)
             if relative.is_absolute() or ".." in relative.parts:
                 raise ShardError(f"its member {name} points outside the archive")

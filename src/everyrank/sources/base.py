@@ -1,25 +1,27 @@
 """The class that reads a kind of source, and what it yields."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any
+from typing import Any, TypeVar
 
 from everyrank.errors import BadFile, describe
 from everyrank.own_code import load_reference
 from everyrank.panels import Panel
 from everyrank.shards.codec import KEY, Sample
-from everyrank.shards.limits import Limits
 from everyrank.shards.reader import ShardDataset
 from everyrank.shards.zstd import CompressedTar
+from everyrank.sources import workers
 from everyrank.sources.own_splits import OwnSplits
 from everyrank.sources.settings import DatasetKind
 from everyrank.storage import sha256_of
 from everyrank.text import Texts
 
 _MOST_CHARACTERS_SHOWN = 300
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class Item:
     """Samples of one identity, the checksum of their file, fall in the same split."""
     length: int = 1
     """Its number of tokens, if tasks may cut it into rows."""
+    label: int | None = None
+    """Its place in `info["classes"]`, if that is not its field `label`."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,8 @@ class Source:
     count: int | None = None
     info: dict[str, Any] = field(default_factory=dict)
     """What tasks need to know about the data. It is complete once `items` is exhausted."""
+    files_read: Collection[str] | None = None
+    """The names of the files that were used. The others are reported as passed over."""
 
 
 class Reader(ABC):
@@ -52,12 +58,31 @@ class Reader(ABC):
 
     samples_shown = 4
     """How many samples `preview` gets."""
+    unpacks_archives = True
+    """Whether a source that is one archive stands for the files inside it."""
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
         """The dataset's settings."""
         self.texts = Texts(dataset.encoding)
         """Open text files through this, so that their encodings are recorded."""
+        self.cores = 1
+        self.warnings: list[str] = []
+        """Sentences to print after sharding, and to show in the report."""
+        self.facts: dict[str, Any] = {}
+        """More for `dataset.json`. Unlike `info`, it does not enter the fingerprint."""
+
+    def map(self, function: Callable[[T], R], inputs: Iterable[T], batch: int = 8) -> Iterator[R]:
+        """Like the built-in `map`, on all cores. What `function` changes in place is lost."""
+
+        def work(entries: list[T]) -> tuple[list[R], dict[Path, str]]:
+            return [function(entry) for entry in entries], self.texts.hand_over()
+
+        found: dict[Path, str] = {}
+        for results, encodings in workers.in_order(work, inputs, batch, self.cores):
+            found |= encodings
+            yield from results
+        self.texts.take_over(found)
 
     @abstractmethod
     def open_files(self, files: dict[str, Path]) -> Source:
@@ -70,6 +95,10 @@ class Reader(ABC):
     def read_shard(self, name: str, archive: CompressedTar) -> Iterator[Item | Rejected]:
         """Read an existing shard. Only a kind that can be `is_read_in_place` needs this."""
         raise NotImplementedError
+
+    def fit_to_training(self, train: Iterable[Sample]) -> Callable[[Sample], Sample] | None:
+        """Return a change to make to every sample that depends on the training split, if any."""
+        return None
 
     def describe_training(self, train: ShardDataset) -> dict[str, Any]:
         """Return more `info` for tasks, such as statistics, from the training split alone."""
@@ -94,24 +123,36 @@ def reader_of(dataset: DatasetKind) -> Reader:
     return load_reference(dataset.reader_reference)(dataset)
 
 
+def check_size(path: Path, largest: int) -> None:
+    size = path.stat().st_size
+    if size == 0:
+        raise BadFile("the file is empty")
+    if size > largest:
+        raise BadFile(f"has {size:,} bytes; if that is right, raise limits.member_mb")
+
+
+def or_rejected(name: str, make: Callable[[], T]) -> T | Rejected:
+    try:
+        return make()
+    except BadFile as error:
+        return Rejected(name, str(error))
+    except Exception as error:  # Parsers raise anything on bad input; each is reported by name.
+        return Rejected(name, f"cannot be read ({describe(error)})")
+
+
 def one_sample_each(
+    reader: Reader,
     files: dict[str, Path],
     read: Callable[[str, Path], Sample],
-    limits: Limits,
     listed_splits: Mapping[str, str | None] = MappingProxyType({}),
 ) -> Iterator[Item | Rejected]:
     """Turn every file into a sample or a rejection, never into nothing."""
     own_splits = OwnSplits(files)
-    for name, path in files.items():
-        try:
-            size = path.stat().st_size
-            if size == 0:
-                raise BadFile("the file is empty")
-            if size > limits.member_bytes:
-                raise BadFile(f"has {size:,} bytes; if that is right, raise limits.member_mb")
-            split = listed_splits.get(name) or own_splits.of(name)
-            yield Item(read(name, path) | {"source": name}, split, sha256_of(path))
-        except BadFile as error:
-            yield Rejected(name, str(error))
-        except Exception as error:  # Parsers raise anything on bad input; each is reported by name.
-            yield Rejected(name, f"cannot be read ({describe(error)})")
+
+    def item(name: str) -> Item:
+        path = files[name]
+        check_size(path, reader.dataset.limits.member_bytes)
+        split = listed_splits.get(name) or own_splits.of(name)
+        return Item(read(name, path) | {"source": name}, split, sha256_of(path))
+
+    return reader.map(lambda name: or_rejected(name, lambda: item(name)), files)

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import time
+from email.utils import mktime_tz, parsedate_tz
 from pathlib import Path
 from urllib.parse import quote
 
@@ -19,6 +20,7 @@ from everyrank.storage import sha256_of
 
 ATTEMPTS = 3
 FIRST_PAUSE_S = 1.0
+LONGEST_PAUSE_S = 300.0
 _TIMEOUTS_S = (10, 60)
 
 
@@ -47,6 +49,16 @@ def _transfer(session: requests.Session, url: str, partial: Path) -> None:
                 progress.advance(file.write(chunk))
 
 
+def _pause_asked_for(error: Exception) -> float:
+    """Return the seconds that a refusal's Retry-After header asks for, as a number or a date."""
+    response = getattr(error, "response", None)
+    asked = "" if response is None else response.headers.get("Retry-After", "").strip()
+    if asked.isdecimal():
+        return min(float(asked), LONGEST_PAUSE_S)
+    date = parsedate_tz(asked)
+    return min(mktime_tz(date) - time.time(), LONGEST_PAUSE_S) if date else 0
+
+
 def _fetch_file(session: requests.Session, urls: list[str], path: Path, sha256: str | None) -> None:
     if path.exists():
         if sha256 in (None, sha256_of(path)):
@@ -55,13 +67,19 @@ def _fetch_file(session: requests.Session, urls: list[str], path: Path, sha256: 
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
     failures: dict[str, str] = {}
+    not_before: dict[str, float] = {}
     for attempt in range(ATTEMPTS):
         time.sleep(FIRST_PAUSE_S * (2**attempt - 1))
-        for url in urls:
+        started = time.monotonic()
+        for url in sorted(urls, key=lambda url: max(not_before.get(url, 0), started)):
+            if (pause := not_before.get(url, 0) - time.monotonic()) > 0:
+                say(f"{url}: waiting {pause:.0f} s, as the server asked")
+                time.sleep(pause)
             try:
                 _transfer(session, url, partial)
             except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
                 failures[url] = describe(error)[:200]
+                not_before[url] = time.monotonic() + _pause_asked_for(error)
                 continue
             if sha256 in (None, found := sha256_of(partial)):
                 partial.replace(path)

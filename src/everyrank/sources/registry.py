@@ -10,7 +10,10 @@ KINDS = {
     "meshes": "everyrank.sources.meshes.settings:Meshes",
     "table": "everyrank.sources.table.settings:Table",
     "prompts": "everyrank.sources.prompts.settings:Prompts",
+    "text": "everyrank.sources.text.settings:Text",
+    "webdataset": "everyrank.sources.webdataset.settings:WebDataset",
 }
+OWN_DATASET = "everyrank.sources.own.settings:OwnDataset"
 
 
 def kind_named(kind: str) -> type[DatasetKind]:
@@ -18,6 +21,4 @@ def kind_named(kind: str) -> type[DatasetKind]:
         return load_reference(KINDS[kind])
     if not is_own(kind):
         raise StudyError(f"unknown kind '{kind}'; {suggest(kind, [*KINDS, 'file.py:ClassName'])}")
-    if not derives_from(kind, DatasetKind):
-        raise StudyError(f"{kind} is not a dataset kind. Derive it from everyrank.DatasetKind")
-    return load_reference(kind)
+    return load_reference(kind if derives_from(kind, DatasetKind) else OWN_DATASET)

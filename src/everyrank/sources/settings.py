@@ -27,6 +27,8 @@ class Split(Settings):
     """The held-out share; by default what the others leave, or 0.2 without `train`."""
     seed: Whole = 0
     """Decides which samples fall where."""
+    keep_duplicates_together: bool = False
+    """Put samples of the same content, such as repeated rows of a table, in the same split."""
 
     @property
     def shares(self) -> dict[str, float]:
@@ -67,7 +69,7 @@ class DatasetKind(Settings):
     """The names that `source` may give in place of a path."""
 
     kind: str
-    """One of the kinds below, or your own as `file.py:ClassName`."""
+    """One of the kinds below, or your own Dataset or kind as `file.py:ClassName`."""
     source: Annotated[str, Field(min_length=1)]
     """A built-in name, a folder, a file, an archive or a URL."""
     sha256: Annotated[str, Field(pattern=r"^[0-9a-fA-F]{64}$")] | None = None
@@ -80,6 +82,8 @@ class DatasetKind(Settings):
     """How the samples are divided."""
     on_bad_file: Literal["fail", "skip"] = "fail"
     """`skip` leaves unreadable files out and lists them in the `rejected` table."""
+    trust_labels: bool = False
+    """Let `cnn` and `mlp` train although the classes look wrong, as in open-set testing."""
     expect_samples: Count | None = None
     """Fail unless the dataset has exactly this many samples."""
     shard_samples: Count = 10_000

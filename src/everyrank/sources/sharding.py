@@ -1,11 +1,9 @@
 """One dataset of a study, from its source to its shards."""
 
 import os
-import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 
@@ -16,53 +14,69 @@ from everyrank.shards.manifest import DATASET, MANIFEST, Manifest, differences, 
 from everyrank.shards.reader import ShardDataset
 from everyrank.shards.writer import compressor, write_split
 from everyrank.shards.zstd import size_and_xxh128
-from everyrank.sources import archives, splits
-from everyrank.sources.base import Item, Reader, Rejected, Source, reader_of
+from everyrank.sources import archives, labels, review, splits
+from everyrank.sources.base import Reader, Rejected, Source, reader_of
+from everyrank.sources.causes import by_cause
 from everyrank.sources.listing import only_shards, source_files
 from everyrank.sources.origins import Bundled, Download
 from everyrank.sources.settings import SPLITS, DatasetKind
+from everyrank.sources.spool import Spool
 from everyrank.storage import Record, digest_of, replacing_folder, scratch_folder, write_record
 
-_SPOOL_ROW = struct.Struct("<QQQQB")
-_SPOOL_DTYPE = np.dtype(
-    [("offset", "<u8"), ("size", "<u8"), ("length", "<u8"), ("identity", "<u8"), ("split", "u1")]
-)
 
-
-def write_dataset(dataset: DatasetKind, folder: Path, digest: str = "") -> Record:
+def write_dataset(dataset: DatasetKind, folder: Path, digest: str = "", cores: int = 1) -> Record:
     """Shard a source into `folder`. What is there stays until its replacement is complete."""
     # A lone manifest is what an audit of existing shards leaves, before `repack` is turned on.
     if not (folder / DATASET).exists() and any(p.name != MANIFEST for p in folder.glob("*")):
         raise DataError(f"{folder}: holds files that everyrank did not write. Move them away.")
     _compare_with_audit(dataset, folder / MANIFEST)
     reader = reader_of(dataset)
+    reader.cores = cores
     with (
         scratch_folder(folder.with_name(f".{folder.name}.scratch")) as scratch,
-        (scratch / "frames").open("w+b") as spool,
+        (scratch / "frames").open("w+b") as frames,
         replacing_folder(folder) as fresh,
     ):
-        source = _open_source(reader, scratch / "unpacked")
-        rejected = _spool(source, spool, scratch / "rows", folder.name)
-        refuse_rejected(dataset, rejected)
-        rows = np.fromfile(scratch / "rows", _SPOOL_DTYPE)
-        check_count(dataset, len(rows))
-        manifests = _write_splits(dataset, rows, spool, fresh)
+        source, files = _open_source(reader, scratch / "unpacked")
+        passed_over = review.passed_over(files, source.files_read)
+        spool = Spool(source, frames, folder.name, cores)
+        refuse_rejected(dataset, spool.rejected)
+        check_count(dataset, len(spool.rows), passed_over)
+        chosen = _choose_splits(dataset, spool.rows)
+        change = reader.fit_to_training(map(spool.sample, np.flatnonzero(chosen == 0)))
+        manifests = _write_splits(dataset, spool, chosen, change, fresh)
         info = source.info | reader.describe_training(ShardDataset(fresh / "train"))
         fingerprints = {split: manifest.fingerprint for split, manifest in manifests.items()}
+        counts = labels.class_counts(info.get("classes"), spool.rows["label"], chosen)
+        label_problems = labels.problems(counts)
+        warnings = [*passed_over, *reader.warnings, *label_problems]
+        warnings += review.of_splits(dataset, spool.rows, chosen)
+        warnings += review.uneven_fields(spool.field_counts, len(spool.rows))
         record = {
             "digest": digest,
             "settings": dataset.model_dump(mode="json"),
             "fingerprint": digest_of([fingerprints, info]),
-            "found": len(rows) + len(rejected),
+            "found": len(spool.rows) + len(spool.rejected),
             "splits": {split: manifest.samples for split, manifest in manifests.items()},
             "info": info,
+            **({"class_counts": counts, "label_problems": label_problems} if counts else {}),
+            **reader.facts,
+            "warnings": warnings,
             "encodings": _other_encodings(reader, scratch / "unpacked"),
-            "rejected": [asdict(entry) for entry in rejected],
+            "rejected": [asdict(entry) for entry in spool.rejected],
         }
         write_record(fresh / DATASET, "dataset", record)
-    parts = " + ".join(f"{manifest.samples:,} {split}" for split, manifest in manifests.items())
-    say(f"{folder.name}: {record['found']:,} found = {parts} + {len(rejected):,} rejected")
+    _announce(folder.name, record)
     return record
+
+
+def _announce(name: str, record: Record) -> None:
+    if "class_counts" in record:
+        say(f"{name}: {labels.as_table(record['class_counts'])}")
+    for warning in record["warnings"]:
+        warn(f"{name}: {warning}")
+    parts = " + ".join(f"{count:,} {split}" for split, count in record["splits"].items())
+    say(f"{name}: {record['found']:,} found = {parts} + {len(record['rejected']):,} rejected")
 
 
 def _other_encodings(reader: Reader, unpacked: Path) -> dict[str, str]:
@@ -94,17 +108,19 @@ def _compare_with_audit(dataset: DatasetKind, manifest: Path) -> None:
 def refuse_rejected(dataset: DatasetKind, rejected: list[Rejected]) -> None:
     if rejected and dataset.on_bad_file == "fail":
         raise DataError(
-            f"{dataset.source}: {len(rejected)} could not be read:"
-            f"{bullets(f'{entry.file}: {entry.reason}' for entry in rejected)}\n"
+            f"{dataset.source}: {len(rejected):,} could not be read:{bullets(by_cause(rejected))}\n"
             "Mend or remove them, or add 'on_bad_file: skip' to the dataset to leave them out."
         )
-    for entry in rejected:
-        warn(f"left out {entry.file}: {entry.reason}")
+    for cause in by_cause(rejected):
+        warn(f"left out {cause}")
 
 
-def check_count(dataset: DatasetKind, samples: int) -> None:
+def check_count(dataset: DatasetKind, samples: int, passed_over: list[str]) -> None:
     if samples == 0:
-        raise DataError(f"{dataset.source}: holds no usable {dataset.kind}. Check source and kind.")
+        raise DataError(
+            f"{dataset.source}: holds no usable {dataset.kind}. Check source and kind."
+            + bullets(passed_over)
+        )
     if dataset.expect_samples not in (None, samples):
         raise DataError(
             f"{dataset.source}: has {samples:,} samples, and expect_samples is "
@@ -112,10 +128,10 @@ def check_count(dataset: DatasetKind, samples: int) -> None:
         )
 
 
-def _open_source(reader: Reader, unpacked: Path) -> Source:
+def _open_source(reader: Reader, unpacked: Path) -> tuple[Source, dict[str, Path]]:
     dataset, origin = reader.dataset, reader.dataset.origin
     if isinstance(origin, Bundled):
-        return reader.open_bundled()
+        return reader.open_bundled(), {}
     if isinstance(origin, Download):
         from everyrank.sources.downloads import fetch
 
@@ -124,47 +140,43 @@ def _open_source(reader: Reader, unpacked: Path) -> Source:
     else:
         files = source_files(origin)
     paths = list(files.values())
-    if len(paths) == 1 and archives.is_archive(paths[0]) and not only_shards(files):
+    is_archive = len(paths) == 1 and archives.is_archive(paths[0]) and not only_shards(files)
+    if is_archive and reader.unpacks_archives:
         unpacked.mkdir()
-        archives.unpack(paths[0], unpacked, dataset.limits)
+        archives.unpack(paths[0], unpacked, dataset.limits, dataset.encoding)
         files = source_files(unpacked)
-    return reader.open_files(files)
+    return reader.open_files(files), files
 
 
-def _spool(source: Source, frames: BinaryIO, rows_path: Path, label: str) -> list[Rejected]:
-    """Compress every sample to disk first: the splits depend on how many turn out readable."""
-    rejected, key, compress = [], 0, compressor().compress
-    progress = Progress(f"shard {label}", source.count, "sample")
-    with rows_path.open("wb") as rows:
-        for item in source.items:
-            progress.advance()
-            if not isinstance(item, Item):
-                rejected.append(item)
-                continue
-            frame = compress(codec.encode(key, item.fields))
-            identity = int(item.identity[:16], 16) if item.identity else key
-            split = SPLITS.index(item.split) if item.split else splits.UNASSIGNED
-            rows.write(_SPOOL_ROW.pack(frames.tell(), len(frame), item.length, identity, split))
-            frames.write(frame)
-            key += 1
-    frames.flush()
-    return rejected
+def _choose_splits(dataset: DatasetKind, rows: np.ndarray) -> np.ndarray:
+    """Return each sample's place in `SPLITS`."""
+    if splits.has_own_split(rows["split"]):
+        say(f"{dataset.source}: keeping the source's own split")
+    identities = rows["identity"]
+    if dataset.split.keep_duplicates_together:
+        identities = splits.joined(identities, rows["content"])
+    return splits.assign(rows["split"], identities, dataset.split)
 
 
 def _write_splits(
-    dataset: DatasetKind, rows: np.ndarray, spool: BinaryIO, folder: Path
+    dataset: DatasetKind,
+    spool: Spool,
+    chosen: np.ndarray,
+    change: Callable[[codec.Sample], codec.Sample] | None,
+    folder: Path,
 ) -> dict[str, Manifest]:
+    compress, lengths = compressor().compress, spool.rows["length"]
+
     def frames(keys: np.ndarray, split: str) -> Iterator[tuple[int, int, bytes]]:
         progress = Progress(f"write {split}", len(keys), "sample")
         for key in map(int, keys):
-            offset, size, length, *_ = rows.item(key)
             progress.advance()
-            yield key, length, os.pread(spool.fileno(), size, offset)
+            if change:
+                frame = compress(codec.encode(key, change(spool.sample(key))))
+            else:
+                frame = spool.frame(key)
+            yield key, lengths.item(key), frame
 
-    own_split = splits.has_own_split(rows["split"])
-    if own_split:
-        say(f"{dataset.source}: keeping the source's own split")
-    chosen = splits.assign(rows["split"], rows["identity"], dataset.split)
     manifests = {}
     for number, split in enumerate(SPLITS):
         if len(keys := np.flatnonzero(chosen == number)):
@@ -175,6 +187,4 @@ def _write_splits(
                 dataset.shard_samples,
                 dataset.shard_mb * 2**20,
             )
-        elif dataset.split.shares[split] and not own_split:
-            warn(f"{dataset.source}: has too few distinct samples for a {split} split")
     return manifests

@@ -23,6 +23,19 @@ def by_ratio(identities: NDArray[np.uint64], split: Split) -> NDArray[np.uint8]:
     return chosen[group]
 
 
+def joined(identities: NDArray[np.uint64], contents: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """Give one identity to all samples that are linked by equal identities or equal contents."""
+    while True:
+        before = identities
+        for shared in (contents, before):
+            values, group = np.unique(shared, return_inverse=True)
+            least = np.full(len(values), np.iinfo(np.uint64).max, np.uint64)
+            np.minimum.at(least, group, identities)
+            identities = least[group]
+        if (identities == before).all():
+            return identities
+
+
 def has_own_split(given: NDArray[np.uint8]) -> bool:
     """Whether the source names a training part and a held-out part. One alone is no split."""
     named = set(np.unique(given).tolist()) - {UNASSIGNED}

@@ -15,7 +15,7 @@ def shard_dataset(study: Study, name: str, cores: int = 1) -> None:
     if dataset.is_read_in_place:
         say(f"{name}: existing shards are read in place; there is nothing to write")
     else:
-        write_dataset(dataset, study.layout.data(name), Digests(study).dataset(name))
+        write_dataset(dataset, study.layout.data(name), Digests(study).dataset(name), cores)
 
 
 def follow_up(study: Study, run: Run, name: str) -> None:

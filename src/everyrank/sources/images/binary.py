@@ -11,15 +11,19 @@ from typing import IO
 
 import numpy as np
 
-from everyrank.errors import BadFile, describe
+from everyrank.errors import BadFile, DataError, describe
 from everyrank.shards.limits import Limits
 from everyrank.sources.base import Item, Rejected, Source
+from everyrank.sources.causes import some
 from everyrank.sources.images.settings import Images
-from everyrank.sources.own_splits import OwnSplits
+from everyrank.sources.own_splits import OwnSplits, split_mentioned, without_split_words
 from everyrank.text import Texts
 
 _IDX = re.compile(r"(.*)(images|labels)(.*?)[-._]idx(\d[-._]ubyte)?(\.gz)?", re.IGNORECASE)
 _CIFAR = re.compile(r"(data_batch_\d+|test_batch)\.bin", re.IGNORECASE)
+_SPLIT_WORDS = {"t10k": "test", "data_batch": "train"}
+_USUAL_NAMES = re.compile("|".join(_SPLIT_WORDS), re.IGNORECASE)
+_PARTS = re.compile(r"(?<![a-z\d])(part|batch|set|data)?\d*(?![a-z\d])|[-_. /]")
 _CIFAR_RECORD = 1 + 3 * 32 * 32
 _DAMAGE = (OSError, EOFError, zlib.error, struct.error)
 Labelled = Iterator[tuple[np.ndarray, int]]
@@ -84,10 +88,24 @@ def _open_cifar(path: Path) -> tuple[tuple[int, ...], Labelled]:
 
 
 def _own_split(name: str, folders: OwnSplits) -> str | None:
-    file = name.rpartition("/")[2].lower()
-    if re.search("t10k|test", file):
-        return "test"
-    return "train" if re.search("train|data_batch", file) else folders.of(name)
+    file = _USUAL_NAMES.sub(lambda word: _SPLIT_WORDS[word[0].lower()], name.rpartition("/")[2])
+    return split_mentioned(file) or folders.of(name)
+
+
+def _refuse_several_datasets(dataset: Images, names: list[str]) -> None:
+    """Their labels each count from 0, so unlike classes would share a number."""
+    by_dataset: dict[str, str] = {}
+    for name in names:
+        match = _IDX.fullmatch(name)
+        stem = match[1] + match[3] if match else name.rpartition("/")[0]
+        stem = without_split_words(_USUAL_NAMES.sub("train", stem))
+        by_dataset.setdefault(_PARTS.sub("", stem), name)
+    if len(by_dataset) > 1:
+        raise DataError(
+            f"{dataset.source}: holds {len(by_dataset)} different data sets, whose labels would be "
+            f"mixed up: {some(by_dataset.values(), 6)}. Put each in a folder of its own, and name "
+            "one of those as the source."
+        )
 
 
 def open_records(dataset: Images, files: dict[str, Path], texts: Texts) -> Source | None:
@@ -102,6 +120,7 @@ def open_records(dataset: Images, files: dict[str, Path], texts: Texts) -> Sourc
             groups[name] = {"cifar": path}
     if not groups:
         return None
+    _refuse_several_datasets(dataset, [names[next(iter(g.values()))] for g in groups.values()])
     rejected, parts, size, folders = [], [], None, OwnSplits(files)
     for group in groups.values():
         name = names[group.get("images") or next(iter(group.values()))]
@@ -125,4 +144,7 @@ def open_records(dataset: Images, files: dict[str, Path], texts: Texts) -> Sourc
                 classes.extend(map(str, range(len(classes), label + 1)))
                 yield Item({"image": image, "label": label}, split)
 
-    return Source(items(), len(rejected) + sum(part[1] for part in parts), {"classes": classes})
+    read = [name for name in files if _IDX.fullmatch(name) or name in groups]
+    read += [names[path] for path in meta]
+    count = len(rejected) + sum(part[1] for part in parts)
+    return Source(items(), count, {"classes": classes}, read)

@@ -6,6 +6,9 @@ from collections import defaultdict
 from everyrank.errors import BadFile
 from everyrank.sources.own_splits import OwnSplits, Place, folders_of
 
+_CONTAINERS = {"images", "image", "imgs", "img", "pictures", "photos", "data"}
+_OR_LABELS = "or name a table of classes with  labels: labels.csv"
+
 
 class ClassFolders:
     """A file's class is its first folder that is neither a split nor common to all files."""
@@ -24,15 +27,22 @@ class ClassFolders:
         shared = list(itertools.takewhile(lambda level: len(set(level)) == 1, levels))
         common = min(len(shared), max(map(len, nested)) - 1)
         self._folders = {name: places[common:] for name, places in folders.items()}
+        in_training = (places for name, places in self._folders.items() if own.of(name) == "train")
+        self._trained = {places[0][1] for places in in_training if places}
 
     def of(self, name: str) -> str:
         if not self._folders[name]:
-            raise BadFile("is in no class folder; move it into the folder of its class")
+            raise BadFile(f"is in no class folder; move it into its class's folder, {_OR_LABELS}")
         depth, folder = self._folders[name][0]
         if depth in self._depths_of_splits:
             raise BadFile(
                 f"is in '{folder}', which stands beside a split's folder and is none itself; "
                 "move it into a split, or out of the source"
+            )
+        if len(self._trained) > 1 and folder.lower() in _CONTAINERS - self._trained:
+            raise BadFile(
+                f"is in '{folder}', which is no class of the training split; move it into its "
+                f"class's folder, {_OR_LABELS}"
             )
         return folder
 

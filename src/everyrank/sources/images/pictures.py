@@ -1,46 +1,82 @@
-"""Pictures in one folder a class, brought to one size and one number of channels."""
+"""Pictures with their classes, brought to one size and one number of channels."""
 
 import statistics
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from everyrank.progress import say, warn
+from everyrank.errors import BadFile
+from everyrank.progress import say
 from everyrank.shards.codec import Sample
-from everyrank.sources.base import Item, Rejected, Source, one_sample_each
+from everyrank.shards.limits import Limits
+from everyrank.sources import pillow
+from everyrank.sources.base import (
+    Item,
+    Reader,
+    Rejected,
+    Source,
+    check_size,
+    one_sample_each,
+    or_rejected,
+)
+from everyrank.sources.causes import some
+from everyrank.sources.images import depth
 from everyrank.sources.images.classes import ClassFolders
+from everyrank.sources.images.label_file import LabelFile
 from everyrank.sources.images.settings import Images
-from everyrank.sources.listing import with_suffix
+from everyrank.sources.labels import in_class_order
 
 # Formats that Pillow may lack are listed too: they are then rejected by name, not overlooked.
-_SUFFIXES = ".png .jpg .jpeg .jfif .bmp .gif .webp .tif .tiff .ppm .pgm .avif .heic .heif"
+_MORE_SUFFIXES = (".avif", ".heic", ".heif", ".jxl", ".webp", ".jp2")
 _LONGEST_DEFAULT_SIDE = 224
-_MOST_NAMED = 10
-_GREY = ("1", "L", "LA", "I", "F", "I;16", "I;16B", "I;16L")
+_GREY = ("1", "L", "LA", "I", "F", "I;16", "I;16B", "I;16L", "I;16N")
 _QUARTER_TURNS = (5, 6, 7, 8)
 
 
-def _open(path: Path) -> Image.Image:
-    # Other plugins are left out: one of them hands the file to Ghostscript.
-    return Image.open(path, formats=("PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF"))
+class _Survey(NamedTuple):
+    label: str
+    size: tuple[int, int]
+    grey: bool
+    pages: int
+    range: depth.Range | None
+    """Of a picture that is not of 8 bits."""
+    has_nan: bool
 
 
-def _header(path: Path) -> Sample:
-    with _open(path) as image:
+def _survey(path: Path, label: str, limits: Limits) -> _Survey:
+    check_size(path, limits.member_bytes)
+    with pillow.open_picture(path, limits) as image:
+        is_deep, grey = depth.is_deep(image), image.mode in _GREY
         turned = image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
-        return {"size": image.size[::-1] if turned else image.size, "grey": image.mode in _GREY}
+        size = (image.height, image.width) if turned else image.size
+        # A camera's MPO has a preview as its second frame, and a PSD's frames are its layers.
+        pages = 1 if image.format in ("MPO", "PSD") else getattr(image, "n_frames", 1)
+    if not is_deep:
+        return _Survey(label, size, grey, pages, None, False)
+    values = depth.read(path, limits)[0]
+    if (found := depth.range_of(values)) is None:
+        raise BadFile("has no finite value")
+    return _Survey(label, size, grey, pages, found, not np.isfinite(values).all())
 
 
-def _pixels(path: Path, size: tuple[int, int], channels: int) -> np.ndarray:
-    with _open(path) as opened:
-        image = ImageOps.exif_transpose(opened)
-    if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8 rather than scale them.
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+def _in_bytes(path: Path, limits: Limits, scale: depth.Range | None) -> Image.Image:
+    with pillow.open_picture(path, limits) as image:
+        if not (scale and depth.is_deep(image)):
+            ImageOps.exif_transpose(image, in_place=True)
+            return image
+    values, alpha = depth.read(path, limits)
+    scaled = depth.to_bytes(values, scale)
+    return Image.fromarray(scaled if alpha is None else np.dstack([scaled, alpha]))
+
+
+def _fitted(image: Image.Image, size: tuple[int, int], channels: int) -> np.ndarray:
     if image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
+        image = image if image.mode == "RGBA" else image.convert("RGBA")
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
     image = image.convert("L" if channels == 1 else "RGB")
     if image.size != size:
         image = ImageOps.fit(image, size, Image.Resampling.BICUBIC)
@@ -57,43 +93,90 @@ def _size(dataset: Images, sizes: list[tuple[int, int]]) -> tuple[int, int]:
     return max(1, round(width * scale)), max(1, round(height * scale))
 
 
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:_MOST_NAMED]) + (", ..." if names[_MOST_NAMED:] else "")
+def _scale(reader: Reader, surveys: dict[str, _Survey]) -> depth.Range | None:
+    ranges = [survey.range for survey in surveys.values() if survey.range]
+    if not ranges:
+        return None
+    scale = depth.common_range(ranges, reader.dataset.pixel_range)
+    reader.facts["pixel_range"] = [scale.low, scale.high]
+    span = f"{scale.low:g} to {scale.high:g}"
+    say(f"scaling {len(ranges):,} pictures from {span} to 8 bits (pixel_range)")
+    if flat := depth.count_flattened(ranges, scale):
+        reader.warnings.append(
+            f"{flat:,} pictures use so little of the range {span} that they are nearly flat in "
+            "8 bits. If outliers widen that range, set  pixel_range: [low, high]"
+        )
+    if holed := [name for name, survey in surveys.items() if survey.has_nan]:
+        reader.warnings.append(
+            f"{len(holed):,} pictures have values that are not finite ({some(holed)}). "
+            "NaN is stored as black, and infinities are clipped."
+        )
+    return scale
 
 
-def open_pictures(dataset: Images, files: dict[str, Path]) -> Source:
-    files = with_suffix(files, *_SUFFIXES.split())
-    folders = ClassFolders(list(files))
+def _warn_of_pages(reader: Reader, surveys: dict[str, _Survey]) -> None:
+    if stacks := {name: survey.pages - 1 for name, survey in surveys.items() if survey.pages > 1}:
+        reader.warnings.append(
+            f"{sum(stacks.values()):,} pages are unused: only the first page or frame is read of "
+            f"{some(stacks)}. To use them, save each as a file, or write your own Dataset."
+        )
 
-    def survey(name: str, path: Path) -> Sample:
-        return _header(path) | {"class": folders.of(name)}
 
-    sizes, grey, found_classes, unreadable = [], True, set(), {}
-    for item in one_sample_each(files, survey, dataset.limits):
-        if isinstance(item, Rejected):
-            unreadable[item.file] = item
-        else:
-            sizes.append(item.fields["size"])
-            grey &= item.fields["grey"]
-            found_classes.add(item.fields["class"])
-    readable = {name: path for name, path in files.items() if name not in unreadable}
-    classes = sorted(found_classes)
-    say(f"{len(classes):,} classes: {_some(classes)}")
+def _warn_of_folders(reader: Reader, folders: ClassFolders, classes: list[str]) -> None:
+    if len(classes) == 1:
+        reader.warnings.append(
+            f"all pictures are in the folder '{classes[0]}'. If a table lists their classes, "
+            "name it with  labels: labels.csv"
+        )
     if len(inner := folders.below_every_class()) > 1:
-        warn(
-            f"each class has the folders {_some(inner)}. If those are the classes, name the "
+        reader.warnings.append(
+            f"each class has the folders {some(inner, 10)}. If those are the classes, name the "
             "folders above them train, validation and test."
         )
-    labels = {name: label for label, name in enumerate(classes)}
-    size, channels = _size(dataset, sizes), dataset.channels or (1 if grey else 3)
-    if resized := sum(found != size for found in sizes):
+
+
+def _pictures_among(files: dict[str, Path]) -> dict[str, Path]:
+    suffixes = pillow.suffixes() + _MORE_SUFFIXES
+    return {
+        name: path
+        for name, path in files.items()
+        if name.lower().endswith(suffixes) or pillow.starts_as_a_picture(path)
+    }
+
+
+def open_pictures(reader: Reader, files: dict[str, Path]) -> Source:
+    dataset, pictures = reader.dataset, _pictures_among(files)
+    listed = LabelFile(dataset, files, list(pictures), reader.texts) if dataset.labels else None
+    if listed:
+        pictures = {name: path for name, path in pictures.items() if listed.covers(name)}
+    labels = listed or ClassFolders(list(pictures))
+
+    def survey(name: str) -> _Survey:
+        return _survey(pictures[name], labels.of(name), dataset.limits)
+
+    results = list(reader.map(lambda name: or_rejected(name, partial(survey, name)), pictures))
+    surveys = {n: s for n, s in zip(pictures, results, strict=True) if isinstance(s, _Survey)}
+    rejected = [result for result in results if isinstance(result, Rejected)]
+    rejected += listed.rejected if listed else []
+    found = {survey.label for survey in surveys.values()}
+    classes = in_class_order(found) if listed else sorted(found)
+    if isinstance(labels, ClassFolders):
+        _warn_of_folders(reader, labels, classes)
+    _warn_of_pages(reader, surveys)
+    places, scale = {name: place for place, name in enumerate(classes)}, _scale(reader, surveys)
+    size = _size(dataset, [survey.size for survey in surveys.values()])
+    channels = dataset.channels or (1 if all(survey.grey for survey in surveys.values()) else 3)
+    if resized := sum(survey.size != size for survey in surveys.values()):
         say(f"scaling and cropping {resized:,} pictures to {size[1]} x {size[0]} (image_size)")
 
     def read(name: str, path: Path) -> Sample:
-        return {"image": _pixels(path, size, channels), "label": labels[folders.of(name)]}
+        image = _fitted(_in_bytes(path, dataset.limits, scale), size, channels)
+        return {"image": image, "label": places[surveys[name].label]}
 
     def items() -> Iterator[Item | Rejected]:
-        yield from unreadable.values()
-        yield from one_sample_each(readable, read, dataset.limits)
+        yield from rejected
+        readable = {name: pictures[name] for name in surveys}
+        yield from one_sample_each(reader, readable, read, listed.splits if listed else {})
 
-    return Source(items(), len(files), {"classes": classes})
+    files_read = [*pictures, *(listed.files if listed else [])]
+    return Source(items(), len(surveys) + len(rejected), {"classes": classes}, files_read)

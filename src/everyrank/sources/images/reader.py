@@ -30,8 +30,10 @@ class ImagesReader(Reader):
         return Source(digits(), 5000, {"classes": [str(digit) for digit in range(10)]})
 
     def open_files(self, files: dict[str, Path]) -> Source:
+        if self.dataset.labels:
+            return pictures.open_pictures(self, files)
         records = binary.open_records(self.dataset, files, self.texts)
-        return records or pictures.open_pictures(self.dataset, files)
+        return records or pictures.open_pictures(self, files)
 
     def describe_training(self, train: ShardDataset) -> dict[str, Any]:
         """Return each channel's mean and deviation from 0 to 1, summed as exact integers."""

@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from pydantic import field_validator
+
 from everyrank.settings import Count
 from everyrank.sources.origins import GITHUB, Bundled, Download
 from everyrank.sources.settings import DatasetKind
@@ -53,12 +55,25 @@ _BUILT_IN: dict[str, Bundled | Download] = {
 
 
 class Images(DatasetKind):
-    """`kind: images`: IDX files, CIFAR-10 batches, or pictures in one folder a class."""
+    """`kind: images`: IDX files, CIFAR-10 batches, or pictures in class folders or with labels."""
 
     implementation = "everyrank.sources.images.reader:ImagesReader"
     built_in = _BUILT_IN
 
+    labels: str | tuple[str, ...] | None = None
+    """A CSV file inside the source, or several, that lists each picture with its class."""
+    label_column: str | None = None
+    """That file's column of classes, if it is not plain which; its number if there is no header."""
+    pixel_range: tuple[float, float] | None = None
+    """The values that become 0 and 255 in pictures not of 8 bits; by default their range."""
     image_size: Count | tuple[Count, Count] | None = None
     """A side, or [height, width], for pictures; by default their median size, up to 224."""
     channels: Literal[1, 3] | None = None
     """For pictures; by default 1 if all are grey, else 3."""
+
+    @field_validator("pixel_range")
+    @classmethod
+    def _rises(cls, ends: tuple[float, float] | None) -> tuple[float, float] | None:
+        if ends and ends[0] >= ends[1]:
+            raise ValueError("give the low end first, and a high end above it")
+        return ends

@@ -26,7 +26,7 @@ def _caption(value: Any, largest: int) -> str:
     return _caption(unpickle.as_array(value, largest).astype(str).tolist(), largest)
 
 
-def _mesh(data: bytes | None, largest: int) -> Sample:
+def mesh_of(data: bytes | None, largest: int) -> Sample:
     if data is None:
         raise BadFile("is a link or a special file; pack it again with tar -h --hard-dereference")
     content = unpickle.load(data)
@@ -51,7 +51,7 @@ def read_shard(
             continue
         source = f"{name}:{member}"
         try:
-            fields = _mesh(data, largest) | {"source": source}
+            fields = mesh_of(data, largest) | {"source": source}
         except BadFile as error:
             yield Rejected(source, str(error))
         except Exception as error:  # A damaged pickle can raise anything; it is reported by name.

@@ -7,31 +7,32 @@ fails on some files that mix polygon sizes, and splits an OBJ's vertices at text
 import io
 import itertools
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from everyrank.errors import BadFile
+from everyrank.sources.meshes import triangles
 from everyrank.text import Texts
 
 Geometry = tuple[np.ndarray, np.ndarray]
+_CUT_SHORT = "is cut short: it has less than its header declares"
 _PLY_NAMES = "char uchar short ushort int uint float double"
 _PLY_SIZED_NAMES = "int8 uint8 int16 uint16 int32 uint32 float32 float64"
 _PLY_TYPES = dict(zip(f"{_PLY_NAMES} {_PLY_SIZED_NAMES}".split(), "bBhHiIfd" * 2, strict=True))
 
 
-def _triangulated(points: list[Any], polygons: Iterable[list[int]]) -> Geometry:
-    """Cut each polygon into a fan around its first corner."""
-    triangles = []
-    for polygon in polygons:
-        if len(polygon) < 3:
-            raise BadFile("has a face with fewer than three corners")
-        triangles += [(polygon[0], *edge) for edge in itertools.pairwise(polygon[1:])]
+def _triangulated(points: list[Any], polygons: list[list[int]]) -> Geometry:
+    if any(len(polygon) < 3 for polygon in polygons):
+        raise BadFile("has a face with fewer than three corners")
     if any(len(point) != 3 for point in points):
         raise BadFile("has a vertex with fewer than three coordinates")
-    return np.array(points, float).reshape(-1, 3), np.array(triangles, int).reshape(-1, 3)
+    if any(min(polygon) < 0 or max(polygon) >= len(points) for polygon in polygons):
+        raise BadFile(f"has faces that point outside its {len(points)} vertices")
+    vertices = np.array(points, float).reshape(-1, 3)
+    return vertices, triangles.of_polygons(vertices, polygons)
 
 
 def _lines(path: Path, texts: Texts) -> list[list[str]]:
@@ -61,27 +62,51 @@ def read_off(path: Path, texts: Texts) -> Geometry:
     rows = lines[vertices : vertices + faces]
     if len(rows) < faces or any(len(row) <= int(row[0]) for row in rows):
         raise BadFile(f"is cut short: it declares {vertices:,} vertices and {faces:,} faces")
-    polygons = (list(map(int, row[1 : int(row[0]) + 1])) for row in rows)
+    polygons = [list(map(int, row[1 : int(row[0]) + 1])) for row in rows]
     return _triangulated([row[:3] for row in lines[:vertices]], polygons)
 
 
-def _ply_values(layout: str, body: io.BytesIO) -> Callable[[str, int], tuple[Any, ...]]:
-    """Return a function that reads the next so many values of a type."""
-    words = iter(body.read().split() if layout == "ascii" else ())
-    order = ">" if layout == "binary_big_endian" else "<"
+class _PlyText:
+    """The values of an ASCII body."""
 
-    def take(kind: str, count: int) -> tuple[Any, ...]:
-        if layout == "ascii":
-            values = tuple(map(float, itertools.islice(words, count)))
-            if len(values) == count:
-                return values
-        else:
-            pattern = f"{order}{count}{_PLY_TYPES[kind]}"
-            if len(data := body.read(size := struct.calcsize(pattern))) == size:
-                return struct.unpack(pattern, data)
-        raise BadFile("is cut short: it has less than its header declares")
+    def __init__(self, body: io.BytesIO, rows: int) -> None:
+        lines = [
+            words for line in body.read().splitlines() if (words := line.strip(b"\0\x1a").split())
+        ]
+        # With a line for each row, surplus values cannot shift the rows that follow.
+        self._by_line, self._lines = len(lines) == rows, iter(lines)
+        self._words: Iterator[bytes] = itertools.chain.from_iterable(lines)
 
-    return take
+    def start_row(self) -> None:
+        if self._by_line:
+            self._words = iter(next(self._lines))
+
+    def take(self, kind: str, count: int) -> tuple[Any, ...]:
+        if len(values := tuple(map(float, itertools.islice(self._words, count)))) < count:
+            raise BadFile(_CUT_SHORT)
+        return values
+
+    def finish(self) -> None:
+        if not self._by_line and next(self._words, b"").lstrip(b"-")[:1].isdigit():
+            raise BadFile("has more values than its header declares; export it again")
+
+
+class _PlyBinary:
+    def __init__(self, body: io.BytesIO, layout: str) -> None:
+        self._body, self._order = body, ">" if layout == "binary_big_endian" else "<"
+
+    def start_row(self) -> None:
+        """Rows follow each other without a mark."""
+
+    def take(self, kind: str, count: int) -> tuple[Any, ...]:
+        pattern = f"{self._order}{count}{_PLY_TYPES[kind]}"
+        if len(data := self._body.read(size := struct.calcsize(pattern))) < size:
+            raise BadFile(_CUT_SHORT)
+        return struct.unpack(pattern, data)
+
+    def finish(self) -> None:
+        if self._body.read().strip(b"\0\r\n\x1a "):
+            raise BadFile("has more values than its header declares; export it again")
 
 
 def read_ply(path: Path) -> Geometry:
@@ -97,16 +122,19 @@ def read_ply(path: Path) -> Geometry:
                 elements[-1][2].append(declaration)
             case [] if not line:
                 raise BadFile("has no whole PLY header")
-    take = _ply_values(layout, body)
+    total = sum(rows for _, rows, properties in elements if properties)
+    values = _PlyText(body, total) if layout == "ascii" else _PlyBinary(body, layout)
     points, polygons = [], []
     for element, rows, properties in elements:
         for _ in range(rows if properties else 0):
+            values.start_row()
             row = {
-                name: take(kind, int(take(counted[1], 1)[0]) if counted else 1)
+                name: values.take(kind, int(values.take(counted[1], 1)[0]) if counted else 1)
                 for *counted, kind, name in properties
             }
             if element == "vertex":
                 points.append(row["x"] + row["y"] + row["z"])
             elif element == "face":
                 polygons.append(list(map(int, row.get("vertex_indices") or row["vertex_index"])))
+    values.finish()
     return _triangulated(points, polygons)

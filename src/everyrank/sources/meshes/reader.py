@@ -39,10 +39,10 @@ class MeshesReader(Reader):
 
     def open_files(self, files: dict[str, Path]) -> Source:
         if shards := only_shards(files):
-            return Source(_repacked(self.dataset, shards))
+            return Source(_repacked(self.dataset, shards), files_read=shards)
         from everyrank.sources.meshes.files import open_mesh_files
 
-        return open_mesh_files(self.dataset, files, self.texts)
+        return open_mesh_files(self, files)
 
     def read_shard(self, name: str, archive: CompressedTar) -> Iterator[Item | Rejected]:
         return read_shard(name, archive, self.dataset.limits)

@@ -28,7 +28,7 @@ _BUILT_IN: dict[str, Bundled | Download] = {
 
 
 class Meshes(DatasetKind):
-    """`kind: meshes`: mesh files, or existing shards of pickled meshes."""
+    """`kind: meshes`: mesh files, or pickled meshes, loose or in existing shards."""
 
     implementation = "everyrank.sources.meshes.reader:MeshesReader"
     built_in = _BUILT_IN

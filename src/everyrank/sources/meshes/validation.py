@@ -4,6 +4,7 @@ import numpy as np
 
 from everyrank.errors import BadFile
 from everyrank.shards.codec import Sample
+from everyrank.sources.meshes import triangles
 
 
 def mesh_sample(vertices: np.ndarray, faces: np.ndarray, caption: str) -> Sample:
@@ -19,8 +20,8 @@ def mesh_sample(vertices: np.ndarray, faces: np.ndarray, caption: str) -> Sample
     if faces.item(faces.argmin()) < 0 or faces.item(faces.argmax()) >= vertices.shape[-2]:
         raise BadFile(f"has faces that point outside its {vertices.shape[-2]} vertices")
     if faces.shape[1] > 3:
-        fan = [(0, corner, corner + 1) for corner in range(1, faces.shape[1] - 1)]
-        faces = faces[:, fan].reshape(-1, 3)
+        first_frame = vertices[0] if vertices.ndim == 3 else vertices
+        faces = triangles.of_equal_polygons(first_frame, faces).reshape(-1, 3)
     return {
         "vertices": vertices.astype(np.float32, copy=False),
         "faces": faces.astype(np.int32, copy=False),

@@ -1,6 +1,5 @@
 """Reads `kind: midi`."""
 
-import csv
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -15,6 +14,7 @@ from everyrank.progress import say
 from everyrank.shards.codec import Sample
 from everyrank.shards.reader import ShardDataset
 from everyrank.sources.base import Item, Reader, Rejected, Source, one_sample_each
+from everyrank.sources.delimited import Delimited
 from everyrank.sources.listing import with_suffix
 from everyrank.sources.midi import scores, smf, tokens
 from everyrank.sources.midi.settings import Midi
@@ -31,18 +31,21 @@ def read_notes(path: Path, sustain_pedal: bool = True) -> list[smf.Note]:
     return smf.read_notes(path.read_bytes(), sustain_pedal)
 
 
-def _official_split(files: dict[str, Path], texts: Texts) -> dict[str, str | None]:
+def _official_split(files: dict[str, Path], texts: Texts) -> dict[str, dict[str, str | None]]:
     """MAESTRO's split: a CSV file beside the music, with `midi_filename` and `split`."""
-    splits: dict[str, str | None] = {}
+    by_table = {}
     for name, path in with_suffix(files, ".csv").items():
-        with texts.open(path) as file:
-            table = csv.DictReader(file)
-            if {"midi_filename", "split"} <= set(table.fieldnames or ()):
-                folder = name.removesuffix(name.rpartition("/")[2])
-                splits |= {
-                    folder + row["midi_filename"]: split_named(row["split"] or "") for row in table
-                }
-    return splits
+        table = Delimited(path, texts)
+        delimiter = table.likeliest_delimiter()
+        line, header = next(iter(table.first_rows(delimiter)), (0, []))
+        if {"midi_filename", "split"} <= set(header):
+            folder = name.removesuffix(name.rpartition("/")[2])
+            rows = (dict(zip(header, row, strict=False)) for _, row in table.rows(delimiter, line))
+            by_table[name] = {
+                folder + row.get("midi_filename", ""): split_named(row.get("split", ""))
+                for row in rows
+            }
+    return by_table
 
 
 class MidiReader(Reader):
@@ -55,7 +58,8 @@ class MidiReader(Reader):
         return self.open_files({w.name: w for w in works if re.fullmatch(r"bwv.*\.mxl", w.name)})
 
     def open_files(self, files: dict[str, Path]) -> Source:
-        tokenizer, official = tokens.new_tokenizer(), _official_split(files, self.texts)
+        tokenizer, tables = tokens.new_tokenizer(), _official_split(files, self.texts)
+        official = {name: split for table in tables.values() for name, split in table.items()}
         counts = {"notes": 0, "notes_outside_range": 0, "notes_shortened": 0}
 
         def read(name: str, path: Path) -> Sample:
@@ -66,20 +70,21 @@ class MidiReader(Reader):
                     "has no notes" + (" in the piano's range" if notes else ", drums aside")
                 )
             ids = np.array(tokens.encode(tokenizer, playable), np.int16)
-            counts["notes"] += len(playable)
-            counts["notes_outside_range"] += len(notes) - len(playable)
-            counts["notes_shortened"] += sum(n.duration > tokens.LONGEST_NOTE_S for n in playable)
-            return {"tokens": ids}
+            shortened = sum(note.duration > tokens.LONGEST_NOTE_S for note in playable)
+            return {"tokens": ids, "counts": (len(playable), len(notes) - len(playable), shortened)}
 
         def items() -> Iterator[Item | Rejected]:
-            for item in one_sample_each(pieces, read, self.dataset.limits, official):
+            for item in one_sample_each(self, pieces, read, official):
                 if isinstance(item, Item):
+                    for what, count in zip(counts, item.fields.pop("counts"), strict=True):
+                        counts[what] += count
                     item = replace(item, length=len(item.fields["tokens"]))
                 yield item
             say(", ".join(f"{count:,} {what.replace('_', ' ')}" for what, count in counts.items()))
 
         pieces = with_suffix(files, *_MIDI, *_SCORES)
-        return Source(items(), len(pieces), {"counts": counts, **tokens.describe(tokenizer)})
+        info = {"counts": counts, **tokens.describe(tokenizer)}
+        return Source(items(), len(pieces), info, [*pieces, *tables])
 
     def describe_training(self, train: ShardDataset) -> dict[str, Any]:
         return {"training_tokens": int(train.index["length"].sum())}

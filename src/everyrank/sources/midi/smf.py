@@ -4,16 +4,19 @@ symusic's parser is not used for this. It drops notes that never end, and notes 
 after a system message, without a word. It refuses SMPTE timing, and overlays format 2's tracks.
 """
 
+import bisect
 import struct
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from everyrank.errors import BadFile
+from everyrank.sources.midi.drums import Drums
 
-_DRUM_CHANNEL = 9
 _NOTE_OFF, _NOTE_ON, _CONTROL, _PROGRAM, _PRESSURE = 0x80, 0x90, 0xB0, 0xC0, 0xD0
 _META, _TEMPO, _END_OF_TRACK, _SUSTAIN = 0xFF, 0x51, 0x2F, 64
+_SYSTEM_EXCLUSIVE, _BANK, _ALL_SOUND_OFF, _RESET_CONTROLLERS = 0xF0, 0, 120, 121
+_ALL_NOTES_OFF = range(123, 128)  # The changes of mode that follow 123 end all notes too.
 _SYSTEM_DATA_BYTES = {0xF1: 1, 0xF2: 2, 0xF3: 1}
 _LONGEST_PIECE_S = 24 * 3600
 # A string has died away by then. Many arrangements hold the pedal down for minutes.
@@ -33,6 +36,7 @@ class _Event(NamedTuple):
     status: int
     first: int
     second: int
+    data: bytes = b""
 
 
 def _midi_chunk(data: bytes) -> bytes:
@@ -85,6 +89,8 @@ def _events(data: bytes, track: int) -> Iterator[_Event]:
                 break
             if kind == _TEMPO and (tempo := int.from_bytes(data[at : at + min(size, 3)], "big")):
                 yield _Event(tick, track, _META, _TEMPO, tempo)
+            elif status == _SYSTEM_EXCLUSIVE:
+                yield _Event(tick, track, status, 0, 0, data[at : at + size])
             at += size
         elif status >= 0xF0:
             at += _SYSTEM_DATA_BYTES.get(status, 0)
@@ -98,6 +104,38 @@ def _events(data: bytes, track: int) -> Iterator[_Event]:
     yield _Event(tick, track, _META, _END_OF_TRACK, 0)
 
 
+def _with_lost_releases(events: list[_Event]) -> Iterator[_Event]:
+    """End a note that is never released when its key is next struck, or released in any track.
+
+    Otherwise each later release would be taken for that of the note before.
+    """
+    unreleased: dict[tuple[int, int, int], list[int]] = defaultdict(list)
+    strays: dict[tuple[int, int], list[int]] = defaultdict(list)
+    next_strike: dict[int, int] = {}
+    last_strike: dict[tuple[int, int, int], int] = {}
+    for place, event in enumerate(events):
+        key = (event.track, event.status & 0x0F, event.first)
+        if event.status & 0xF0 == _NOTE_ON and event.second:
+            if key in last_strike:
+                next_strike[last_strike[key]] = place
+            last_strike[key] = place
+            unreleased[key].append(place)
+        elif event.status & 0xF0 in (_NOTE_ON, _NOTE_OFF):
+            if unreleased[key]:
+                unreleased[key].pop()
+            else:
+                strays[key[1:]].append(place)
+    releases = defaultdict(list)
+    for (track, channel, pitch), places in unreleased.items():
+        for place in places:
+            later = strays[channel, pitch]
+            ends = [next_strike.get(place, len(events)), *later[bisect.bisect(later, place) :][:1]]
+            releases[min(ends)].append((track, _NOTE_OFF | channel, pitch, 0))
+    for place, event in enumerate(events):
+        yield from (_Event(event.tick, *release) for release in releases.get(place, ()))
+        yield event
+
+
 class _Player:
     """Follows keys and pedals through time, and collects the notes that sound."""
 
@@ -106,6 +144,7 @@ class _Player:
         self._division, self._uses_pedal, self._now = division, sustain_pedal, 0.0
         self._held: dict[tuple[int, int, int], deque[tuple[float, int]]] = defaultdict(deque)
         self._ringing: dict[int, list[Note]] = {}
+        self._drums = Drums()
 
     def _seconds_per_tick(self, tempo: int) -> float:
         if self._division < 0x8000:
@@ -115,7 +154,8 @@ class _Player:
 
     def play(self, events: list[_Event]) -> None:
         since, at_tick, pace = self._now, 0, self._seconds_per_tick(500_000)
-        for tick, track, status, first, second in sorted(events, key=lambda event: event.tick):
+        in_time = sorted(events, key=lambda event: event.tick)
+        for tick, track, status, first, second, data in _with_lost_releases(in_time):
             self._now = since + (tick - at_tick) * pace
             kind, channel = status & 0xF0, status & 0x0F
             if status == _META and first == _TEMPO:
@@ -124,19 +164,36 @@ class _Player:
                 for key in [key for key in self._held if key[0] == track]:
                     while self._held[key]:
                         self._release(key)
-            elif channel == _DRUM_CHANNEL:
-                continue
+            elif status == _SYSTEM_EXCLUSIVE:
+                self._drums.hear(data)
             elif kind == _NOTE_ON and second:
+                if self._drums.play_on(channel):
+                    continue
                 self._damp(channel, first)
                 self._held[track, channel, first].append((self._now, second))
             elif kind in (_NOTE_ON, _NOTE_OFF):
                 self._release((track, channel, first))
-            elif kind == _CONTROL and first == _SUSTAIN and self._uses_pedal:
-                self._pedal(channel, down=second >= 64)
+            elif kind == _CONTROL:
+                self._control(channel, first, second)
         for channel in list(self._ringing):
             self._pedal(channel, down=False)
         if self._now > _LONGEST_PIECE_S:
             raise BadFile("lasts more than 24 hours, so its timing is probably damaged")
+
+    def _control(self, channel: int, controller: int, value: int) -> None:
+        if controller == _BANK:
+            self._drums.select_bank(channel, value)
+        elif controller == _SUSTAIN and self._uses_pedal:
+            self._pedal(channel, down=value >= 64)
+        elif controller == _RESET_CONTROLLERS:
+            self._pedal(channel, down=False)
+        elif controller == _ALL_SOUND_OFF or controller in _ALL_NOTES_OFF:
+            for key in [key for key in self._held if key[1] == channel]:
+                # A track's opening reset is not meant for the notes that start with it.
+                while self._held[key] and self._held[key][0][0] < self._now:
+                    self._release(key)
+            if controller == _ALL_SOUND_OFF:
+                self._damp(channel)
 
     def _release(self, key: tuple[int, int, int]) -> None:
         if self._held[key]:

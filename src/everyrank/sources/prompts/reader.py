@@ -2,19 +2,19 @@
 
 import hashlib
 import itertools
-import json
-from collections.abc import Iterator
+import math
+import re
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from everyrank.errors import BadFile, DataError, suggest
-from everyrank.sources.base import Item, Reader, Rejected, Source
-from everyrank.sources.listing import with_suffix
-from everyrank.sources.own_splits import OwnSplits
+from everyrank.errors import BadFile
+from everyrank.sources import records
+from everyrank.sources.base import Item, Reader, Source
 from everyrank.sources.prompts.settings import Prompts
-from everyrank.text import Texts
 
 _TERMS = range(1, 21)
+_PLACEHOLDER = re.compile(r"\{\{([^{}]+)\}\}")
 
 
 def _item(question: str, answer: str, same_as: str, split: str | None = None) -> Item:
@@ -22,40 +22,27 @@ def _item(question: str, answer: str, same_as: str, split: str | None = None) ->
     return Item({"question": question, "answer": answer}, split, identity)
 
 
-def _parse(text: str) -> Any:
-    # Numbers stay as they were written: 1.50 is an answer, not a float.
-    return json.loads(text, parse_int=str, parse_float=str, strict=False)
-
-
-def _records(path: Path, texts: Texts) -> Iterator[tuple[str, Any]]:
-    """Yield each record's place and its value, or the error that it gave."""
-    with texts.open(path) as file:
-        lines = ((number, line.strip("\ufeff\x1a \t\n")) for number, line in enumerate(file, 1))
-        for index, (number, line) in enumerate(pair for pair in lines if pair[1]):
-            is_array = index == 0 and line.startswith("[")
-            try:
-                value = _parse(texts.read(path) if is_array else line)
-            except (ValueError, RecursionError) as error:
-                value = BadFile(f"is not JSON ({error}); write one whole object on each line")
-            if is_array:
-                entries = value if isinstance(value, list) else [value]
-                yield from ((f"entry {n}", entry) for n, entry in enumerate(entries, 1))
-                return
-            yield f"line {number}", value
-
-
-def _field(record: Any, name: str, setting: str) -> str:
-    if isinstance(record, BadFile):
-        raise record
-    if not isinstance(record, dict):
-        raise BadFile("is not a JSON object")
-    if name not in record:
-        raise BadFile(
-            f"has no field '{name}'; set the dataset's {setting}: {suggest(name, record)}"
-        )
-    if not isinstance(record[name], str) or not record[name].strip():
+def _text(value: Any, name: str) -> str:
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    if not isinstance(value, str | int | float | Decimal):
         raise BadFile(f"its field '{name}' holds neither text nor a number")
-    return str(record[name]).strip()
+    return str(value).strip()
+
+
+def _part_of_question(record: dict[str, Any], name: str) -> str:
+    value = records.field_of(record, name, "question")
+    return "\n".join(_text(line, name) for line in (value if isinstance(value, list) else [value]))
+
+
+def _question(record: dict[str, Any], wanted: str | tuple[str, ...]) -> str:
+    names = (_PLACEHOLDER.findall(wanted) or [wanted]) if isinstance(wanted, str) else wanted
+    parts = {name: _part_of_question(record, name.strip()) for name in names}
+    if not any(parts.values()):
+        raise BadFile(f"its field '{names[0]}' is empty")
+    if isinstance(wanted, str) and _PLACEHOLDER.search(wanted):
+        return _PLACEHOLDER.sub(lambda match: parts[match[1]], wanted).strip()
+    return "\n\n".join(filter(None, parts.values()))
 
 
 class PromptsReader(Reader):
@@ -69,21 +56,13 @@ class PromptsReader(Reader):
         )
 
     def open_files(self, files: dict[str, Path]) -> Source:
-        chosen = with_suffix(files, ".jsonl", ".ndjson", ".json") if len(files) > 1 else files
+        chosen = records.record_files(files, *records.JSON_SUFFIXES) if len(files) > 1 else files
+        # Numbers stay as they were written: 1.50 is an answer, not a float.
+        items = records.one_sample_a_record(self, chosen, self._read, numbers_as_text=True)
+        return Source(items, files_read=chosen)
 
-        def items() -> Iterator[Item | Rejected]:
-            own_splits = OwnSplits(chosen, by_file_name=True)
-            for name, path in chosen.items():
-                if not path.is_file():
-                    raise DataError(f"{path}: is a link to nothing. Mend or remove it.")
-                split = own_splits.of(name)
-                for place, record in _records(path, self.texts):
-                    try:
-                        question = _field(record, self.dataset.question, "question")
-                        yield _item(
-                            question, _field(record, self.dataset.answer, "answer"), question, split
-                        )
-                    except BadFile as error:
-                        yield Rejected(f"{name}, {place}", str(error))
-
-        return Source(items())
+    def _read(self, record: dict[str, Any], split: str | None) -> Item:
+        question, name = _question(record, self.dataset.question), self.dataset.answer
+        if not (answer := _text(records.field_of(record, name, "answer"), name)):
+            raise BadFile(f"its field '{name}' is empty")
+        return _item(question, answer, question, split)

@@ -1,5 +1,9 @@
 """The keys and the built-in sources of `kind: prompts`."""
 
+from typing import Annotated
+
+from pydantic import Field
+
 from everyrank.sources.origins import GITHUB, Bundled, Download
 from everyrank.sources.settings import DatasetKind
 
@@ -20,12 +24,12 @@ _BUILT_IN: dict[str, Bundled | Download] = {
 
 
 class Prompts(DatasetKind):
-    """`kind: prompts`: JSON Lines of questions and answers."""
+    """`kind: prompts`: JSON Lines or Parquet, of questions and answers."""
 
     implementation = "everyrank.sources.prompts.reader:PromptsReader"
     built_in = _BUILT_IN
 
-    question: str = "question"
-    """The field that holds the question."""
+    question: str | Annotated[tuple[str, ...], Field(min_length=1)] = "question"
+    """The field that holds the question, a list of fields to join, or text with `{{field}}`."""
     answer: str = "answer"
     """The field that holds the reference answer."""

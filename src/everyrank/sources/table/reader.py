@@ -1,34 +1,49 @@
 """Reads `kind: table`."""
 
-import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from everyrank.errors import BadFile, DataError
+from everyrank.errors import BadFile
 from everyrank.panels import Panel
 from everyrank.shards.codec import Sample
 from everyrank.shards.reader import ShardDataset
+from everyrank.sources import records
 from everyrank.sources.base import Item, Reader, Rejected, Source
-from everyrank.sources.listing import with_suffix
-from everyrank.sources.own_splits import OwnSplits
+from everyrank.sources.labels import in_class_order
+from everyrank.sources.table import survey
+from everyrank.sources.table.columns import Columns, Values
+from everyrank.sources.table.encoding import Encoding
 from everyrank.sources.table.settings import Table
-from everyrank.sources.table.sheet import Sheet
+from everyrank.sources.table.sheet import open_sheet
 
 _DEMO_SIDE = 16
-_MOST_CLASSES = 1000
 _MOST_COLUMNS_SHOWN = 10
+_ROWS_AT_ONCE = 512
 
 
-def _numbers_first(label: str) -> tuple[float, str]:
-    is_number = label.removeprefix("-").replace(".", "", 1).isdecimal()
-    return (float(label) if is_number else math.inf, label)
+def _mean_and_std(rows: Iterable[np.ndarray]) -> tuple[list[float], list[float]]:
+    # Summing distances from the first row keeps the variance accurate for large values.
+    remaining, count = iter(rows), 1
+    origin = next(remaining).astype(np.float64)
+    total, squares = np.zeros_like(origin), np.zeros_like(origin)
+    for row in remaining:
+        distance = row - origin
+        total += distance
+        squares += distance**2
+        count += 1
+    shift = total / count
+    std = np.sqrt(np.maximum(squares / count - shift**2, 0))
+    return (origin + shift).tolist(), np.where(std > 0, std, 1).tolist()
 
 
 class TableReader(Reader):
     dataset: Table
+    _files: dict[str, Columns] = {}
+    _encoding: Encoding | None = None
 
     def open_bundled(self) -> Source:
         random = np.random.RandomState(0)
@@ -39,53 +54,98 @@ class TableReader(Reader):
         return Source([Item({"features": row, "label": label}) for row, label in rows], None, info)
 
     def open_files(self, files: dict[str, Path]) -> Source:
-        tables = with_suffix(files, ".csv", ".tsv") if len(files) > 1 else files
-        sheets = {name: Sheet(path, self.dataset, self.texts) for name, path in tables.items()}
-        columns = next((sheet.columns for sheet in sheets.values()), [])
-        for sheet in sheets.values():
-            if odd := set(columns) ^ set(sheet.columns):
-                raise DataError(
-                    f"{sheet.path}: its columns differ from the other files' in "
-                    f"{', '.join(sorted(odd))}. Give every file the same columns."
-                )
-        found = {label for sheet in sheets.values() for label in sheet.labels()}
-        if len(found) > _MOST_CLASSES:
-            raise DataError(
-                f"{self.dataset.source}: the column '{self.dataset.label}' has {len(found):,} "
-                f"different values, and a label names one of at most {_MOST_CLASSES} classes. "
-                "Choose another with label:"
-            )
-        labels = {name: label for label, name in enumerate(sorted(found, key=_numbers_first))}
+        dataset = self.dataset
+        tables = records.record_files(files, ".csv", ".tsv") if len(files) > 1 else files
+        splits = records.splits_of(self, tables)
+        self._files = {
+            name: Columns(open_sheet(path, dataset, self.texts), dataset)
+            for name, path in tables.items()
+        }
+        if not self._files:
+            return Source([], files_read=tables)
+        first = next(iter(self._files.values()))
+        for columns in self._files.values():
+            columns.order_as(first)
+        decimal = survey.decimal_mark(self._files.values(), dataset)
+        for columns in self._files.values():
+            columns.decimal = columns.sheet.decimal or decimal
+        classes = self._survey(first.numbers)
+        info = {"columns": first.numbers} | ({} if classes is None else {"classes": classes})
+        return Source(self._items(splits, classes or []), None, info, tables)
 
-        def items() -> Iterator[Item | Rejected]:
-            own_splits = OwnSplits(sheets, by_file_name=True)
-            for name, sheet in sheets.items():
-                split = own_splits.of(name)
-                for line, cells in sheet.rows():
-                    try:
-                        features, label = sheet.parse(cells, columns)
-                        yield Item({"features": features, "label": labels[label]}, split)
-                    except BadFile as error:
-                        yield Rejected(f"{name}, line {line}", str(error))
+    def _parsed(self, columns: Columns) -> Iterator[tuple[int, Values | tuple[str, list[str]]]]:
+        """Yield each row's line with its values, or with why it is bad and its cells."""
 
-        return Source(items(), None, {"classes": list(labels), "columns": columns})
+        def parse(row: tuple[int, list[str]]) -> tuple[int, Values | tuple[str, list[str]]]:
+            line, cells = row
+            try:
+                return line, columns.parse(cells)
+            except BadFile as error:
+                return line, (str(error), cells)
+
+        return self.map(parse, columns.sheet.rows(), _ROWS_AT_ONCE)
+
+    def _survey(self, in_order: list[str]) -> list[str] | None:
+        """Refuse a table that needs more settings. Return its classes, unless it has none."""
+        text_columns, labels = survey.TextColumns(self.dataset), Counter[str]()
+        for columns in self._files.values():
+            for _, row in self._parsed(columns):
+                if not isinstance(row, Values):
+                    text_columns.count_bad_row(columns, row[1])
+                    continue
+                text_columns.count_good_row()
+                if isinstance(row.label, str):
+                    labels[row.label] += 1
+        text_columns.refuse(in_order)
+        if self.dataset.label_type == "number":
+            return None
+        survey.check_classes(labels, self.dataset)
+        return in_class_order(labels)
+
+    @property
+    def _needs_encoding(self) -> bool:
+        return bool(self._files and (self.dataset.missing or self.dataset.categories))
+
+    def _items(
+        self, splits: dict[str, str | None], classes: list[str]
+    ) -> Iterator[Item | Rejected]:
+        places = {name: place for place, name in enumerate(classes)}
+        for name, columns in self._files.items():
+            for line, row in self._parsed(columns):
+                if not isinstance(row, Values):
+                    yield Rejected(f"{name}, {columns.sheet.place} {line}", row[0])
+                    continue
+                label = places[row.label] if isinstance(row.label, str) else row.label
+                fields = {"features": np.array(row.numbers, np.float32), "label": label}
+                if self._needs_encoding:
+                    fields["categories"] = row.categories
+                yield Item(fields, splits[name])
+
+    def fit_to_training(self, train: Iterable[Sample]) -> Callable[[Sample], Sample] | None:
+        if self._needs_encoding:
+            self._encoding = Encoding(train, next(iter(self._files.values())), self.dataset)
+        return self._encoding
 
     def describe_training(self, train: ShardDataset) -> dict[str, Any]:
-        # Summing distances from the first row keeps the variance accurate for large values.
-        origin = train[0]["features"].astype(np.float64)
-        total, squares = np.zeros_like(origin), np.zeros_like(origin)
-        for sample in train:
-            distance = sample["features"] - origin
-            total += distance
-            squares += distance**2
-        shift = total / len(train)
-        std = np.sqrt(np.maximum(squares / len(train) - shift**2, 0))
-        return {"mean": (origin + shift).tolist(), "std": np.where(std > 0, std, 1).tolist()}
+        mean, std = _mean_and_std(sample["features"] for sample in train)
+        info: dict[str, Any] = {"mean": mean, "std": std}
+        if isinstance(train[0]["label"], float):
+            mean, std = _mean_and_std(np.array([sample["label"]]) for sample in train)
+            info |= {"label_mean": mean[0], "label_std": std[0]}
+        if encoding := self._encoding:
+            info |= {"columns": encoding.columns, "categories": encoding.categories}
+            info |= {"fill": encoding.fill.tolist()} if self.dataset.missing else {}
+            self.warnings += [
+                f"{count:,} held-out rows have a value in the column '{name}' that training "
+                "lacks. It is encoded as all zeros."
+                for name, count in encoding.unseen.items()
+            ]
+        return info
 
     def preview(self, samples: list[Sample], info: dict[str, Any]) -> Panel:
         def row(sample: Sample) -> dict[str, Any]:
             columns, values = info["columns"][:_MOST_COLUMNS_SHOWN], sample["features"].tolist()
-            label = info["classes"][sample["label"]]
+            label = info["classes"][sample["label"]] if "classes" in info else sample["label"]
             return dict(zip(columns, values, strict=False)) | {"(label)": label}
 
         return Panel(rows=[row(sample) for sample in samples])

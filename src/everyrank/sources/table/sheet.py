@@ -1,143 +1,137 @@
-"""One CSV file, as spreadsheets and people save it."""
+"""One file of a table, as a header and rows of text."""
 
-import csv
 import itertools
-import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-import numpy as np
-
-from everyrank.errors import BadFile, DataError, suggest
+from everyrank.errors import DataError, suggest
+from everyrank.sources import parquet
+from everyrank.sources.delimited import DELIMITERS, Delimited, Row
+from everyrank.sources.table import numbers
+from everyrank.sources.table.names import find, folded, header_of, tidy
 from everyrank.sources.table.settings import Table
 from everyrank.text import Texts
 
-_DELIMITERS = ",;\t|"
-_LINES_BEFORE_HEADER = 50
-_LARGEST = float(np.finfo(np.float32).max)
+_NAME_THE_COLUMNS = (
+    "Name its columns in order with  columns: [first, second, ...]  or number them from 1 with  "
+    "header: false , and give the dataset the label: to predict."
+)
 
 
-def _number_pattern(decimal: str, grouping: str) -> re.Pattern[str]:
-    whole = rf"([1-9]\d{{0,2}}([{grouping}' ]\d{{3}})+|\d+)"
-    return re.compile(rf"[-+]?({whole}([{decimal}]\d*)?|[{decimal}]\d+)([eE][-+]?\d+)?", re.ASCII)
+def _is_comment(cells: list[str]) -> bool:
+    return len(cells) == 1 and cells[0].startswith(("#", "\x1a"))
 
 
-_NUMBER = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
-_TYPOGRAPHY = str.maketrans({"\u2212": "-", "\u00a0": " ", "\u202f": " ", "\u2019": "'"})
-_PLAIN = {
-    ".": str.maketrans("", "", ",' "),
-    ",": str.maketrans(",", ".", ".' "),
-}
+def _looks_like_data(cells: list[str]) -> bool:
+    """Mostly numbers, but not a series such as the years or wavelengths that name columns."""
+    named = [cell for cell in map(tidy, cells) if cell]
+    readings = ((cell, numbers.marks_that_fit(cell)) for cell in named)
+    values = [numbers.number(cell, marks[0]) or 0 for cell, marks in readings if marks]
+    steps = [after - before for before, after in itertools.pairwise(values)]
+    is_series = set(steps) == {1} or (len(steps) > 2 and (min(steps) > 0 or max(steps) < 0))
+    return 2 * len(values) >= len(named) > 0 and not is_series and values != [0]
 
 
-def _tidy(cell: str) -> str:
-    return cell.translate(_TYPOGRAPHY).strip(" \t\ufeff\u200b")
+class CsvSheet:
+    """A delimited file, as spreadsheets and people save it."""
 
+    place = "line"
+    decimal: str | None = None
 
-def _same_name(name: str) -> str:
-    return " ".join(_tidy(name).replace("_", " ").split()).casefold()
-
-
-class Sheet:
     def __init__(self, path: Path, dataset: Table, texts: Texts) -> None:
-        self._texts = texts
-        self.path, self._label = path, _same_name(dataset.label)
-        self._delimiter, self._header_line, self._header = self._find_header(dataset.label)
-        named = [name for name in self._header if name]
-        if twice := {name for name in named if named.count(name) > 1}:
-            raise DataError(f"{path}: two columns are called '{twice.pop()}'. Rename one.")
-        for name in dataset.ignore:
-            if _same_name(name) not in named:
-                raise DataError(f"{path}: has no column '{name}' to ignore; {suggest(name, named)}")
-        left_out = {self._label, *map(_same_name, dataset.ignore)}
-        self.columns = [name for name in named if name not in left_out]
-        if not self.columns:
-            raise DataError(f"{path}: has no column but the label. Add columns of numbers.")
-        self._decimal = dataset.decimal or self._find_decimal_mark()
+        self.path, self._file = path, Delimited(path, texts, dataset.quotes)
+        self._header_line = 0
+        if dataset.columns or dataset.header is False:
+            self.delimiter = self._file.likeliest_delimiter()
+            self.header = header_of(list(dataset.columns) or self._numbered())
+        else:
+            self.delimiter, self._header_line, self.header = self._find_header(dataset)
+        self._folded_header = list(map(folded, self.header))
 
-    def _records(self, delimiter: str, after: int = 0) -> Iterator[tuple[int, list[str]]]:
-        try:
-            with self._texts.open(self.path) as file:
-                lines = itertools.islice(file, after, None)
-                reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-                for cells in reader:
-                    yield after + reader.line_num, cells
-        except (csv.Error, OSError) as error:
-            raise DataError(f"{self.path}: cannot be read ({error}). Save it as CSV.") from error
+    def _numbered(self) -> list[str]:
+        widths = [len(cells) for _, cells in self._file.first_rows(self.delimiter) if cells]
+        return [str(place + 1) for place in range(max(widths, key=widths.count, default=0))]
 
-    def _find_header(self, label: str) -> tuple[str, int, list[str]]:
+    def _find_header(self, dataset: Table) -> tuple[str, int, list[str]]:
         """The header is the first line that names the label column; titles may stand above it."""
-        widest: list[str] = []
-        for delimiter in _DELIMITERS:
-            for line, cells in itertools.islice(self._records(delimiter), _LINES_BEFORE_HEADER):
-                names = list(map(_same_name, cells))
-                if len(names) > 1 and self._label in names:
-                    return delimiter, line, names
-                widest = max(widest, names, key=len)
+        label = dataset.label
+        for delimiter in DELIMITERS:
+            top = self._file.first_rows(delimiter)
+            for line, cells in top:
+                if len(cells) > 1 and folded(label) in map(folded, cells):
+                    if not dataset.header:
+                        self._refuse_data_as_header(top, line, cells, label)
+                    return delimiter, line, header_of(cells)
+        top = self._file.first_rows(self._file.likeliest_delimiter())
+        widest = max((cells for _, cells in top), key=len, default=[])
+        if _looks_like_data(widest):
+            raise DataError(f"{self.path}: has no header. {_NAME_THE_COLUMNS}")
         raise DataError(
-            f"{self.path}: no header names the column '{label}'. Save it as CSV with a header, and "
-            f"give the dataset the label: to predict; {suggest(label, widest[:30])}"
+            f"{self.path}: no header names the column '{label}'. Give the dataset the label: to "
+            f"predict; {suggest(label, map(folded, widest[:30]))}\nIf this file has no header, "
+            "add  columns: [...] . If it has no labels, name the labelled file as the source."
         )
 
-    def rows(self) -> Iterator[tuple[int, list[str]]]:
+    def _refuse_data_as_header(
+        self, top: list[Row], line: int, cells: list[str], label: str
+    ) -> None:
+        names = list(map(folded, cells))
+        place = names.index(folded(label))
+        others = [row for _, raw in top if len(row := list(map(folded, raw))) == len(names)]
+        recurs = sum(row[place] == names[place] and row != names for row in others)
+        has_numbers = any(numbers.marks_that_fit(name) for name in names)
+        if _looks_like_data(cells) or recurs > (0 if has_numbers else 1):
+            raise DataError(
+                f"{self.path}: has no header; '{label}' on line {line} is a value in a row. "
+                f"{_NAME_THE_COLUMNS} If that line is the header, add  header: true"
+            )
+
+    def rows(self) -> Iterator[Row]:
         """Yield each row and its line, passing over empty rows, comments and repeated headers."""
-        for line, raw in self._records(self._delimiter, self._header_line):
-            cells = list(map(_tidy, raw))
-            comment = len(cells) == 1 and cells[0].startswith(("#", "\x1a"))
-            if any(cells) and not comment and not self._is_header(cells):
+        for line, raw in self._file.rows(self.delimiter, self._header_line):
+            cells = list(map(tidy, raw))
+            if any(cells) and not _is_comment(cells) and not self._is_header(cells):
                 yield line, cells
 
     def _is_header(self, cells: list[str]) -> bool:
-        return len(cells) == len(self._header) and all(
-            _same_name(cell) == name for cell, name in zip(cells, self._header, strict=True)
+        # Numbered columns are no header, and a row may well be 1, 2, 3.
+        return (
+            len(cells) == len(self.header)
+            and all(folded(c) == name for c, name in zip(cells, self._folded_header, strict=True))
+            and bool(self._header_line or not cells[0].isdigit())
         )
 
-    def _find_decimal_mark(self) -> str:
-        """Take the mark from the first number that can be read only one way."""
-        places = [self._header.index(name) for name in self.columns]
-        doubtful = None
-        for line, cells in self.rows():
-            for cell in (cells[place] for place in places if place < len(cells)):
-                marks = [mark for mark, pattern in _NUMBER.items() if pattern.fullmatch(cell)]
-                if len(marks) == 1:
-                    return marks[0]
-                if marks and ("," in cell or ("." in cell and self._delimiter == ";")):
-                    doubtful = doubtful or (line, cell)
-        if doubtful:
-            raise DataError(
-                f"{self.path}, line {doubtful[0]}: {doubtful[1]} can be read in two ways. "
-                "Add decimal: '.' or decimal: ',' to the dataset."
-            )
-        return "."
 
-    def _number(self, cell: str) -> float | None:
-        if not _NUMBER[self._decimal].fullmatch(cell):
-            return None
-        return float(cell.translate(_PLAIN[self._decimal])) + 0.0
+class ParquetSheet:
+    place = "row"
+    decimal: str | None = "."
+    delimiter = ""
 
-    def parse(self, cells: list[str], columns: list[str]) -> tuple[np.ndarray, str]:
-        needed = max(place for place, name in enumerate(self._header) if name) + 1
-        if len(cells) < needed or any(cells[needed:]):
-            raise BadFile(f"has {len(cells)} cells where the header names {needed}")
-        row = dict(zip(self._header, cells, strict=False))
-        features = []
-        for name in columns:
-            number = self._number(row[name])
-            if number is None or abs(number) > _LARGEST:
-                raise BadFile(
-                    f"'{row[name]}' in column '{name}' is not a usable number; "
-                    "correct it, or list the column under ignore:"
-                )
-            features.append(number)
-        if not (label := row[self._label]):
-            raise BadFile("has no label")
-        number = self._number(label)
-        return np.array(features, np.float32), label if number is None else f"{number:.15g}"
+    def __init__(self, path: Path, dataset: Table) -> None:
+        self.path, self._names = path, parquet.column_names(path)
+        self.header = header_of(self._names)
+        ignored = {find(name, self.header) for name in dataset.ignore}
+        pairs = zip(self._names, self.header, strict=True)
+        self._used = [name for name, column in pairs if column not in ignored]
+        self._classes = parquet.class_names(path)
 
-    def labels(self) -> Iterator[str]:
-        """Yield the label of each usable row. The others are reported when they are sharded."""
-        for _, cells in self.rows():
-            try:
-                yield self.parse(cells, self.columns)[1]
-            except BadFile:
-                continue
+    def _cell(self, name: str, value: Any) -> str:
+        if value is None or value != value:  # The second is NaN.
+            return ""
+        if name in self._classes:  # The Hub marks a hidden label as -1.
+            return self._classes[name][value] if value in range(len(self._classes[name])) else ""
+        return tidy(str(value))
+
+    def rows(self) -> Iterator[Row]:
+        for number, row in enumerate(parquet.rows(self.path, self._used), 1):
+            yield number, [self._cell(name, row.get(name)) for name in self._names]
+
+
+Sheet = CsvSheet | ParquetSheet
+
+
+def open_sheet(path: Path, dataset: Table, texts: Texts) -> Sheet:
+    if parquet.is_parquet(path):
+        return ParquetSheet(path, dataset)
+    return CsvSheet(path, dataset, texts)

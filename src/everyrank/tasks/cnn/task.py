@@ -9,7 +9,9 @@ from torch.nn import functional
 
 from everyrank.errors import StudyError
 from everyrank.shards.codec import KEY
+from everyrank.shards.reader import ShardDataset
 from everyrank.tasks.base import Loss, Task
+from everyrank.tasks.classifying import refuse_wrong_labels
 from everyrank.tasks.cnn.model import Normalise, SmallCnn, torchvision_classifier
 
 _MISTAKES_KEPT = 12
@@ -17,6 +19,9 @@ _MOST_CLASSES_IN_MATRIX = 100
 
 
 class CnnTask(Task):
+    def review_data(self, splits: dict[str, ShardDataset]) -> None:
+        refuse_wrong_labels(splits)
+
     def build_model(self) -> nn.Module:
         wanted, classes = self.settings.model, len(self.info["classes"])
         height, width, channels = self.info["shape"]

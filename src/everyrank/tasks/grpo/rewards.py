@@ -3,61 +3,47 @@
 import math
 import re
 from collections.abc import Callable
-from fractions import Fraction
 
 from everyrank.errors import TrainingError
 from everyrank.own_code import is_own, load_reference
+from everyrank.progress import warn
+from everyrank.shards.reader import ShardDataset
+from everyrank.sources.causes import some
+from everyrank.tasks.grpo import answers, equivalence
 from everyrank.tasks.grpo.settings import GrpoModel
 
-# A minus is a sign only where it cannot be a subtraction or a hyphen.
-_NUMBER = re.compile(
-    r"(?P<minus>(?<![\w)])-)?\$?"
-    r"(?P<digits>(\d{1,3}(,\d{3})+(?!\d)|\d{1,100})(\.\d{1,100})?|(?<![\w.])\.\d{1,100})"
-    r"(/(?P<divisor>[1-9]\d{0,99}))?",
-    re.ASCII,
-)
-_BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}")
-_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
-_SPELLINGS = (("{,}", ","), ("\\,", ""), ("\\!", ""), ("\\$", "$"), ("\u2212", "-"), ("$-", "-"))
+_CHARACTERS_SHOWN = 60
 
 
-def _numbers(text: str) -> list[Fraction]:
-    return [
-        Fraction(match["digits"].replace(",", ""))
-        / int(match["divisor"] or 1)
-        * (-1 if match["minus"] else 1)
-        for match in _NUMBER.finditer(text)
-    ]
+def accuracy_reward(completion: str, answer: str) -> float:
+    """Return 1 if the completion's final answer is equivalent to the reference's, and else 0."""
+    expected = answers.of_reference(str(answer))
+    readings = answers.of_completion(completion, equivalence.as_number(expected) is not None)
+    if any(equivalence.same(reading, expected) for reading in readings):
+        return 1.0
+    # A reference in words may also be the last words of a completion that marks no answer.
+    if (words := equivalence.as_words(expected)) and answers.marked(completion) is None:
+        return float(re.findall(r"\w+", completion.casefold())[-len(words) :] == words)
+    return 0.0
 
 
-def _tidied(text: str) -> str:
-    text = _FRACTION.sub(r"\1/\2", text.rpartition("</think>")[2])
-    for spelling, plain in _SPELLINGS:
-        text = text.replace(spelling, plain)
-    return text
+accuracy = accuracy_reward
 
 
-def marked_number(text: str) -> Fraction | None:
-    """Return the first number in the last `\\boxed{}`, or else after the last `####`."""
-    text = _tidied(text)
-    for marked in (*_BOXED.findall(text)[-1:], *text.split("####")[1:][-1:]):
-        if numbers := _numbers(marked):
-            return numbers[0]
-    return None
+def _matches_itself(reference: str) -> bool:
+    """Whether a model that gave just this answer, in a box, would get the reward."""
+    boxed = reference if answers.marked(reference) else f"\\boxed{{{reference}}}"
+    return bool(accuracy_reward(boxed, reference))
 
 
-def final_number(text: str) -> Fraction | None:
-    """Return the marked answer, or else the last number."""
-    marked = marked_number(text)
-    return marked if marked is not None else next(reversed(_numbers(_tidied(text))), None)
-
-
-def accuracy(completion: str, answer: str) -> float:
-    """A reference without a number has to be the completion's last words."""
-    if (expected := final_number(answer)) is not None:
-        return float(final_number(completion) == expected)
-    said, wanted = (re.findall(r"\w+", text.casefold()) for text in (completion, answer))
-    return float(bool(wanted) and said[-len(wanted) :] == wanted)
+def review_references(splits: dict[str, ShardDataset]) -> None:
+    for name, split in splits.items():
+        if odd := [s["answer"] for s in split if not _matches_itself(s["answer"])]:
+            warn(
+                f"{len(odd):,} of {len(split):,} {name} references do not match themselves, such "
+                f"as {some(repr(answer[:_CHARACTERS_SHOWN]) for answer in odd)}. Give each as a "
+                "bare answer or mark it with \\boxed{} or ####, or write a reward of your own."
+            )
 
 
 class Rewards:
@@ -70,7 +56,7 @@ class Rewards:
     def total(self, question: str, completion: str, answer: str, tokens: int) -> float:
         scores = {
             "accuracy": accuracy(completion, answer),
-            "format": float(marked_number(completion) is not None),
+            "format": float(answers.marked(completion) is not None),
             "length": -tokens / self._longest,
         }
         for name, function in self._own.items():

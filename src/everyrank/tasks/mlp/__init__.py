@@ -1,4 +1,4 @@
-"""`mlp`: two linear layers that classify the rows of a table."""
+"""`mlp`: two linear layers that predict a class or a number from a table's row."""
 
 from everyrank.exports import on_first_use
 

@@ -22,3 +22,26 @@ class TwoLayers(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         return self.narrow(self.activation(self.widen((features - self.mean) / self.std)))
+
+
+class Regressor(TwoLayers):
+    """Its layers work on a standardised label, and it predicts in the label's own unit."""
+
+    label_mean: Tensor
+    label_std: Tensor
+
+    def __init__(
+        self,
+        mean: list[float],
+        std: list[float],
+        hidden: int,
+        activation: str,
+        label_mean: float,
+        label_std: float,
+    ) -> None:
+        super().__init__(mean, std, hidden, 1, activation)
+        self.register_buffer("label_mean", torch.tensor(label_mean, dtype=torch.float64))
+        self.register_buffer("label_std", torch.tensor(label_std, dtype=torch.float64))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return super().forward(features)[:, 0].double() * self.label_std + self.label_mean

@@ -14,7 +14,7 @@ class MlpModel(Settings):
     hidden: Count = 32
     """Units between the two layers."""
     outputs: Count | None = None
-    """By default 1 for two classes (binary cross-entropy), else one for each class."""
+    """By default 1 for a number or two classes (binary cross-entropy), else one for each class."""
     activation: Literal["none", "relu", "gelu", "tanh"] = "none"
     """Between the two layers."""
 

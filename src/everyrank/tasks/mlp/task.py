@@ -1,31 +1,54 @@
 """The batches, loss and evaluation of `mlp`."""
 
+import math
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional
 
 from everyrank.errors import StudyError
+from everyrank.shards.reader import ShardDataset
 from everyrank.tasks.base import Loss, Task
-from everyrank.tasks.mlp.model import TwoLayers
+from everyrank.tasks.classifying import refuse_wrong_labels
+from everyrank.tasks.mlp.model import Regressor, TwoLayers
+
+_ROUNDING = 1e-12
 
 
 class MlpTask(Task):
+    @property
+    def _is_regression(self) -> bool:
+        return "classes" not in self.info
+
+    def review_data(self, splits: dict[str, ShardDataset]) -> None:
+        refuse_wrong_labels(splits)
+
     def build_model(self) -> nn.Module:
-        wanted, columns = self.settings.model, len(self.info["columns"])
-        classes = len(self.info["classes"])
-        fitting = (1, 2) if classes <= 2 else (classes,)
+        wanted, info, columns = self.settings.model, self.info, len(self.info["columns"])
+        if self._is_regression:
+            target, fitting = "a number to predict", [1]
+        else:
+            classes = len(info["classes"])
+            target, fitting = f"{classes} classes", [1, 2] if classes <= 2 else [classes]
         if wanted.inputs not in (None, columns) or wanted.outputs not in (None, *fitting):
             raise StudyError(
-                f"the table has {columns} feature columns and {classes} classes. Set model.inputs "
+                f"the table has {columns} feature columns and {target}. Set model.inputs "
                 f"to {columns} and model.outputs to {fitting[0]}, or leave both out"
             )
+        if self._is_regression:
+            scale = (info["label_mean"], info["label_std"])
+            return Regressor(info["mean"], info["std"], wanted.hidden, wanted.activation, *scale)
         outputs = wanted.outputs or fitting[0]
-        return TwoLayers(
-            self.info["mean"], self.info["std"], wanted.hidden, outputs, wanted.activation
-        )
+        return TwoLayers(info["mean"], info["std"], wanted.hidden, outputs, wanted.activation)
+
+    def _standardised(self, labels: Tensor) -> Tensor:
+        return (labels - self.info["label_mean"]) / self.info["label_std"]
 
     def loss(self, model: nn.Module, batch: dict[str, Any]) -> Loss:
+        if self._is_regression:
+            # Standardised, so that one learning rate suits prices and probabilities alike.
+            errors = (model(batch["features"]) - batch["label"]) / self.info["label_std"]
+            return Loss(errors.square().sum().float())
         logits, labels = model(batch["features"]).float(), batch["label"]
         if logits.shape[1] == 1:
             guesses = logits[:, 0] > 0
@@ -36,6 +59,22 @@ class MlpTask(Task):
             guesses = logits.argmax(1)
             total = functional.cross_entropy(logits, labels, reduction="sum")
         return Loss(total, {"accuracy": (guesses == labels).sum()})
+
+    def evaluate(self, model: nn.Module, batch: dict[str, Any]) -> dict[str, Any]:
+        results = super().evaluate(model, batch)
+        if self._is_regression:
+            labels = self._standardised(batch["label"])
+            results |= {"label": labels.sum(), "label_squared": labels.square().sum()}
+        return results
+
+    def summarise(self, results: dict[str, Any]) -> dict[str, Any]:
+        if self._is_regression:
+            mean, mean_square = results.pop("label"), results.pop("label_squared")
+            results["rmse"] = math.sqrt(results["loss"]) * self.info["label_std"]
+            # R² is undefined if all held-out labels are the same.
+            if (variance := mean_square - mean**2) > _ROUNDING * mean_square:
+                results["r2"] = 1 - results["loss"] / variance
+        return results
 
     def tensor_parallel_plan(self) -> dict[str, Any]:
         from everyrank.tasks.mlp.plan import plan  # Late: importing DTensor takes a second.

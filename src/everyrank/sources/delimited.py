@@ -1,0 +1,109 @@
+"""The rows of a delimited text file, none of which may vanish behind a stray quote."""
+
+import csv
+import io
+import itertools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+from everyrank.errors import DataError
+from everyrank.text import Texts
+
+DELIMITERS = ",;\t|"
+Quotes = Literal["auto", "always", "never"]
+Row = tuple[int, list[str]]
+"""The line on which a row starts, and its cells."""
+
+_FIRST_LINES = 50
+_NUMERIC = re.compile(r"[-+]?[\d.,]+([eE][-+]?\d+)?")
+
+
+def _reader(
+    lines: Iterator[str], delimiter: str, quotes: Quotes, strict: bool = False
+) -> Iterator[list[str]]:
+    quoting = csv.QUOTE_NONE if quotes == "never" else csv.QUOTE_MINIMAL
+    return csv.reader(
+        lines, delimiter=delimiter, skipinitialspace=True, quoting=quoting, strict=strict
+    )
+
+
+def _look_like_rows(lines: list[str], delimiter: str) -> bool:
+    """Whether the lines inside a quoted cell have the same cells as the line that opens it."""
+
+    def shape(line: str) -> list[bool]:
+        cells = line.replace('"', "").split(delimiter)
+        return [bool(_NUMERIC.fullmatch(cell.strip())) for cell in cells]
+
+    first, *others = [shape(line) for line in lines if line.strip()]
+    # A row with a missing value has no number where the others have one.
+    alike = [
+        s for s in others if len(s) == len(first) > 1 and (s == first or (any(s) and any(first)))
+    ]
+    return 2 * len(alike) >= len(others) > 0
+
+
+class Delimited:
+    def __init__(self, path: Path, texts: Texts, quotes: Quotes = "auto") -> None:
+        self.path, self._texts, self._quotes = path, texts, quotes
+
+    def _lines(self) -> Iterator[str]:
+        try:
+            with self._texts.open(self.path) as file:
+                yield from file
+        except OSError as error:
+            raise DataError(f"{self.path}: cannot be read ({error.strerror}).") from error
+
+    def first_rows(self, delimiter: str) -> list[Row]:
+        """Return the top of the file as a delimiter would cut it, each row with its last line."""
+        top = io.StringIO("".join(itertools.islice(self._lines(), _FIRST_LINES)))
+        csv.field_size_limit(max(csv.field_size_limit(), len(top.getvalue())))
+        reader = _reader(top, delimiter, self._quotes)
+        return [(reader.line_num, cells) for cells in reader]  # type: ignore[attr-defined]
+
+    def likeliest_delimiter(self) -> str:
+        """For a file whose header is not known: the one that cuts most lines alike."""
+
+        def fit(delimiter: str) -> tuple[int, bool]:
+            widths = [len(cells) for _, cells in self.first_rows(delimiter) if len(cells) > 1]
+            # Between equals, the comma is the one that may be a decimal mark.
+            return max(map(widths.count, widths), default=0), delimiter != ","
+
+        return max(DELIMITERS, key=fit)
+
+    def rows(self, delimiter: str, after: int = 0) -> Iterator[Row]:
+        taken: list[str] = []
+
+        def lines() -> Iterator[str]:
+            for text in itertools.islice(self._lines(), after, None):
+                taken.append(text)
+                yield text
+
+        line = after + 1
+        try:
+            for cells in _reader(lines(), delimiter, self._quotes):
+                if len(taken) > 1:
+                    self._check_quote(taken, delimiter, line)
+                yield line, cells
+                line += len(taken)
+                taken.clear()
+        except csv.Error as error:
+            raise self._stray_quote(line, f"does not close properly ({error})") from error
+
+    def _check_quote(self, lines: list[str], delimiter: str, line: int) -> None:
+        # Only a row of several lines is held to the strict rules, since only it can hide others.
+        next(_reader(iter(lines), delimiter, self._quotes, strict=True))
+        if self._quotes == "auto" and _look_like_rows(lines, delimiter):
+            raise self._stray_quote(
+                line,
+                f"closes only on line {line + len(lines) - 1}, and would take in lines that "
+                "look like rows",
+                " If the cell does span those lines, add  quotes: always",
+            )
+
+    def _stray_quote(self, line: int, fault: str, more: str = "") -> DataError:
+        return DataError(
+            f"{self.path}, line {line}: a quote opens in this row and {fault}. Close or remove it. "
+            f"If a table's quotes are ordinary characters, give it  quotes: never .{more}"
+        )

@@ -1,0 +1,1 @@
+"""A user's own map-style Dataset: each item is a sample."""

@@ -1,0 +1,65 @@
+"""Fills in missing numbers and one-hot encodes categories, by the training split alone."""
+
+from array import array
+from collections import Counter
+from collections.abc import Iterable
+
+import numpy as np
+
+from everyrank.errors import DataError
+from everyrank.shards.codec import Sample
+from everyrank.sources.labels import in_class_order
+from everyrank.sources.table.columns import Columns
+from everyrank.sources.table.settings import Table
+from everyrank.sources.table.survey import MOST_CLASSES
+
+
+class Encoding:
+    def __init__(self, train: Iterable[Sample], columns: Columns, dataset: Table) -> None:
+        self._dataset = dataset
+        seen: dict[str, set[str]] = {name: set() for name in columns.categories}
+        # Only a median needs every value in memory.
+        kept, rows = array("f"), 0
+        totals, counts = np.zeros((2, len(columns.numbers)))
+        for sample in train:
+            rows += 1
+            totals += np.nan_to_num(sample["features"])
+            counts += ~np.isnan(sample["features"])
+            if dataset.missing == "median":
+                kept.frombytes(sample["features"].tobytes())
+            for name, value in zip(seen, sample["categories"], strict=True):
+                seen[name].add(value)
+                self._refuse_many(name, len(seen[name]))
+        if empty := [
+            name for name, count in zip(columns.numbers, counts, strict=True) if not count
+        ]:
+            raise DataError(
+                f"{dataset.source}: the column '{empty[0]}' has no value in the training split. "
+                "List it under ignore:"
+            )
+        self.fill = totals / counts if dataset.missing == "mean" else np.zeros_like(totals)
+        if dataset.missing == "median":
+            self.fill = np.nanmedian(np.frombuffer(kept, np.float32).reshape(rows, len(totals)), 0)
+        self.categories = {name: in_class_order(values) for name, values in seen.items()}
+        pairs = [(name, value) for name, values in self.categories.items() for value in values]
+        self.columns = columns.numbers + [f"{name}={value or '(missing)'}" for name, value in pairs]
+        self._places = {pair: place for place, pair in enumerate(pairs, len(columns.numbers))}
+        self.unseen: Counter[str] = Counter()
+        """For each column, the held-out rows with a value that training lacks."""
+
+    def _refuse_many(self, name: str, values: int) -> None:
+        if values > MOST_CLASSES:
+            raise DataError(
+                f"{self._dataset.source}: the column '{name}' has more than {MOST_CLASSES:,} "
+                "different values. Move it from categories: to ignore:"
+            )
+
+    def __call__(self, sample: Sample) -> Sample:
+        given, features = sample["features"], np.zeros(len(self.columns), np.float32)
+        features[: len(given)] = np.where(np.isnan(given), self.fill, given)
+        for pair in zip(self.categories, sample["categories"], strict=True):
+            if pair in self._places:
+                features[self._places[pair]] = 1
+            else:
+                self.unseen[pair[0]] += 1
+        return {"features": features, "label": sample["label"]}

@@ -1,0 +1,1 @@
+"""Text: each sample has a `text`, or the `messages` of a chat."""

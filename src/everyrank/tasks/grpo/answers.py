@@ -1,0 +1,105 @@
+"""Finds the final answer in a completion or a reference. `equivalence` compares the two."""
+
+import re
+
+# A minus is a sign only where it cannot be a subtraction or a hyphen.
+NUMBER = re.compile(
+    r"(?P<minus>(?<![\w)])-)?\$?"
+    r"(?P<digits>(\d{1,3}(,\d{3})+(?!\d)|\d{1,100})(\.\d{1,100})?|(?<![\w.])\.\d{1,100})"
+    r"(/(?P<divisor>[1-9]\d{0,99}))?",
+    re.ASCII,
+)
+_BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
+_BRACE = re.compile(r"\\.|[{}]")
+# As in Pandoc, a dollar sign with a space inside it, or a digit after it, is money.
+_MATH = (
+    r"\$\$(?P<display>[^$]{1,500})\$\$|\\\[(?P<bracket>.{1,500}?)\\\]|\\\((?P<inline>.{1,500}?)\\\)"
+    r"|(?<![\\\d])\$(?!\s)(?P<dollar>[^$\n]{1,500})(?<![\s\\])\$(?!\d)"
+    r"|(?<!\S)(?P<bare>\S{0,80}(?:\\[a-zA-Z]{2}|[\^√π])\S{0,80})"
+)
+_CANDIDATE = re.compile(rf"{_MATH}|{NUMBER.pattern}(?:\s?%)?", re.ASCII | re.DOTALL)
+_ANSWER_IS = re.compile(r"answer(?: is:?|:)[\s*]*", re.IGNORECASE)
+_HEADING = re.compile(r"[\s*]*(?:(?:step|part|case)\b|\d+[.):] +\w[^\n]*\n\s*\S)", re.IGNORECASE)
+_LATEX_WORDS = re.compile(r"\\(?:text\w*|math\w+|mbox|begin|end)\{[^{}]*\}|\\[a-zA-Z]+")
+_PROSE = re.compile(r"[a-zA-Z]{2,}\s+[a-zA-Z]{2,}")
+_SPELLINGS = (("{,}", ","), ("\\,", ""), ("\\!", ""), ("\\$", "$"), ("\u2212", "-"), ("$-", "-"))
+
+
+def _after_thinking(text: str) -> str:
+    text = text.rpartition("</think>")[2]
+    for spelling, plain in _SPELLINGS:
+        # "$-" is money before a sign in $-5, and opens a formula in $-x$.
+        if spelling != "$-" or text.count("$") == 1:
+            text = text.replace(spelling, plain)
+    return text
+
+
+def _last_box(text: str) -> str | None:
+    for box in reversed(list(_BOX.finditer(text))):
+        depth = 1
+        for brace in _BRACE.finditer(text, box.end()):
+            depth += {"{": 1, "}": -1}.get(brace[0], 0)
+            if depth == 0:
+                if content := text[box.end() : brace.start()].strip():
+                    return content
+                break
+    return None
+
+
+def _content(candidate: re.Match[str]) -> str:
+    formulas = candidate.group("display", "bracket", "inline", "dollar", "bare")
+    return next(filter(None, formulas), candidate[0]).strip()
+
+
+def _in_prose(text: str) -> str | None:
+    """Return the number or formula right after "the answer is", or else the last one."""
+    for phrase in reversed(list(_ANSWER_IS.finditer(text))):
+        sentence = re.split(r"\.\s|\n", text[phrase.end() :], maxsplit=1)[0]
+        if (first := _CANDIDATE.match(sentence)) and "=" not in sentence[first.end() :]:
+            return _content(first)
+    candidates = list(_CANDIDATE.finditer(text))
+    return _content(candidates[-1]) if candidates else None
+
+
+def _is_prose(text: str) -> bool:
+    return bool(_PROSE.search(_LATEX_WORDS.sub("|", text)))
+
+
+def _after_hashes(text: str) -> str | None:
+    """GSM8K marks its answer with ####, and so does Markdown a heading."""
+    _, mark, rest = text.rpartition("####")
+    line, _, below = rest.strip().partition("\n")
+    if not mark or not line or _HEADING.match(rest):
+        return None
+    if line[0].isalpha() and below:
+        return None
+    if _is_prose(line) and (first := _CANDIDATE.search(line)):
+        return _content(first)
+    return line.strip()
+
+
+def marked(text: str) -> str | None:
+    """Return what is in the last `\\boxed{}`, or else what follows the last `####`."""
+    text = _after_thinking(text)
+    return _last_box(text) or _after_hashes(text)
+
+
+def of_reference(text: str) -> str:
+    """A reference is an answer, or a worked solution that ends in one."""
+    if (answer := marked(text)) is not None:
+        return answer
+    text = _after_thinking(text).strip()
+    return (_in_prose(text) if _is_prose(text) else None) or text
+
+
+def of_completion(text: str, is_number: bool) -> list[str]:
+    """Return the ways to read its final answer, given whether the reference is a plain number."""
+    if (answer := marked(text)) is not None:
+        return [answer]
+    text = _after_thinking(text).strip()
+    readings = [_in_prose(text)]
+    if not is_number:  # A word or a formula such as (1, 8) needs no delimiters.
+        readings.append(
+            _ANSWER_IS.split(text)[-1].partition("\n")[0] if _ANSWER_IS.search(text) else text
+        )
+    return [reading for reading in readings if reading]

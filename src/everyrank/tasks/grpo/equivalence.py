@@ -1,0 +1,145 @@
+"""Whether two answers are the same, by math-verify.
+
+Its time-outs are off, since they would make a score depend on the machine. An answer that could
+take long is told by its size instead, and is compared as text.
+"""
+
+import logging
+import math
+import re
+from fractions import Fraction
+from functools import lru_cache
+from typing import Any
+
+import sympy
+
+from everyrank.errors import require
+from everyrank.tasks.grpo.answers import NUMBER
+
+_LONGEST = 200
+_DEEPEST = 6
+_MOST_OPERATIONS = 60
+_MOST_DIGITS = 3000
+_MOST_TERMS = 200
+_MOST_FUNCTIONS = 6
+# The parser evaluates some of these as it reads them, and the others have no bound on their cost.
+_OPEN_ENDED = re.compile(
+    r"\\(i*int|oint|sum|prod|lim|[gG]amma\s*[({\\]|det|operatorname|gcd|lcm|partial)"
+    r"|\\frac\{d|\|\s*_|\\end\{\w*matrix\}[\s)\]}]*(\\right.)?\s*\^|\d[eE][-+]?\d{4}"
+)
+_SMALL_BINOMIAL = re.compile(r"\\[dt]?binom\{\w{1,3}\}\{\w{1,2}\}")
+_TEXT = re.compile(r"\\(?:text\w*|mathrm|mathbf|mbox)\s*\{([^{}]*)\}")
+_UNIT = re.compile(r"(?:\s+[^\W\d_]{2,})+")
+_NOT_UNITS = re.compile(
+    r"\b(or|pi|not|[mb]illion|trillion|thousand|hundred|[ap]m)\b", re.IGNORECASE
+)
+_WORDS = re.compile(r"\(?([^\W\d_]+(?:[ '-][^\W\d_]+)*)\)?")
+_TIME = re.compile(r"\d{1,2}:\d\d")
+
+# It warns, for every rank, that the time-outs are off.
+logging.getLogger("math_verify").setLevel(logging.ERROR)
+
+
+def _plain(answer: str) -> str:
+    text = _TEXT.sub(r" \1", answer).replace("\\ ", " ").replace("\\%", "%")
+    return " ".join(text.strip().removesuffix(".").strip("*$€£ ").split())
+
+
+def as_number(answer: str) -> Fraction | None:
+    """Return the value of a plain number, which may have a unit after it."""
+    text = _plain(answer).replace("%", "").strip()
+    if not (match := NUMBER.match(text)):
+        return None
+    rest = text[match.end() :]
+    if rest and (not _UNIT.fullmatch(rest) or _NOT_UNITS.search(rest)):
+        return None
+    value = Fraction(match["digits"].replace(",", "")) / int(match["divisor"] or 1)
+    return -value if match["minus"] else value
+
+
+def as_words(answer: str) -> list[str] | None:
+    match = _WORDS.fullmatch(_plain(answer))
+    return re.findall(r"\w+", match[1].casefold()) if match else None
+
+
+def _is_quick_to_parse(answer: str) -> bool:
+    depth = deepest = 0
+    for character in answer:
+        depth += (character in "([{") - (character in ")]}")
+        deepest = max(deepest, depth)
+    rest = _SMALL_BINOMIAL.sub("", answer)
+    is_open_ended = _OPEN_ENDED.search(rest) or "binom" in rest or "choose" in rest
+    return len(answer) <= _LONGEST and deepest <= _DEEPEST and not is_open_ended
+
+
+def _size(node: Any) -> tuple[float, float]:
+    """Return bounds on the digits of a value, and on its number of terms once it is expanded."""
+    if isinstance(node, sympy.Rational):
+        return math.log10(max(abs(node.p), node.q, 2)), 1
+    parts = [_size(part) for part in (node if isinstance(node, sympy.MatrixBase) else node.args)]
+    if not parts:
+        return 1, 1
+    digits, terms = zip(*parts, strict=True)
+    if max(digits) > _MOST_DIGITS or max(terms) > _MOST_TERMS:
+        return math.inf, math.inf
+    if isinstance(node, sympy.Pow):
+        power = 10 ** min(digits[1], 9)
+        expanded = math.comb(round(power + terms[0]) - 1, round(terms[0]) - 1)
+        # Simplifying x^1000 - 1 is as slow as if it had that many terms.
+        degree = power if node.base.free_symbols and power > 20 else 1
+        return digits[0] * power, max(min(expanded, 10**9), degree * 4 - 3)
+    if isinstance(node, sympy.Mul):
+        return sum(digits), math.prod(terms)
+    if isinstance(node, sympy.Function) and not isinstance(node, sympy.log | sympy.Abs):
+        # A factorial or an exponential grows this fast, and sin(50x) expands to as many terms.
+        value = 10 ** min(max(digits), 9)
+        return value * max(digits), max(terms) * (value if node.free_symbols else 1)
+    return max(digits) + math.log10(len(parts)), sum(terms)
+
+
+def _is_quick_to_compare(formula: Any) -> bool:
+    digits, terms = _size(formula)
+    nodes = list(sympy.preorder_traversal(sympy.sympify(formula, strict=True)))
+    return (
+        digits <= _MOST_DIGITS
+        and terms <= _MOST_TERMS
+        and sum(bool(node.args) for node in nodes) <= _MOST_OPERATIONS
+        and sum(isinstance(node, sympy.Function) for node in nodes) <= _MOST_FUNCTIONS
+    )
+
+
+@lru_cache(maxsize=4096)
+def formula_of(answer: str) -> Any:
+    """Return the answer as SymPy has it, or None if it has to be compared as text."""
+    require("math_verify", "grpo", "the accuracy reward")
+    from math_verify import LatexExtractionConfig, parse
+
+    latex = answer.strip().removesuffix(".").strip("* ").replace("$", "").replace("\n", " ")
+    if not _is_quick_to_parse(latex):
+        return None
+    found = parse(f"\\boxed{{{latex}}}", [LatexExtractionConfig()], "no_fallback", "first_match", 0)
+    return found[0] if found and _is_quick_to_compare(found[0]) else None
+
+
+def _spelling(answer: str) -> str:
+    return re.sub(r"\s|\\left|\\right", "", _plain(answer))
+
+
+@lru_cache(maxsize=4096)
+def same(given: str, expected: str) -> bool:
+    if _spelling(given) == _spelling(expected):
+        return bool(_spelling(expected))
+    # math-verify would round numbers, take a time for a ratio, and a word for a product.
+    numbers = as_number(given), as_number(expected)
+    if None not in numbers and (numbers[0] == numbers[1] or "%" not in given + expected):
+        return numbers[0] == numbers[1]
+    if _TIME.fullmatch(_spelling(expected)):
+        return _spelling(given).lstrip("0") == _spelling(expected).lstrip("0")
+    if (words := as_words(expected)) and (said := as_words(given)):
+        return words == said
+    formulas = formula_of(expected), formula_of(given)
+    if any(formula is None for formula in formulas):
+        return False
+    from math_verify import verify
+
+    return verify(*formulas, timeout_seconds=0)
