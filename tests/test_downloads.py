@@ -2,7 +2,9 @@
 
 import hashlib
 import threading
+import time
 from dataclasses import replace
+from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -27,6 +29,10 @@ class Handler(BaseHTTPRequestHandler):
         body = server.content(self.path)
         if body is None or fault == "busy":
             return self.send_error(404 if body is None else 503)
+        if isinstance(fault, tuple):
+            self.send_response(429)
+            self.send_header(*fault)
+            return self.end_headers()
         ranged = self.headers["Range"] and fault != "no ranges"
         body = body[int(self.headers["Range"][6:-1]) :] if ranged else body
         self.send_response(206 if ranged else 200)
@@ -131,3 +137,15 @@ def test_built_in_checksums_match_the_real_files(server, monkeypatch, tmp_path):
         fetched = downloads.fetch(dataset)
         assert all((fetched / file).exists() for file in dataset.origin.files)
     assert shard(tmp_path, kind="meshes", source="kenney-meshes")[0]["found"] == 15
+
+
+@pytest.mark.parametrize(
+    ("asked", "seconds"), [("7", 7), (40, 40), ("86400", 300), (-40, 0), ("soon", 0)]
+)
+def test_retry_after_is_honoured_within_a_bound(server, monkeypatch, asked, seconds):
+    pauses = []
+    monkeypatch.setattr(downloads.time, "sleep", pauses.append)
+    date = isinstance(asked, int) and formatdate(time.time() + asked, usegmt=True)
+    server.faults.append(("Retry-After", date or asked))
+    assert (downloads.fetch(table_at(server)) / "t.csv").read_bytes() == BODY
+    assert sum(pauses) == pytest.approx(seconds, abs=3)

@@ -1,6 +1,7 @@
 """Mesh files, and pickles that must not run code."""
 
 import io
+import json
 import os
 import pickle
 
@@ -10,8 +11,8 @@ import torch
 import trimesh
 from helpers import SHARED, in_source_order, mesh, needs_shared, shard, tar_of, zstd
 
-from everyrank.errors import BadFile
-from everyrank.sources.meshes import unpickle
+from everyrank.errors import BadFile, DataError
+from everyrank.sources.meshes import triangles, unpickle
 
 LARGEST = 2**20
 
@@ -177,3 +178,77 @@ def test_all_real_meshes_go_through(tmp_path):
             whole = trimesh.load_scene(path, process=False).to_mesh()
             assert len(sample["faces"]) == len(whole.faces)
             np.testing.assert_allclose(sample["vertices"].max(0), whole.bounds[1], atol=1e-5)
+
+
+def one_file(folder, name, data):
+    (folder / name).write_bytes(data)
+    return shard(folder, kind="meshes", source=folder / name)[1]["train"][0]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_triangles_cover_a_polygon_of_any_shape_and_tilt(seed):
+    dice = np.random.RandomState(seed)
+    count = dice.randint(4, 25)
+    turns, radii = (np.arange(count) + dice.rand(count) / 2) * 2 * np.pi / count, dice.rand(count)
+    x, y = radii * np.cos(turns), radii * np.sin(turns)
+    shoelace = abs(x @ np.roll(y, 1) - y @ np.roll(x, 1)) / 2
+    points = np.stack([x, y, 0 * x], 1) @ np.linalg.qr(dice.normal(size=(3, 3)))[0]
+    faces = triangles.of_polygons(points, [list(range(count))])
+    surface = trimesh.Trimesh(points, faces, process=False)
+    assert (len(faces), surface.area) == (count - 2, pytest.approx(shoelace))
+
+
+def test_concave_faces_in_files_and_in_pickles(tmp_path):
+    outline = [(0, 0), (3, 0), (3, 3), (2, 3), (2, 1), (1, 1), (1, 3), (0, 3)]
+    text = "".join(f"v {x} {y} 0\n" for x, y in outline) + "f 1 2 3 4 5 6 7 8\n"
+    content = {"vertices": np.array([(x, 0, y) for x, y in outline]), "faces": [list(range(8))]}
+    for name, data in {"u.obj": text.encode(), "u.bin": pickle.dumps(content)}.items():
+        sample = one_file(tmp_path, name, data)
+        assert trimesh.Trimesh(sample["vertices"], sample["faces"]).area == 7
+
+
+def test_surplus_values_in_a_ply_file_shift_nothing(tmp_path):
+    header = "ply\nformat ascii 1.0\nelement vertex 5\n"
+    header += "".join(f"property float {axis}\n" for axis in "xyz")
+    header += "element face 2\nproperty list uchar int vertex_indices\nend_header\n"
+    text = header + SQUARE_AND_ROOF.replace("\n", " 255\n") + "3 0 1 2 0\n3 0 2 3 0\n"
+    assert one_file(tmp_path, "a.ply", text.encode())["faces"].tolist() == [[0, 1, 2], [0, 2, 3]]
+    undeclared = (header + SQUARE_AND_ROOF + "3 0 1 2\n" * 3).encode()
+    for data in (undeclared, trimesh.creation.box().export(file_type="ply") + b"\3\1"):
+        with pytest.raises(DataError, match="more values than its header declares"):
+            one_file(tmp_path, "a.ply", data)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda s: s.update(extensionsRequired=["KHR_draco_mesh_compression"]), "KHR_draco"),
+        (lambda s: s.update(extensionsRequired=["EXT_meshopt_compression"]), "meshopt"),
+        (lambda s: s["accessors"][1].pop("bufferView"), "compressed"),
+        (lambda s: s["meshes"][0]["primitives"][0].update(mode=6), "triangle fans"),
+    ],
+)
+def test_geometry_that_trimesh_would_lose_is_refused(tmp_path, change, message):
+    data = trimesh.creation.box().export(file_type="glb")
+    end = 20 + int.from_bytes(data[12:16], "little")
+    change(scene := json.loads(data[20:end]))
+    text = json.dumps(scene).encode()
+    changed = data[:12] + len(text).to_bytes(4, "little") + b"JSON" + text + data[end:]
+    with pytest.raises(DataError, match=message):
+        one_file(tmp_path, "a.glb", changed)
+
+
+def test_loose_pickles_are_read_without_running_code(tmp_path):
+    source = tmp_path / "s"
+    source.mkdir()
+    (source / "a.bin").write_bytes(pickle.dumps(mesh() | {"vertices": torch.rand(4, 20, 3)}))
+    (source / "b.bin").write_bytes(pickle.dumps({"vertices": Calls(os.mkdir, f"{tmp_path}/ran")}))
+    record, splits = shard(tmp_path, kind="meshes", source=source, on_bad_file="skip")
+    (sample,) = splits["train"]
+    assert (sample["vertices"].shape, sample["caption"]) == ((4, 20, 3), "mesh 0")
+    assert "refers to posix.mkdir" in record["rejected"][0]["reason"]
+    assert not (tmp_path / "ran").exists()
+    trimesh.creation.box().export(source / "box.obj")
+    (source / "buffer.bin").write_bytes(bytes(99))
+    record, _ = shard(tmp_path, kind="meshes", source=source, on_bad_file="skip")
+    assert (record["found"], record["warnings"][0][-20:]) == (3, "1 .bin (buffer.bin).")

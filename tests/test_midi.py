@@ -8,7 +8,7 @@ import pytest
 import symusic
 from helpers import SHARED, needs_shared, shard, write_songs
 
-from everyrank.errors import BadFile
+from everyrank.errors import BadFile, DataError
 from everyrank.sources.midi import smf, tokens
 from everyrank.sources.midi.reader import read_notes
 from everyrank.sources.midi.smf import Note
@@ -53,6 +53,30 @@ CASES = {
     "no length": (midi(f"00 903c40  00 803c00 {END}"), [(0, 0, 60, 64)]),
     "running status after sysex": (midi(f"00 903c40  00 f001f7  60 3c00 {END}"), ONE_NOTE),
     "drums are left out": (midi("00 992440  00 892400" + MIDDLE_C), ONE_NOTE),
+    "XG drums, by bank": (midi("00 ba007f  00 ca00  00 9a2440  00 8a2400" + MIDDLE_C), ONE_NOTE),
+    "GM2 drums, by bank": (midi("00 b10078  00 912440  00 812400" + MIDDLE_C), ONE_NOTE),
+    "GS drums, by part": (midi("00 f00a 41104212401b15020ef7  00 9b2440" + MIDDLE_C), ONE_NOTE),
+    "XG drums, by part": (midi("00 f008 43104c08020701f7  00 922440" + MIDDLE_C), ONE_NOTE),
+    "bank 127 is melodic in GS": (
+        midi("00 f00a 4110421240007f0041f7  00 b0007f" + MIDDLE_C),
+        ONE_NOTE,
+    ),
+    "channel 10 can be melodic": (midi(f"00 b90079  00 993c40  60 893c00 {END}"), ONE_NOTE),
+    "all notes off": (midi("00 903c40  60 b07b00  ff60 ff2f00"), ONE_NOTE),
+    "all sound off, in spite of the pedal": (
+        midi("00 b0407f  00 903c40  60 b07800  ff60 ff2f00"),
+        ONE_NOTE,
+    ),
+    "a reset lifts the pedal": (
+        midi("00 b0407f  00 903c40  10 3c00  50 b07900  ff60 ff2f00"),
+        ONE_NOTE,
+    ),
+    "another track's opening reset": (midi(MIDDLE_C, f"00 b07b00 {END}"), ONE_NOTE),
+    "a lost release shifts no later note": (
+        midi("00 903c40  60 3c40  60 3c00  60 3c40  60 3c00  ff60 ff2f00"),
+        [(start, 0.5, 60, 64) for start in (0, 0.5, 1.5)],
+    ),
+    "a release in another track": (midi("00 903c40  ff60 ff2f00", f"60 803c00 {END}"), ONE_NOTE),
     "the pedal holds a note": (midi(f"00 b0407f  00 903c40  10 3c00  50 b04000 {END}"), ONE_NOTE),
     "until its key is struck again": (
         midi(f"00 b0407f  00 903c40  10 3c00  50 3c40  10 3c00  50 b04000 {END}"),
@@ -143,6 +167,13 @@ def test_maestros_official_split_is_kept(tmp_path):
     )
 
 
+def test_a_stray_quote_in_the_split_file_is_refused(tmp_path):
+    write_songs(tmp_path / "s", 2)
+    (tmp_path / "s/m.csv").write_text('title,split,midi_filename\n"A,train,0.mid\nB,test,1.mid\n')
+    with pytest.raises(DataError, match=r"m\.csv, line 2: a quote opens"):
+        shard(tmp_path, kind="midi", source=tmp_path / "s")
+
+
 def test_musicxml_gives_the_notes_of_music21s_own_export(tmp_path):
     from music21 import converter, tempo
 
@@ -171,7 +202,7 @@ def test_pop909_agrees_with_symusic_and_survives_the_round_trip():
 def test_each_conformance_file_is_a_sample_or_a_named_rejection(tmp_path):
     source = SHARED / "midi-conformance"
     record, _ = shard(tmp_path, kind="midi", source=source, on_bad_file="skip")
-    assert (record["found"], len(record["rejected"])) == (36, 6)
+    assert (record["found"], len(record["rejected"])) == (36, 7)
     assert {r["reason"] for r in record["rejected"]} == {
         "has no notes, drums aside",
         "the file is empty",

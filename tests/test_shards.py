@@ -55,7 +55,9 @@ def test_samples_come_back_as_they_went_in(tmp_path):
 
 
 def test_an_array_of_objects_is_refused():
-    frame = codec.encode(0, {"pointers": np.array([None])})
+    with pytest.raises(DataError, match="Python objects"):
+        codec.encode(0, {"pointers": np.array([None])})
+    frame = codec.encode(0, {"pointers": np.zeros(1, "<i8")}).replace(b"'<i8'", b"'|O' ")
     with pytest.raises(ShardError, match="Python objects"):
         codec.decode(frame)
 

@@ -13,6 +13,8 @@ from everyrank.exact.order import permutation, share
 from everyrank.shards.codec import Sample
 from everyrank.shards.reader import ShardDataset
 
+_INT64 = range(-(2**63), 2**63)
+
 
 def worker_place() -> tuple[int, int]:
     """Return this DataLoader worker's number, and how many workers there are."""
@@ -81,7 +83,7 @@ class ShardStream(IterableDataset[Sample]):
 
 def _stacked(values: list[Any]) -> Any:
     if all(isinstance(value, int) for value in values):
-        return torch.tensor(values)
+        return torch.tensor(values) if all(value in _INT64 for value in values) else values
     if all(isinstance(value, int | float) for value in values):
         return torch.tensor(values, dtype=torch.float64)  # As torch's own default_collate does.
     if all(isinstance(value, np.ndarray) and value.dtype.kind in "biufc" for value in values):

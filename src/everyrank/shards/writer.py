@@ -19,7 +19,7 @@ def compressor() -> zstandard.ZstdCompressor:
 
 def compress_each(contents: list[bytes], cores: int) -> list[bytes]:
     """Return one frame for each. A frame is one thread's work, so its bytes never vary."""
-    frames = compressor().multi_compress_to_buffer(contents, threads=cores)
+    frames = compressor().multi_compress_to_buffer([*contents], threads=cores)
     return [frames[place].tobytes() for place in range(len(frames))]
 
 

@@ -6,7 +6,7 @@ import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from everyrank.errors import DataError
 from everyrank.text import Texts
@@ -23,7 +23,7 @@ _NUMERIC = re.compile(r"[-+]?[\d.,]+([eE][-+]?\d+)?")
 def _reader(
     lines: Iterator[str], delimiter: str, quotes: Quotes, strict: bool = False
 ) -> Iterator[list[str]]:
-    quoting = csv.QUOTE_NONE if quotes == "never" else csv.QUOTE_MINIMAL
+    quoting: Any = csv.QUOTE_NONE if quotes == "never" else csv.QUOTE_MINIMAL
     return csv.reader(
         lines, delimiter=delimiter, skipinitialspace=True, quoting=quoting, strict=strict
     )

@@ -43,7 +43,8 @@ def write_dataset(dataset: DatasetKind, folder: Path, digest: str = "", cores: i
         refuse_rejected(dataset, spool.rejected)
         check_count(dataset, len(spool.rows), passed_over)
         chosen = _choose_splits(dataset, spool.rows)
-        change = reader.fit_to_training(map(spool.sample, np.flatnonzero(chosen == 0)))
+        train = np.flatnonzero(chosen == SPLITS.index("train"))
+        change = reader.fit_to_training(spool.sample(int(key)) for key in train)
         manifests = _write_splits(dataset, spool, chosen, change, fresh)
         info = source.info | reader.describe_training(ShardDataset(fresh / "train"))
         fingerprints = {split: manifest.fingerprint for split, manifest in manifests.items()}

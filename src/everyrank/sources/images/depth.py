@@ -38,6 +38,11 @@ def _has_deep_colour(image: Any) -> bool:
     return bool(modes) and is_deep
 
 
+def _has_deep_grey(image: Any) -> bool:
+    """Whether it is 16-bit grey with alpha, which Pillow cuts to 8 bits too."""
+    return [_raw_mode(tile) for tile in image.tile] == ["LA;16B"]
+
+
 def _tag(image: Image.Image, number: int, default: int) -> int:
     return getattr(image, "tag_v2", {}).get(number, (default,))[0]
 
@@ -45,7 +50,7 @@ def _tag(image: Image.Image, number: int, default: int) -> int:
 def is_deep(image: Image.Image) -> bool:
     """Ask before the picture is loaded."""
     signed_bytes = image.mode == "L" and _tag(image, _SAMPLE_FORMAT, _UNSIGNED) == _SIGNED
-    return image.mode[0] in "IF" or signed_bytes or _has_deep_colour(image)
+    return image.mode[0] in "IF" or signed_bytes or _has_deep_colour(image) or _has_deep_grey(image)
 
 
 def _upright(image: Image.Image) -> np.ndarray:
@@ -66,7 +71,12 @@ def _low_bytes(path: Path, limits: Limits) -> np.ndarray:
 
 def read(path: Path, limits: Limits) -> tuple[np.ndarray, np.ndarray | None]:
     """Return the values as the file holds them, and the 8-bit alpha channel if there is one."""
+    image: Any
     with open_picture(path, limits) as image:
+        if _has_deep_grey(image):  # Its four bytes come through unchanged as four channels.
+            image.tile = [image.tile[0]._replace(args="RGBA")]
+            parts = _upright(image)
+            return parts[..., 0].astype(np.uint16) << 8 | parts[..., 1], parts[..., 2]
         in_colour, signed = _has_deep_colour(image), _tag(image, _SAMPLE_FORMAT, _UNSIGNED)
         is_uint32 = _tag(image, _BITS_PER_SAMPLE, 0) == 32 and signed == _UNSIGNED
         values, mode = _upright(image), image.mode

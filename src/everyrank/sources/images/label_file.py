@@ -69,7 +69,7 @@ class LabelFile:
         for name in self.files:
             self._read(name, Delimited(files[name], texts), splits.of(name))
         self._folders = set(map(_folder, self._labels))
-        self._classes = {label for labels in self._labels.values() for label in labels}
+        self._by_folder = self._class_folders(pictures)
 
     def _pictures_called(self, cell: str) -> list[str]:
         """The file's paths may also be longer than ours, as when they are absolute."""
@@ -159,15 +159,29 @@ class LabelFile:
             raise BadFile(f"'{cell}' could be {some(found)}; write its path")
         return found[0]
 
-    def _class_folder(self, name: str) -> str | None:
-        return next((part for part in name.split("/")[:-1] if part in self._classes), None)
+    def _class_folders(self, pictures: list[str]) -> dict[str, str]:
+        """Pictures that are not listed may be in class folders, as Tiny ImageNet's for training."""
+        classes = {label for labels in self._labels.values() for label in labels}
+        parents = {
+            tuple(parts[:depth])
+            for parts in (name.split("/")[:-1] for name in pictures)
+            for depth, part in enumerate(parts)
+            if part in classes
+        }
+        found = {}
+        for name in pictures:
+            parts = name.split("/")[:-1]
+            for depth, part in enumerate(parts):
+                if tuple(parts[:depth]) in parents and _folder(name) not in self._folders:
+                    found[name] = part
+        return found
 
     def covers(self, name: str) -> bool:
         """A folder with no labelled picture, such as a competition's test set, is not read."""
-        return _folder(name) in self._folders or self._class_folder(name) is not None
+        return _folder(name) in self._folders or name in self._by_folder
 
     def of(self, name: str) -> str:
-        labels = sorted(self._labels.get(name) or filter(None, [self._class_folder(name)]))
+        labels = sorted(self._labels.get(name) or filter(None, [self._by_folder.get(name)]))
         if not labels:
             raise BadFile(f"is not listed in {', '.join(self.files)}")
         if labels[1:]:

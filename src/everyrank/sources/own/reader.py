@@ -98,7 +98,12 @@ class OwnReader(Reader):
             return {}
         splits = {}
         for index in range(len(data)):
-            if (named := data.split_of(index)) is None:
+            try:
+                named = data.split_of(index)
+            except Exception as error:
+                cause = self._with_place(error)
+                raise DataError(f"{self.dataset.kind}: split_of({index}) raised {cause}") from error
+            if named is None:
                 continue
             if (split := split_named(str(named))) is None:
                 raise DataError(

@@ -116,7 +116,7 @@ class TableReader(Reader):
                     yield Rejected(f"{name}, {columns.sheet.place} {line}", row[0])
                     continue
                 label = places[row.label] if isinstance(row.label, str) else row.label
-                fields = {"features": np.array(row.numbers, np.float32), "label": label}
+                fields: Sample = {"features": np.array(row.numbers, np.float32), "label": label}
                 if self._needs_encoding:
                     fields["categories"] = row.categories
                 yield Item(fields, splits[name])

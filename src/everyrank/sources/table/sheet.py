@@ -23,14 +23,19 @@ def _is_comment(cells: list[str]) -> bool:
     return len(cells) == 1 and cells[0].startswith(("#", "\x1a"))
 
 
+def _numeric(cells: list[str]) -> list[int]:
+    return [place for place, cell in enumerate(cells) if numbers.marks_that_fit(tidy(cell))]
+
+
 def _looks_like_data(cells: list[str]) -> bool:
     """Mostly numbers, but not a series such as the years or wavelengths that name columns."""
     named = [cell for cell in map(tidy, cells) if cell]
     readings = ((cell, numbers.marks_that_fit(cell)) for cell in named)
     values = [numbers.number(cell, marks[0]) or 0 for cell, marks in readings if marks]
     steps = [after - before for before, after in itertools.pairwise(values)]
-    is_series = set(steps) == {1} or (len(steps) > 2 and (min(steps) > 0 or max(steps) < 0))
-    return 2 * len(values) >= len(named) > 0 and not is_series and values != [0]
+    is_series = len(steps) > 2 and (min(steps) > 0 or max(steps) < 0)
+    counts_up = all(step > 0 for step in steps) and all(value % 1 == 0 for value in values)
+    return 2 * len(values) > len(named) and not is_series and not counts_up
 
 
 class CsvSheet:
@@ -65,7 +70,7 @@ class CsvSheet:
                     return delimiter, line, header_of(cells)
         top = self._file.first_rows(self._file.likeliest_delimiter())
         widest = max((cells for _, cells in top), key=len, default=[])
-        if _looks_like_data(widest):
+        if _looks_like_data(widest) or (top[1:] and _numeric(widest) == _numeric(top[-1][1]) != []):
             raise DataError(f"{self.path}: has no header. {_NAME_THE_COLUMNS}")
         raise DataError(
             f"{self.path}: no header names the column '{label}'. Give the dataset the label: to "

@@ -19,9 +19,10 @@ _MATH = (
 )
 _CANDIDATE = re.compile(rf"{_MATH}|{NUMBER.pattern}(?:\s?%)?", re.ASCII | re.DOTALL)
 _ANSWER_IS = re.compile(r"answer(?: is:?|:)[\s*]*", re.IGNORECASE)
+_HEDGE = re.compile(r",?\s+or\s+[-$\\\d]")
 _HEADING = re.compile(r"[\s*]*(?:(?:step|part|case)\b|\d+[.):] +\w[^\n]*\n\s*\S)", re.IGNORECASE)
 _LATEX_WORDS = re.compile(r"\\(?:text\w*|math\w+|mbox|begin|end)\{[^{}]*\}|\\[a-zA-Z]+")
-_PROSE = re.compile(r"[a-zA-Z]{2,}\s+[a-zA-Z]{2,}")
+_PROSE = re.compile(r"[a-z]{3}\s+[a-z]{2}|[a-z]{2}\s+[a-z]{3}|\bis\s|answer:", re.IGNORECASE)
 _SPELLINGS = (("{,}", ","), ("\\,", ""), ("\\!", ""), ("\\$", "$"), ("\u2212", "-"), ("$-", "-"))
 
 
@@ -56,7 +57,8 @@ def _in_prose(text: str) -> str | None:
     for phrase in reversed(list(_ANSWER_IS.finditer(text))):
         sentence = re.split(r"\.\s|\n", text[phrase.end() :], maxsplit=1)[0]
         if (first := _CANDIDATE.match(sentence)) and "=" not in sentence[first.end() :]:
-            return _content(first)
+            hedges = _HEDGE.match(sentence, first.end())
+            return sentence if hedges else _content(first)
     candidates = list(_CANDIDATE.finditer(text))
     return _content(candidates[-1]) if candidates else None
 
@@ -73,7 +75,7 @@ def _after_hashes(text: str) -> str | None:
         return None
     if line[0].isalpha() and below:
         return None
-    if _is_prose(line) and (first := _CANDIDATE.search(line)):
+    if _is_prose(line) and (first := _CANDIDATE.search(line)) and not _HEDGE.search(line):
         return _content(first)
     return line.strip()
 

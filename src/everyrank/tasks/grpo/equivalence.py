@@ -22,14 +22,17 @@ _MOST_OPERATIONS = 60
 _MOST_DIGITS = 3000
 _MOST_TERMS = 200
 _MOST_FUNCTIONS = 6
+_MOST_BARS = 4  # Each one may open or close, and the parser tries every way.
+_MOST_RELATIVE_ERROR = 1e-3
 # The parser evaluates some of these as it reads them, and the others have no bound on their cost.
 _OPEN_ENDED = re.compile(
     r"\\(i*int|oint|sum|prod|lim|[gG]amma\s*[({\\]|det|operatorname|gcd|lcm|partial)"
+    r"|\^\s*\w+\s*\^|\\sqrt\s*\[(?!\w{1,2}\])"
     r"|\\frac\{d|\|\s*_|\\end\{\w*matrix\}[\s)\]}]*(\\right.)?\s*\^|\d[eE][-+]?\d{4}"
 )
 _SMALL_BINOMIAL = re.compile(r"\\[dt]?binom\{\w{1,3}\}\{\w{1,2}\}")
 _TEXT = re.compile(r"\\(?:text\w*|mathrm|mathbf|mbox)\s*\{([^{}]*)\}")
-_UNIT = re.compile(r"(?:\s+[^\W\d_]{2,})+")
+_UNIT = re.compile(r"[\s/]+\(?([^\W\d_]{3,}|[ckm]m|[km]g|ft|in|oz|lb|m[il]|hr|yd)\b[^\d\\^+=]*")
 _NOT_UNITS = re.compile(
     r"\b(or|pi|not|[mb]illion|trillion|thousand|hundred|[ap]m)\b", re.IGNORECASE
 )
@@ -69,16 +72,24 @@ def _is_quick_to_parse(answer: str) -> bool:
         deepest = max(deepest, depth)
     rest = _SMALL_BINOMIAL.sub("", answer)
     is_open_ended = _OPEN_ENDED.search(rest) or "binom" in rest or "choose" in rest
-    return len(answer) <= _LONGEST and deepest <= _DEEPEST and not is_open_ended
+    bars = answer.count("|") + answer.count("vert")
+    is_small = len(answer) <= _LONGEST and deepest <= _DEEPEST and bars <= _MOST_BARS
+    return is_small and not is_open_ended
+
+
+def _divides(node: Any) -> bool:
+    return any(power.exp == -1 and power.free_symbols for power in node.atoms(sympy.Pow))
 
 
 def _size(node: Any) -> tuple[float, float]:
     """Return bounds on the digits of a value, and on its number of terms once it is expanded."""
     if isinstance(node, sympy.Rational):
-        return math.log10(max(abs(node.p), node.q, 2)), 1
+        return math.log10(max(abs(node.p), node.q)), 1
+    if isinstance(node, sympy.Float):
+        return _size(sympy.Rational(str(node)))
     parts = [_size(part) for part in (node if isinstance(node, sympy.MatrixBase) else node.args)]
     if not parts:
-        return 1, 1
+        return math.log10(3), 1  # A variable counts as much as e or pi.
     digits, terms = zip(*parts, strict=True)
     if max(digits) > _MOST_DIGITS or max(terms) > _MOST_TERMS:
         return math.inf, math.inf
@@ -94,7 +105,10 @@ def _size(node: Any) -> tuple[float, float]:
         # A factorial or an exponential grows this fast, and sin(50x) expands to as many terms.
         value = 10 ** min(max(digits), 9)
         return value * max(digits), max(terms) * (value if node.free_symbols else 1)
-    return max(digits) + math.log10(len(parts)), sum(terms)
+    # Adding fractions multiplies their denominators.
+    fractions = [count for part, count in zip(node.args, terms, strict=False) if _divides(part)]
+    common = math.prod(fractions) if isinstance(node, sympy.Add) else 1
+    return max(digits) + math.log10(len(parts)), sum(terms) * common
 
 
 def _is_quick_to_compare(formula: Any) -> bool:
@@ -121,6 +135,16 @@ def formula_of(answer: str) -> Any:
     return found[0] if found and _is_quick_to_compare(found[0]) else None
 
 
+def _are_far_apart(*formulas: Any) -> bool:
+    """math-verify rounds to six decimals, which makes all tiny numbers equal."""
+    if not all(isinstance(formula, sympy.Expr) and formula.is_number for formula in formulas):
+        return False
+    first, second = (formula.evalf() for formula in formulas)
+    if not (first.is_Float and second.is_Float):
+        return False
+    return bool(abs(first - second) > _MOST_RELATIVE_ERROR * abs(first))
+
+
 def _spelling(answer: str) -> str:
     return re.sub(r"\s|\\left|\\right", "", _plain(answer))
 
@@ -139,6 +163,8 @@ def same(given: str, expected: str) -> bool:
         return words == said
     formulas = formula_of(expected), formula_of(given)
     if any(formula is None for formula in formulas):
+        return False
+    if "%" not in given + expected and _are_far_apart(*formulas):
         return False
     from math_verify import verify
 
