@@ -90,7 +90,8 @@ def test_what_cannot_be_stored_is_refused(fields):
 
 
 def test_tuples_classes_and_own_splits(tmp_path):
-    more = '    classes = ["a", "b"]\n    def split_of(self, i):\n        return {0: "test", 1: "val"}.get(i)\n'
+    more = '    classes = ["a", "b"]\n'
+    more += '    def split_of(self, i):\n        return {0: "test", 1: "val"}.get(i)\n'
     dataset = own(tmp_path, "(np.full((8, 8), i), i % 2)", more, options={"count": 6})
     record, splits = shard(tmp_path, **dataset)
     assert list(splits["test"][0]) == ["0", "1", "__key__"]

@@ -187,6 +187,7 @@ def test_tiny_imagenets_layout(tmp_path):
     record, samples = read(tmp_path, labels="notes.txt", label_column=2)
     assert classes_by_file(record, samples) == expected
     assert record["splits"] == {"train": 2, "validation": 1}
+    assert "2 pictures are not in the labels file" in record["warnings"][1]
 
 
 def test_idx_files_are_one_data_set_with_splits_in_whole_words(tmp_path):

@@ -32,6 +32,11 @@ from everyrank.tasks.grpo.settings import GrpoModel
         (r"\boxed{(x+1)^2}", "x^2+2x+1", "x^2+1"),
         (r"\boxed{\frac{\cos x}{\sin x}}", r"\cot x", r"\tan x"),
         ("The answer is (1, 8).", r"\left( 1, 8 \right)", "(8, 1)"),
+        (
+            r"\boxed{\begin{pmatrix} 0.5 \\ 2 \end{pmatrix}}",
+            r"\begin{pmatrix} 1/2 \\ 2 \end{pmatrix}",
+            "2",
+        ),
         (r"\boxed{25\%}", "0.25", "2.5"),
         (r"\boxed{2^{-99}}", r"\frac{1}{2^{99}}", "2^{-98}"),
         (r"\boxed{3 or 4}", "4, 3", "3"),

@@ -1,5 +1,6 @@
 """Opens pictures with Pillow, within the dataset's limits and without running other programs."""
 
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -30,7 +31,7 @@ def suffixes() -> tuple[str, ...]:
 
 
 def starts_as_a_picture(path: Path) -> bool:
-    if not path.is_file():
+    if not (path.is_file() and os.access(path, os.R_OK)):
         return False
     with path.open("rb") as file:
         start = file.read(16)

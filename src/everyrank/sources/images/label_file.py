@@ -69,7 +69,7 @@ class LabelFile:
         for name in self.files:
             self._read(name, Delimited(files[name], texts), splits.of(name))
         self._folders = set(map(_folder, self._labels))
-        self._by_folder = self._class_folders(pictures)
+        self.by_folder = self._class_folders(pictures)
 
     def _pictures_called(self, cell: str) -> list[str]:
         """The file's paths may also be longer than ours, as when they are absolute."""
@@ -166,7 +166,7 @@ class LabelFile:
             tuple(parts[:depth])
             for parts in (name.split("/")[:-1] for name in pictures)
             for depth, part in enumerate(parts)
-            if part in classes
+            if part in classes and not split_named(part)
         }
         found = {}
         for name in pictures:
@@ -178,10 +178,10 @@ class LabelFile:
 
     def covers(self, name: str) -> bool:
         """A folder with no labelled picture, such as a competition's test set, is not read."""
-        return _folder(name) in self._folders or name in self._by_folder
+        return _folder(name) in self._folders or name in self.by_folder
 
     def of(self, name: str) -> str:
-        labels = sorted(self._labels.get(name) or filter(None, [self._by_folder.get(name)]))
+        labels = sorted(self._labels.get(name) or filter(None, [self.by_folder.get(name)]))
         if not labels:
             raise BadFile(f"is not listed in {', '.join(self.files)}")
         if labels[1:]:

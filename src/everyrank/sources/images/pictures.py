@@ -162,6 +162,11 @@ def open_pictures(reader: Reader, files: dict[str, Path]) -> Source:
     classes = in_class_order(found) if listed else sorted(found)
     if isinstance(labels, ClassFolders):
         _warn_of_folders(reader, labels, classes)
+    elif labels.by_folder:
+        reader.warnings.append(
+            f"{len(labels.by_folder):,} pictures are not in the labels file, and take their class "
+            f"from their folder: {some(labels.by_folder)}."
+        )
     _warn_of_pages(reader, surveys)
     places, scale = {name: place for place, name in enumerate(classes)}, _scale(reader, surveys)
     size = _size(dataset, [survey.size for survey in surveys.values()])

@@ -87,7 +87,8 @@ def _size(node: Any) -> tuple[float, float]:
         return math.log10(max(abs(node.p), node.q)), 1
     if isinstance(node, sympy.Float):
         return _size(sympy.Rational(str(node)))
-    parts = [_size(part) for part in (node if isinstance(node, sympy.MatrixBase) else node.args)]
+    children = list(node) if isinstance(node, sympy.MatrixBase) else node.args
+    parts = [_size(child) for child in children]
     if not parts:
         return math.log10(3), 1  # A variable counts as much as e or pi.
     digits, terms = zip(*parts, strict=True)
@@ -105,9 +106,9 @@ def _size(node: Any) -> tuple[float, float]:
         # A factorial or an exponential grows this fast, and sin(50x) expands to as many terms.
         value = 10 ** min(max(digits), 9)
         return value * max(digits), max(terms) * (value if node.free_symbols else 1)
-    # Adding fractions multiplies their denominators.
-    fractions = [count for part, count in zip(node.args, terms, strict=False) if _divides(part)]
-    common = math.prod(fractions) if isinstance(node, sympy.Add) else 1
+    common = 1.0
+    if isinstance(node, sympy.Add):  # Adding fractions multiplies their denominators.
+        common = math.prod(n for child, n in zip(children, terms, strict=True) if _divides(child))
     return max(digits) + math.log10(len(parts)), sum(terms) * common
 
 
