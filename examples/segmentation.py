@@ -28,7 +28,7 @@ class Pairs(Dataset):
         path = self.images[index]
         image = Image.open(path).convert("RGB").resize(self.size)
         mask = Image.open(self.masks / path.name).resize(self.size, Image.Resampling.NEAREST)
-        return {"image": image, "mask": np.asarray(mask) > 0, "source": path.name}
+        return {"image": image, "mask": np.asarray(mask) > 0}
 
 
 class Segment(Task):

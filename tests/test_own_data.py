@@ -107,6 +107,13 @@ def test_tuples_classes_and_own_splits(tmp_path):
     assert [picture.caption for picture in panel.pictures] == ["image"]
 
 
+def test_equal_items_share_a_split_and_a_field_called_source_is_data(tmp_path):
+    dataset = own(tmp_path, '{"source": f"text {i % 10}", "label": 0}', options={"count": 20})
+    record, splits = shard(tmp_path, **dataset)
+    train, test = ({s["source"] for s in splits[name]} for name in ("train", "test"))
+    assert (len(train), len(test), record["warnings"]) == (8, 2, [])
+
+
 def test_an_item_that_raises_is_a_bad_file(tmp_path):
     dataset = own(tmp_path, '{"x": i + 1 / (i % 3)}')
     cause = r"item 0: raised ZeroDivisionError.*mine.py, line 9\) \(4 like this"

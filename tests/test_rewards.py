@@ -37,6 +37,7 @@ from everyrank.tasks.grpo.settings import GrpoModel
             r"\begin{pmatrix} 1/2 \\ 2 \end{pmatrix}",
             "2",
         ),
+        (r"\boxed{\lfloor 1-\sqrt{\infty} \rfloor}", r"\lfloor1-\sqrt{\infty}\rfloor", "1"),
         (r"\boxed{25\%}", "0.25", "2.5"),
         (r"\boxed{2^{-99}}", r"\frac{1}{2^{99}}", "2^{-98}"),
         (r"\boxed{3 or 4}", "4, 3", "3"),

@@ -107,7 +107,7 @@ def test_no_row_vanishes_behind_stray_quotes(tmp_path, seed):
     dice = random.Random(seed)
     delimiter, rows = dice.choice(",;\t|"), [[str(n), str(n % 2), "ok"] for n in range(12)]
     for row in dice.sample(rows, dice.randint(1, 3)):
-        row[2] = dice.choice(['"open', 'shut"', '"', '5" nail', '"a"'])
+        row[2] = dice.choice(['"open', 'shut"', '"', '5" nail', f'"a{delimiter} b', '"a"'])
     (tmp_path / "t").write_text("".join(delimiter.join(row) + "\n" for row in rows))
     try:
         found = list(Delimited(tmp_path / "t", Texts()).rows(delimiter))
@@ -116,6 +116,13 @@ def test_no_row_vanishes_behind_stray_quotes(tmp_path, seed):
         assert rows[line - 1][2].startswith('"')
         found = list(Delimited(tmp_path / "t", Texts(), "never").rows(delimiter))
     assert [cells[0] for _, cells in found] == [row[0] for row in rows]
+
+
+@pytest.mark.parametrize("closed", ["", '"'])
+def test_a_quote_in_the_header_hides_no_row(tmp_path, closed):
+    content = f'x,label,"note\n0,0,a\n1,1,b{closed}\n' + "2,0,c\n" * 60
+    with pytest.raises(DataError, match="line 1: a quote opens"):
+        read(tmp_path, content)
 
 
 def test_quoted_cells_may_span_lines(tmp_path):
@@ -209,6 +216,13 @@ def test_filling_and_categories_agree_with_pandas_on_the_training_split(tmp_path
 def test_settings_that_do_not_fit_the_table(tmp_path, content, settings, message):
     with pytest.raises(DataError, match=message):
         read(tmp_path, content, **settings)
+
+
+def test_categories_that_are_spelt_alike_are_pointed_out(tmp_path):
+    content = "sex,label\nmale,0\nMale,1\nfemale,0\n"
+    record, rows = read(tmp_path, content, categories=["sex"], split={"train": 1})
+    assert [features for features, _ in rows] == [[0, 0, 1], [1, 0, 0], [0, 1, 0]]
+    assert "different categories: 'Male' and 'male'" in record["warnings"][0]
 
 
 def test_the_names_of_the_hubs_classes_are_used(tmp_path):

@@ -46,6 +46,13 @@ def test_a_folder_of_text_files_as_people_save_them(tmp_path):
     assert "1 .md (README.md), 1 .json (index.json)" in record["warnings"][0]
 
 
+def test_plain_ascii_is_not_reported_as_another_encoding(tmp_path):
+    source = write(
+        tmp_path, {"a.md": "| Key | Meaning |\n| --- | --- |\n" + "| `a_b` | x |\n" * 99}
+    )
+    assert shard(tmp_path, kind="text", source=source)[0]["encodings"] == {}
+
+
 @pytest.mark.parametrize(
     ("unit", "parts"), [("line", ["a", "b", "c"]), ("paragraph", ["a\nb", "c"])]
 )
@@ -89,6 +96,7 @@ def test_records_give_text_or_messages(tmp_path, file, row, settings, expected):
         ({"Text": "a"}, "set the dataset's field: did you mean 'Text'"),
         ({"text": 3}, "neither text nor messages"),
         ({"messages": ["a"]}, "without a role"),
+        ({"messages": [{"role": " ", "content": "a"}]}, "without a role"),
         ({"messages": [{"role": "user"}]}, "content is not text"),
     ],
 )

@@ -41,7 +41,7 @@ class Texts:
         data = path.read_bytes()
         allowed = [self._given] if self._given else ["utf_8", "utf_16", "utf_32"]
         # Windows-1252 takes nearly any bytes, and would garble a file that has UTF-8 letters.
-        if not self._given and data.decode(errors="ignore").isascii():
+        if not self._given and not data.isascii() and data.decode(errors="ignore").isascii():
             allowed.append("cp1252")
         best = from_bytes(data, cp_isolation=allowed, threshold=math.inf).best()
         if best is None:

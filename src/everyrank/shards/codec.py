@@ -96,9 +96,8 @@ def encode(key: int, fields: Sample) -> bytes:
 
 
 def content_hash(fields: Sample) -> int:
-    """Return 64 bits that two samples share if they differ at most in the file they came from."""
-    content = {field: value for field, value in fields.items() if field != "source"}
-    return xxhash.xxh3_64_intdigest(encode(0, content or fields))
+    """Return 64 bits that equal samples share."""
+    return xxhash.xxh3_64_intdigest(encode(0, fields))
 
 
 @lru_cache(maxsize=4096)

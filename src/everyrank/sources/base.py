@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from everyrank.errors import BadFile, describe
 from everyrank.own_code import load_reference
 from everyrank.panels import Panel
-from everyrank.shards.codec import KEY, Sample
+from everyrank.shards.codec import KEY, Sample, content_hash
 from everyrank.shards.reader import ShardDataset
 from everyrank.shards.zstd import CompressedTar
 from everyrank.sources import workers
@@ -35,6 +35,8 @@ class Item:
     """Its number of tokens, if tasks may cut it into rows."""
     label: int | None = None
     """Its place in `info["classes"]`, if that is not its field `label`."""
+    content: int | None = None
+    """The `content_hash` by which duplicates are found; by default of all fields but `source`."""
 
 
 @dataclass(frozen=True)
@@ -117,6 +119,13 @@ def _in_short(sample: Sample) -> dict[str, str]:
         for name, value in sample.items()
         if name != KEY
     }
+
+
+def by_content(fields: Sample, split: str | None, source: str | None = None) -> Item:
+    """Return an item that falls in the same split as all others with the same fields."""
+    content = content_hash(fields)
+    named = fields if source is None or "source" in fields else fields | {"source": source}
+    return Item(named, split, f"{content:016x}", content=content)
 
 
 def reader_of(dataset: DatasetKind) -> Reader:

@@ -29,19 +29,21 @@ def _reader(
     )
 
 
-def _look_like_rows(lines: list[str], delimiter: str) -> bool:
-    """Whether the lines inside a quoted cell have the same cells as the line that opens it."""
+def _numbers_among(cells: list[str]) -> list[bool]:
+    return [bool(_NUMERIC.fullmatch(cell.strip())) for cell in cells]
 
-    def shape(line: str) -> list[bool]:
-        cells = line.replace('"', "").split(delimiter)
-        return [bool(_NUMERIC.fullmatch(cell.strip())) for cell in cells]
 
-    first, *others = [shape(line) for line in lines if line.strip()]
-    # A row with a missing value has no number where the others have one.
-    alike = [
-        s for s in others if len(s) == len(first) > 1 and (s == first or (any(s) and any(first)))
-    ]
-    return 2 * len(alike) >= len(others) > 0
+def _look_like_rows(lines: list[str], delimiter: str, neighbours: list[list[str]]) -> bool:
+    """Whether most lines inside a quoted cell have the cells of its first line or a known row."""
+    opening, *inside = [line.replace('"', "").split(delimiter) for line in lines if line.strip()]
+    known = [_numbers_among(cells) for cells in (opening, *neighbours) if len(cells) > 1]
+
+    def is_row(shape: list[bool]) -> bool:
+        # A row with a missing value has no number where the others have one.
+        alike = (row for row in known if len(row) == len(shape))
+        return any(row == shape or (any(row) and any(shape)) for row in alike)
+
+    return 2 * sum(is_row(_numbers_among(cells)) for cells in inside) >= len(inside) > 0
 
 
 class Delimited:
@@ -73,28 +75,32 @@ class Delimited:
         return max(DELIMITERS, key=fit)
 
     def rows(self, delimiter: str, after: int = 0) -> Iterator[Row]:
+        """Yield the rows after a line. Those up to it are checked too: a header can hide rows."""
         taken: list[str] = []
 
         def lines() -> Iterator[str]:
-            for text in itertools.islice(self._lines(), after, None):
+            for text in self._lines():
                 taken.append(text)
                 yield text
 
-        line = after + 1
+        line, before = 1, list[str]()
         try:
             for cells in _reader(lines(), delimiter, self._quotes):
                 if len(taken) > 1:
-                    self._check_quote(taken, delimiter, line)
-                yield line, cells
-                line += len(taken)
+                    self._check_quote(taken, delimiter, line, [before, cells])
+                if line > after:
+                    yield line, cells
+                line, before = line + len(taken), cells
                 taken.clear()
         except csv.Error as error:
             raise self._stray_quote(line, f"does not close properly ({error})") from error
 
-    def _check_quote(self, lines: list[str], delimiter: str, line: int) -> None:
+    def _check_quote(
+        self, lines: list[str], delimiter: str, line: int, neighbours: list[list[str]]
+    ) -> None:
         # Only a row of several lines is held to the strict rules, since only it can hide others.
         next(_reader(iter(lines), delimiter, self._quotes, strict=True))
-        if self._quotes == "auto" and _look_like_rows(lines, delimiter):
+        if self._quotes == "auto" and _look_like_rows(lines, delimiter, neighbours):
             raise self._stray_quote(
                 line,
                 f"closes only on line {line + len(lines) - 1}, and would take in lines that "

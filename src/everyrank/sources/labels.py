@@ -21,7 +21,7 @@ _MOST_CLASSES_PRINTED = 100
 _NUMBER = re.compile(r"-?\d+(\.\d+)?")
 # Signs and decimal points mean something: -1 is not 1, A- is not A, and 1.5 is not 15.
 _BETWEEN_WORDS = re.compile(r"(?<=[^\W\d_])[-_.,/'\s]+(?=\w)|(?<=\d)[-_.,/'\s]+(?=[^\W\d_])")
-_AT_THE_ENDS = " .,;:!_'\"`()[]\u2018\u2019\u201c\u201d"
+_AT_THE_ENDS = "\0 .,;:!_'\"`()[]\u2018\u2019\u201c\u201d"
 
 
 def in_class_order(names: Iterable[str]) -> list[str]:
@@ -66,6 +66,14 @@ def _plain(name: str) -> str:
     return _BETWEEN_WORDS.sub("", text.strip(_AT_THE_ENDS)) or text
 
 
+def spelt_alike(names: Iterable[str]) -> list[str]:
+    """Return each group of names that differ only in case, accent form or punctuation."""
+    spellings: dict[str, list[str]] = defaultdict(list)
+    for name in names:
+        spellings[_plain(name)].append(name)
+    return [" and ".join(map(repr, same)) for same in spellings.values() if same[1:]]
+
+
 def _quoted(names: Iterable[str]) -> str:
     return some((f"'{name}'" for name in names), 5)
 
@@ -98,10 +106,7 @@ def problems(counts: Counts) -> list[str]:
     found = list(_unseen(counts))
     if len(names) == 1:
         found.append(f"every sample is of one class, '{names[0]}'. Check where the labels are.")
-    spellings: dict[str, list[str]] = defaultdict(list)
-    for name in names:
-        spellings[_plain(name)].append(name)
-    if twins := [" and ".join(map(repr, same)) for same in spellings.values() if same[1:]]:
+    if twins := spelt_alike(names):
         found.append(
             f"class names differ only in case, accent form or punctuation: {some(twins)}. "
             "Spell each class in one way."

@@ -24,6 +24,13 @@ _ROW_DTYPE = np.dtype(
 _BYTES_AT_ONCE = 1 << 22
 
 
+def _content(item: Item) -> int:
+    if item.content is not None:
+        return item.content
+    fields = {field: value for field, value in item.fields.items() if field != "source"}
+    return codec.content_hash(fields or item.fields)
+
+
 def _row(key: int, item: Item) -> bytes:
     if item.split not in (None, *SPLITS):
         raise DataError(f"'{item.split}' is not a split; {suggest(item.split, SPLITS)}")
@@ -32,7 +39,7 @@ def _row(key: int, item: Item) -> bytes:
     return _ROW.pack(
         item.length,
         int(item.identity[:16], 16) if item.identity else key,
-        codec.content_hash(item.fields),
+        _content(item),
         label if is_class else NO_LABEL,
         SPLITS.index(item.split) if item.split else UNASSIGNED,
     )

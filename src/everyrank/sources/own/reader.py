@@ -15,8 +15,8 @@ from everyrank.errors import BadFile, DataError, describe
 from everyrank.exact.seeding import seed_everything
 from everyrank.own_code import load_reference, split_reference
 from everyrank.panels import Panel
-from everyrank.shards.codec import Sample, content_hash
-from everyrank.sources.base import Item, Reader, Rejected, Source
+from everyrank.shards.codec import Sample
+from everyrank.sources.base import Item, Reader, Rejected, Source, by_content
 from everyrank.sources.own.settings import OwnDataset
 from everyrank.sources.own.values import fields_of
 from everyrank.sources.own_splits import split_named
@@ -27,8 +27,9 @@ from everyrank.sources.settings import SPLITS
 def _label(fields: Sample) -> int | None:
     """Find the class where torchvision's datasets put it, if no field is called `label`."""
     label = fields.get("label", fields.get("1"))
-    is_integer = isinstance(label, int | np.ndarray | np.integer) and np.ndim(label) == 0
-    return int(label) if is_integer and np.asarray(label).dtype.kind in "biu" else None  # type: ignore[arg-type]
+    if isinstance(label, np.ndarray | np.generic) and label.ndim == 0:
+        label = label.item()
+    return int(label) if isinstance(label, int) else None
 
 
 class OwnReader(Reader):
@@ -121,12 +122,12 @@ class OwnReader(Reader):
         seed_everything("own dataset", index)
         try:
             fields = fields_of(data[index], self.dataset.fields)
-            identity = f"{content_hash(fields):016x}"
+            item = by_content(fields, self._splits.get(index))
         except BadFile as error:
             return Rejected(f"item {index}", str(error))
         except Exception as error:  # The user's code may raise anything; each item is reported.
             return Rejected(f"item {index}", f"raised {self._with_place(error)}")
-        return Item(fields, self._splits.get(index), identity, label=_label(fields))
+        return replace(item, label=_label(fields))
 
     def preview(self, samples: list[Sample], info: dict[str, Any]) -> Panel:
         return replace(super().preview(samples, info), pictures=list(pictures_in(samples)))

@@ -2,13 +2,14 @@
 
 from array import array
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from everyrank.errors import DataError
 from everyrank.shards.codec import Sample
-from everyrank.sources.labels import in_class_order
+from everyrank.sources.causes import some
+from everyrank.sources.labels import in_class_order, spelt_alike
 from everyrank.sources.table.columns import Columns
 from everyrank.sources.table.settings import Table
 from everyrank.sources.table.survey import MOST_CLASSES
@@ -44,8 +45,7 @@ class Encoding:
         pairs = [(name, value) for name, values in self.categories.items() for value in values]
         self.columns = columns.numbers + [f"{name}={value or '(missing)'}" for name, value in pairs]
         self._places = {pair: place for place, pair in enumerate(pairs, len(columns.numbers))}
-        self.unseen: Counter[str] = Counter()
-        """For each column, the held-out rows with a value that training lacks."""
+        self._unseen: Counter[str] = Counter()
 
     def _refuse_many(self, name: str, values: int) -> None:
         if values > MOST_CLASSES:
@@ -54,6 +54,20 @@ class Encoding:
                 "different values. Move it from categories: to ignore:"
             )
 
+    def warnings(self) -> Iterator[str]:
+        """Ask once every row has been encoded."""
+        for name, count in self._unseen.items():
+            yield (
+                f"{count:,} held-out rows have a value in the column '{name}' that training "
+                "lacks. It is encoded as all zeros."
+            )
+        for name, values in self.categories.items():
+            if twins := spelt_alike(values):
+                yield (
+                    f"values in the column '{name}' differ only in case, accent form or "
+                    f"punctuation, and count as different categories: {some(twins)}."
+                )
+
     def __call__(self, sample: Sample) -> Sample:
         given, features = sample["features"], np.zeros(len(self.columns), np.float32)
         features[: len(given)] = np.where(np.isnan(given), self.fill, given)
@@ -61,5 +75,5 @@ class Encoding:
             if pair in self._places:
                 features[self._places[pair]] = 1
             else:
-                self.unseen[pair[0]] += 1
+                self._unseen[pair[0]] += 1
         return {"features": features, "label": sample["label"]}

@@ -135,11 +135,7 @@ class TableReader(Reader):
         if encoding := self._encoding:
             info |= {"columns": encoding.columns, "categories": encoding.categories}
             info |= {"fill": encoding.fill.tolist()} if self.dataset.missing else {}
-            self.warnings += [
-                f"{count:,} held-out rows have a value in the column '{name}' that training "
-                "lacks. It is encoded as all zeros."
-                for name, count in encoding.unseen.items()
-            ]
+            self.warnings += encoding.warnings()
         return info
 
     def preview(self, samples: list[Sample], info: dict[str, Any]) -> Panel:

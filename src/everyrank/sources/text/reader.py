@@ -6,9 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from everyrank.errors import BadFile
-from everyrank.shards.codec import Sample, content_hash
 from everyrank.sources import records
-from everyrank.sources.base import Item, Reader, Rejected, Source, check_size, or_rejected
+from everyrank.sources.base import (
+    Item,
+    Reader,
+    Rejected,
+    Source,
+    by_content,
+    check_size,
+    or_rejected,
+)
 from everyrank.sources.listing import with_suffix
 from everyrank.sources.own_splits import OwnSplits, splits_of_files
 from everyrank.sources.text.chats import messages_of
@@ -18,10 +25,6 @@ _EXTENSIONS = ("txt", "text", "md", "rst")
 _FIELDS = ("text", "messages", "conversations")
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?", re.IGNORECASE)
 _SEPARATORS = {"paragraph": re.compile(r"\n\s*\n"), "line": re.compile(r"\n")}
-
-
-def _item(fields: Sample, split: str | None) -> Item:
-    return Item(fields, split, f"{content_hash(fields):016x}")
 
 
 class TextReader(Reader):
@@ -49,10 +52,10 @@ class TextReader(Reader):
         name = self.dataset.field or next((f for f in _FIELDS if record.get(f)), _FIELDS[0])
         value = records.field_of(record, name, "field")
         if isinstance(value, list) and value:
-            return _item({"messages": messages_of(value)}, split)
+            return by_content({"messages": messages_of(value)}, split)
         if not isinstance(value, str) or not value.strip():
             raise BadFile(f"its field '{name}' holds neither text nor messages")
-        return _item({"text": value}, split)
+        return by_content({"text": value}, split)
 
     def _from_files(self, files: dict[str, Path]) -> Iterator[Item | Rejected]:
         splits = splits_of_files(files)
@@ -75,4 +78,4 @@ class TextReader(Reader):
             raise BadFile("holds only white space")
         separator = _SEPARATORS.get(self.dataset.sample_per)
         parts = [part.strip("\n") for part in separator.split(text)] if separator else [text]
-        return [_item({"text": part, "source": name}, split) for part in parts if part.strip()]
+        return [by_content({"text": part}, split, name) for part in parts if part.strip()]

@@ -9,9 +9,9 @@ from typing import Any
 
 from everyrank.errors import BadFile, ShardError, bullets
 from everyrank.panels import Panel
-from everyrank.shards.codec import Sample, content_hash
+from everyrank.shards.codec import Sample
 from everyrank.shards.zstd import TAR_SUFFIXES, CompressedTar
-from everyrank.sources.base import Item, Reader, Rejected, Source
+from everyrank.sources.base import Item, Reader, Rejected, Source, by_content
 from everyrank.sources.causes import some
 from everyrank.sources.listing import with_suffix
 from everyrank.sources.own_splits import splits_of_files
@@ -60,8 +60,7 @@ class WebDatasetReader(Reader):
 
     def _item(self, name: str, members: Members, split: str | None = None) -> Item | Rejected:
         try:
-            fields = {"source": name} | sample_of(members, self.dataset)
-            return Item(fields, split, f"{content_hash(fields):016x}")
+            return by_content(sample_of(members, self.dataset), split, name)
         except BadFile as error:
             return Rejected(name, str(error))
 

@@ -140,7 +140,10 @@ def _are_far_apart(*formulas: Any) -> bool:
     """math-verify rounds to six decimals, which makes all tiny numbers equal."""
     if not all(isinstance(formula, sympy.Expr) and formula.is_number for formula in formulas):
         return False
-    first, second = (formula.evalf() for formula in formulas)
+    try:
+        first, second = (formula.evalf() for formula in formulas)
+    except (ArithmeticError, TypeError, ValueError):
+        return False  # One has no value, as the floor of infinity; math-verify judges those.
     if not (first.is_Float and second.is_Float):
         return False
     return bool(abs(first - second) > _MOST_RELATIVE_ERROR * abs(first))
