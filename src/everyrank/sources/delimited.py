@@ -39,9 +39,12 @@ def _look_like_rows(lines: list[str], delimiter: str, neighbours: list[list[str]
     known = [_numbers_among(cells) for cells in (opening, *neighbours) if len(cells) > 1]
 
     def is_row(shape: list[bool]) -> bool:
-        # A row with a missing value has no number where the others have one.
+        # Any number will do: a header has none, and a row with missing values has fewer.
         alike = (row for row in known if len(row) == len(shape))
-        return any(row == shape or (any(row) and any(shape)) for row in alike)
+        if any(row == shape or any(shape) for row in alike):
+            return True
+        # Delimiters in a row's text make it wider, and leave its numbers.
+        return any(len(shape) > len(row) and sum(shape) == sum(row) > 1 for row in known)
 
     return 2 * sum(is_row(_numbers_among(cells)) for cells in inside) >= len(inside) > 0
 
