@@ -132,6 +132,8 @@ def test_quoted_cells_may_span_lines(tmp_path):
         read(tmp_path, text.getvalue(), ignore=["note"])
     rows = read(tmp_path, text.getvalue(), ignore=["note"], quotes="always")[1]
     assert rows == [([0], 0), ([1], 1), ([2], 0)]
+    record, _ = read(tmp_path, 'x,label,note\n0,0,"a\nb"\n', ignore=["note"])
+    assert "quoted cells span several lines, from line 2." in record["warnings"][0]
 
 
 @pytest.mark.parametrize("label", ["label", "oak", "elm", "5.5"])

@@ -20,9 +20,7 @@ for dataset in filter(pipeline.is_sharded, pipeline.study.datasets):
         name:
             f"shard_{dataset}"
         input:
-            [pipeline.stamp("download", dataset)]
-            if pipeline.is_downloaded(dataset)
-            else [],
+            [pipeline.stamp("download", dataset)] if pipeline.is_downloaded(dataset) else [],
         output:
             touch(pipeline.stamp("shard", dataset)),
         log:

@@ -52,6 +52,8 @@ def _look_like_rows(lines: list[str], delimiter: str, neighbours: list[list[str]
 class Delimited:
     def __init__(self, path: Path, texts: Texts, quotes: Quotes = "auto") -> None:
         self.path, self._texts, self._quotes = path, texts, quotes
+        self.long_rows: set[int] = set()
+        """The lines, of those read so far, that start a row of several lines."""
 
     def _lines(self) -> Iterator[str]:
         try:
@@ -91,6 +93,7 @@ class Delimited:
             for cells in _reader(lines(), delimiter, self._quotes):
                 if len(taken) > 1:
                     self._check_quote(taken, delimiter, line, [before, cells])
+                    self.long_rows.add(line)
                 if line > after:
                     yield line, cells
                 line, before = line + len(taken), cells

@@ -13,6 +13,7 @@ from everyrank.shards.codec import Sample
 from everyrank.shards.reader import ShardDataset
 from everyrank.sources import records
 from everyrank.sources.base import Item, Reader, Rejected, Source
+from everyrank.sources.causes import some
 from everyrank.sources.labels import in_class_order
 from everyrank.sources.table import survey
 from everyrank.sources.table.columns import Columns, Values
@@ -70,6 +71,7 @@ class TableReader(Reader):
         for columns in self._files.values():
             columns.decimal = columns.sheet.decimal or decimal
         classes = self._survey(first.numbers)
+        self._warn_of_long_rows()
         info = {"columns": first.numbers} | ({} if classes is None else {"classes": classes})
         return Source(self._items(splits, classes or []), None, info, tables)
 
@@ -101,6 +103,15 @@ class TableReader(Reader):
             return None
         survey.check_classes(labels, self.dataset)
         return in_class_order(labels)
+
+    def _warn_of_long_rows(self) -> None:
+        """Two stray quotes can make a valid cell, and not every such cell looks like rows."""
+        for name, columns in self._files.items():
+            if (lines := sorted(columns.sheet.long_rows)) and self.dataset.quotes == "auto":
+                self.warnings.append(
+                    f"{name}: quoted cells span several lines, from line {some(lines)}. Check "
+                    "that those quotes are meant, and then add  quotes: always"
+                )
 
     @property
     def _needs_encoding(self) -> bool:

@@ -46,7 +46,7 @@ class CsvSheet:
 
     def __init__(self, path: Path, dataset: Table, texts: Texts) -> None:
         self.path, self._file = path, Delimited(path, texts, dataset.quotes)
-        self._header_line = 0
+        self._header_line, self.long_rows = 0, self._file.long_rows
         if dataset.columns or dataset.header is False:
             self.delimiter = self._file.likeliest_delimiter()
             self.header = header_of(list(dataset.columns) or self._numbered())
@@ -112,6 +112,7 @@ class ParquetSheet:
     place = "row"
     decimal: str | None = "."
     delimiter = ""
+    long_rows: frozenset[int] = frozenset()
 
     def __init__(self, path: Path, dataset: Table) -> None:
         self.path, self._names = path, parquet.column_names(path)
