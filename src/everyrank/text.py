@@ -20,6 +20,14 @@ class Texts:
     def other_encodings(self) -> dict[Path, str]:
         return {path: name for path, name in self._found.items() if name != "utf_8"}
 
+    def hand_over(self) -> dict[Path, str]:
+        """Return what a worker process has found since the last call, for `take_over`."""
+        found, self._found = self.other_encodings, {}
+        return found
+
+    def take_over(self, found: dict[Path, str]) -> None:
+        self._found |= found
+
     def open(self, path: Path) -> TextIO:
         if path not in self._found:
             self._found[path] = self._encoding_of(path)
@@ -33,7 +41,7 @@ class Texts:
         data = path.read_bytes()
         allowed = [self._given] if self._given else ["utf_8", "utf_16", "utf_32"]
         # Windows-1252 takes nearly any bytes, and would garble a file that has UTF-8 letters.
-        if not self._given and data.decode(errors="ignore").isascii():
+        if not self._given and not data.isascii() and data.decode(errors="ignore").isascii():
             allowed.append("cp1252")
         best = from_bytes(data, cp_isolation=allowed, threshold=math.inf).best()
         if best is None:
