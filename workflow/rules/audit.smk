@@ -4,7 +4,9 @@ for dataset, settings in pipeline.study.datasets.items():
         name:
             f"audit_{dataset}"
         input:
-            [pipeline.stamp("shard", dataset)] if pipeline.is_sharded(dataset) else [],
+            [pipeline.stamp("shard", dataset)]
+            if pipeline.is_sharded(dataset)
+            else pipeline.source_of(dataset),
         output:
             touch(pipeline.stamp("audit", dataset)),
         log:

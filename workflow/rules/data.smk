@@ -21,11 +21,12 @@ for dataset in filter(pipeline.is_sharded, pipeline.study.datasets):
             f"shard_{dataset}"
         input:
             [pipeline.stamp("download", dataset)] if pipeline.is_downloaded(dataset) else [],
+            pipeline.source_of(dataset),
         output:
             touch(pipeline.stamp("shard", dataset)),
         log:
             pipeline.log("shard", dataset),
-        threads: 8
+        threads: pipeline.shard_threads
         resources:
             **pipeline.data_resources,
         params:

@@ -22,6 +22,7 @@ from everyrank.tasks.settings import WEIGHTS
 
 Requests = dict[str, str | int]
 _PROCESS_MB = 800
+_MOST_SHARDING_CORES = 8
 _ON_GPU = "EVERYRANK_GPU_PROFILE"
 
 
@@ -82,6 +83,10 @@ class Planner:
 
     def threads(self, wildcards: Any) -> int:
         return self.placement.threads(self.run(wildcards))
+
+    def shard_threads(self, _: Any) -> int:
+        """A cluster would refuse more CPUs than its nodes have, so there `--set-threads` asks."""
+        return 1 if self._snakemake.on_cluster else _MOST_SHARDING_CORES
 
     def _resources(self, of_job: Callable[..., Requests], names: Iterable[str]) -> dict[str, Any]:
         """A rule needs the names now. The values depend on the executor, which comes later."""

@@ -1,5 +1,7 @@
 """The jobs of a study that need no ranks: sharding, and what follows training."""
 
+from pathlib import Path
+
 from everyrank.errors import DataError, StudyError, suggest
 from everyrank.own_code import load_reference
 from everyrank.progress import say
@@ -12,6 +14,10 @@ from everyrank.study.state import FOLLOW_UP, StudyState
 
 def shard_dataset(study: Study, name: str, cores: int = 1) -> None:
     dataset = study.dataset(name)
+    if isinstance(dataset.origin, Path) and not dataset.origin.exists():
+        raise DataError(
+            f"{dataset.origin.absolute()} does not exist. Correct the source of {name}."
+        )
     if dataset.is_read_in_place:
         say(f"{name}: existing shards are read in place; there is nothing to write")
     else:

@@ -15,6 +15,7 @@ from everyrank.errors import StudyError, describe
 from everyrank.exact.order import derive_seed
 from everyrank.settings import expand_path
 from everyrank.shards.codec import KEY, Sample
+from everyrank.shards.reader import ShardDataset
 from everyrank.storage import Record
 from everyrank.tasks.base import Loss, Mean, Task
 from everyrank.tasks.grpo import objective, rewards, sampling
@@ -74,6 +75,9 @@ class GrpoTask(Task):
                 model, config, revision=self.revisions.get(self.settings.model.name)
             )
         return model
+
+    def review_data(self, splits: dict[str, ShardDataset]) -> None:
+        rewards.review_references(splits)
 
     def _stop_tokens(self, model: Any) -> list[int]:
         """Chat models end a turn with one token and a text with another, and list them apart."""
@@ -176,7 +180,7 @@ class GrpoTask(Task):
     def evaluate(self, model: nn.Module, batch: dict[str, Any]) -> dict[str, Any]:
         examples = [
             {key: sample[key] for key in ("question", "answer")}
-            | {"completion": text, "correct": bool(rewards.accuracy(text, sample["answer"]))}
+            | {"completion": text, "correct": bool(rewards.accuracy_reward(text, sample["answer"]))}
             for sample, text in zip(
                 batch["samples"], self._complete(model, batch, None)[1], strict=True
             )
