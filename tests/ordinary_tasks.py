@@ -138,6 +138,24 @@ class StateInUnsavedBuffer(Plain):
         return RunningCentre()
 
 
+class Cached(nn.Linear):
+    def __init__(self):
+        super().__init__(16, 2)
+        self.register_buffer("adjacency", torch.eye(16).to_sparse(), persistent=False)
+        self.register_buffer("table", torch.zeros(16), persistent=False)
+        self.ready = False
+
+    def forward(self, features):
+        if not self.ready:
+            self.table, self.ready = torch.ones(16), True
+        return super().forward((self.adjacency @ features.T).T.contiguous() * self.table)
+
+
+class CachesInBuffers(Plain):
+    def build_model(self):
+        return Cached()
+
+
 class Prices(Plain):
     def loss(self, model, batch):
         prices = 5e7 + 1e6 * batch["features"][:, :2]

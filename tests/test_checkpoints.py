@@ -89,6 +89,22 @@ def test_a_damaged_checkpoint_is_passed_over(killed, unbroken, damaged):
     assert_resumes(killed, unbroken, 4)
 
 
+def test_damage_at_the_start_of_the_log_costs_only_its_rows(killed, unbroken):
+    flip_byte(next(killed.run("e").folder.glob("checkpoints/history-*")), 5)
+    result = train_here(killed)
+    assert (result["resumed_from_step"], result["weights_sha256"]) == (
+        6,
+        unbroken[0]["weights_sha256"],
+    )
+
+
+def test_undoing_an_unfinished_change_of_world_size_trains_nothing(tmp_path):
+    first = train_here(study := study_in(tmp_path))
+    with killed_after(2):
+        train_here(study_in(tmp_path, world_size=2))
+    assert train_here(study)["metrics"] == first["metrics"]
+
+
 def test_old_checkpoints_stay_if_the_new_one_does_not_read_back(tmp_path, monkeypatch):
     study, save = study_in(tmp_path, keep_checkpoints=1), checkpoints.save
 
@@ -129,6 +145,7 @@ def test_a_finished_run_is_kept_and_only_force_starts_over(tmp_path, unbroken):
     assert {path.name[:5] for path in study.run("e").folder.glob("checkpoints/*")} == {
         "step-",
         "histo",
+        "publi",
     }
 
 

@@ -15,6 +15,7 @@ from training_lab import ORDINARY, WORLD_SIZES, weights_of
 
 from everyrank.errors import TrainingError
 from everyrank.own_code import load_reference
+from everyrank.tasks.objective import Objective
 from everyrank.training import checkpoints
 
 
@@ -114,3 +115,24 @@ def test_all_state_survives_a_checkpoint(tmp_path, task):
 def test_running_out_of_memory_names_the_settings_to_change(tmp_path):
     with pytest.raises(TrainingError, match=r"(?s)out of memory.*lower micro_batch, now 4"):
         train_here(own_task_study(tmp_path, "OutOfMemory"))
+
+
+@pytest.mark.parametrize("parity_steps", [0, 3])
+def test_caches_in_buffers_are_left_alone(tmp_path, parity_steps):
+    plain = train_here(own_task_study(tmp_path / "a", "Plain"))
+    cached = train_here(
+        own_task_study(tmp_path / "b", "CachesInBuffers", parity_steps=parity_steps)
+    )
+    assert cached["weights_sha256"] == plain["weights_sha256"]
+    assert all(check["passed"] for check in cached["checks"])
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_part_of_a_pretrained_model_trains_unless_it_is_frozen(frozen):
+    from transformers import BertConfig, BertModel
+
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "vocab_size": 9}
+    encoder = BertModel(BertConfig(**sizes)).eval().requires_grad_(not frozen).encoder
+    model = torch.nn.Sequential(encoder, torch.nn.Linear(8, 2))
+    Objective(None, model, torch.device("cpu"), bf16=False).train()
+    assert {module.training for module in encoder.modules()} == {not frozen}

@@ -171,7 +171,7 @@ def test_the_command_that_it_prints_keeps_a_changed_run(study):
     edit(study.with_name("mesh_task.py"), "1e-6", "1e-7")
     overrides = ["--config", "experiments={my-own: {stall_timeout: 99, seed: 42, epochs: 8}}"]
     output = snakemake(study, "-n", *overrides).stdout
-    assert "from step 0, as these have changed:\n  - the code of mesh_task.py\n" in output
+    assert "trained again, as these have changed:\n  - the code of mesh_task.py\n" in output
     (command,) = re.findall(r"^  (everyrank keep .*)", output, re.MULTILINE)
     run(sys.executable, "-m", *shlex.split(command), cwd=study.parent)
     assert planned(study, *overrides) == REPORTING

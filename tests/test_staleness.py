@@ -114,6 +114,60 @@ def test_a_kept_checkpoint_is_carried_on_and_the_report_says_so(folder):
     assert train_here(study(), force=True)["kept"] == []
 
 
+def test_of_two_equally_close_runs_the_newer_is_kept(folder):
+    train_here(study())
+    edit(folder / "stale_config.py", "True", "1")
+    with killed_after(4):
+        train_here(study())
+    edit(folder / "stale_config.py", "1", "2")
+    main(["keep", "study.yaml"])
+    assert current() is None
+    assert train_here(study())["resumed_from_step"] == 4
+
+
+def test_a_run_whose_export_failed_is_kept_and_outlives_a_trial(folder):
+    (folder / "task.py").write_text(FILES["task.py"] + "\n    export = None\n")
+    with pytest.raises(TypeError):
+        train_here(study())
+    (folder / "task.py").write_text(FILES["task.py"])
+    train_here(load_study("study.yaml", overrides={"experiments": {"e": {"steps": 1, "seed": 1}}}))
+    main(["keep", "study.yaml"])
+    assert train_here(study())["resumed_from_step"] == 6
+
+
+def test_a_kept_result_outlives_a_trial_and_is_really_trained_on_other_ranks(folder):
+    def changed(**settings):
+        return load_study("study.yaml", overrides={"experiments": {"e": settings}})
+
+    train_here(study())
+    edit(folder / "stale_config.py", "True", "1")
+    main(["keep", "study.yaml"])
+    shutil.copytree("results", "spare")
+    assert train_here(changed(world_size=2))["resumed_from_step"] == 0
+    shutil.rmtree("results")
+    shutil.move("spare", "results")
+    train_here(changed(steps=2))
+    assert train_here(study())["resumed_from_step"] == 6
+
+
+def test_a_checkpoint_that_cannot_resume_is_not_offered(folder, capsys):
+    with killed_after(2):
+        train_here(study())
+    edit(folder / "study.yaml", "steps: 6", "steps: 6, seed: 7")
+    main(["keep", "study.yaml"])
+    assert "Nothing to keep" in capsys.readouterr().out
+
+
+def test_a_package_counts_whole_where_modules_are_imported_by_name(folder):
+    edit(folder / "task.py", "from everyrank", "import importlib\nfrom everyrank")
+    edit(folder / "study.yaml", "weights.txt", "stale_models")
+    train_here(study())
+    (folder / "stale_models/__pycache__").mkdir(exist_ok=True)
+    (folder / "stale_models/__pycache__/new.pyc").touch()
+    assert current() is not None
+    assert "stale_models/unused.py" in current()["code"]
+
+
 def test_other_data_cannot_be_kept_and_the_same_data_in_other_shards_need_not_be(folder):
     train_here(study())
     edit(folder / "study.yaml", "rows.csv}", "rows.csv, shard_samples: 3}")

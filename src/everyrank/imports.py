@@ -48,6 +48,8 @@ def _parsed(path: Path) -> _Source:
         elif isinstance(node, ast.ImportFrom):
             prefix = f"{node.module}." if node.module else ""
             imports += [(node.level, prefix + alias.name) for alias in node.names]
+        elif isinstance(node, ast.Name) and node.id == "__import__":
+            imports.append((0, "importlib"))
         elif isinstance(node, _HAS_DOCSTRING) and ast.get_docstring(node) is not None:
             node.body = node.body[1:]
     return _Source(hashlib.sha256(ast.unparse(tree).encode()).hexdigest(), imports)
@@ -79,7 +81,8 @@ def _files_of(root: Path, dotted: str) -> Iterator[Path]:
 def _own_roots(references: list[str]) -> list[Path]:
     folders = [split_reference(reference)[0].parent for reference in filter(is_own, references)]
     folders += map(Path, filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)))
-    return [folder.resolve() for folder in folders]
+    # A cluster's `module load` puts installed libraries on PYTHONPATH.
+    return [f.resolve() for f in folders if f.name not in ("site-packages", "dist-packages")]
 
 
 def _entry_file(reference: str) -> Path:
@@ -93,14 +96,7 @@ def _entry_file(reference: str) -> Path:
     return path
 
 
-def modules_behind(references: Iterable[str]) -> list[Module]:
-    """Return the modules that the references are in, and all that those import in turn.
-
-    A user's modules are those beside the named files and on PYTHONPATH.
-    """
-    references = list(references)
-    roots, found = _own_roots(references), dict[Path, Module]()
-    waiting = [(_entry_file(reference), is_own(reference)) for reference in references]
+def _follow(waiting: list[tuple[Path, bool]], roots: list[Path], found: dict[Path, Module]) -> None:
     while waiting:
         path, own = waiting.pop()
         if path in found:
@@ -119,4 +115,20 @@ def modules_behind(references: Iterable[str]) -> list[Module]:
         homes = (root for root in (roots if own else [PACKAGE.parent]) if path.is_relative_to(root))
         name = path.relative_to(next(homes, path.parent)).as_posix()
         found[path] = Module(name, path, own, source.digest, frozenset(libraries))
+
+
+def modules_behind(references: Iterable[str]) -> list[Module]:
+    """Return the modules that the references are in, and all that those import in turn.
+
+    A user's modules are those beside the named files and on PYTHONPATH. If one of them imports by
+    a computed name, as a registry of models does, their packages count whole.
+    """
+    references = list(references)
+    roots, found = _own_roots(references), dict[Path, Module]()
+    _follow([(_entry_file(reference), is_own(reference)) for reference in references], roots, found)
+    own = [module for module in found.values() if module.is_own]
+    imported = {name.partition(".")[0] for m in own for _, name in _source(m.path).imports}
+    if imported & {"importlib", "pkgutil"}:
+        packages = [root / name for root in roots for name in imported - {PACKAGE.name, ""}]
+        _follow([(file, True) for p in packages for file in p.rglob("*.py")], roots, found)
     return sorted(found.values(), key=lambda module: (module.name, module.digest))

@@ -43,7 +43,8 @@ def _variations_of(run: Run) -> list[str]:
 
 def _run_jobs(folder: Path, jobs: list[str], ranks: int, device: str) -> dict[str, str]:
     """Return the error of each job that failed. Those after it get a new launch."""
-    errors, log, started = {}, folder / "ranks.log", folder / "started"
+    errors: dict[str, str] = {}
+    log, started = folder / "ranks.log", folder / "started"
     while jobs:
         started.unlink(missing_ok=True)
         command = [str(SCRIPTS / "doctor_rank.py"), str(folder), *jobs]

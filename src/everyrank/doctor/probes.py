@@ -33,7 +33,8 @@ def collectives(ranks: Ranks) -> Iterator[Finding]:
 def _attend(inputs: list[torch.Tensor], device: torch.device, dtype: torch.dtype) -> torch.Tensor:
     """Return the output and the gradients, as one tensor."""
     *given, upstream = (tensor.to(device, dtype, copy=True).requires_grad_() for tensor in inputs)
-    output = scaled_dot_product_attention(*given, is_causal=True)  # type: ignore[arg-type]
+    query, key, value = given
+    output = scaled_dot_product_attention(query, key, value, is_causal=True)
     return torch.stack([output, *torch.autograd.grad(output, given, upstream)]).detach().cpu()
 
 

@@ -1,5 +1,6 @@
 """Keeps buffers such as BatchNorm's statistics independent of who ran which micro-batch."""
 
+from collections.abc import Collection
 from contextlib import nullcontext
 
 import torch
@@ -17,16 +18,23 @@ _FRACTION_BITS = 32
 class BufferChanges:
     """Each micro-batch starts from the step's buffers; the average change is applied once.
 
-    A buffer that changes its shape or type is taken for a cache, and left alone.
+    Those named in `caches` are left alone, and so is one that changes its shape or type.
     """
 
-    def __init__(self, model: nn.Module, group: Group, waiting: Waiting = nullcontext) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        group: Group,
+        waiting: Waiting = nullcontext,
+        caches: Collection[str] = (),
+    ) -> None:
         # Looked up anew each time, as a module may replace a buffer rather than write into it.
-        self._places = {
+        places = {
             f"{prefix}.{name}".lstrip("."): (module, name)
             for prefix, module in model.named_modules()
             for name, _ in module.named_buffers(recurse=False)
         }
+        self._places = {name: place for name, place in places.items() if name not in caches}
         self._start = {name: getattr(*place).clone() for name, place in self._places.items()}
         like = [as_real(buffer) for buffer in self._start.values()]
         self._sum = FixedPointSum(like, _FRACTION_BITS, 1, group, waiting)

@@ -102,7 +102,7 @@ class Invocation:
         for changes, runs in list(by_changes.items())[:_MOST_NAMED]:
             more = f" and {len(runs) - _MOST_NAMED} more" if runs[_MOST_NAMED:] else ""
             named = ", ".join(run.label for run in runs[:_MOST_NAMED]) + more
-            say(f"{named} will be trained from step 0, as these have changed:{bullets(changes)}")
+            say(f"{named} will be trained again, as these have changed:{bullets(changes)}")
         if by_changes:
             experiments = sorted({run.experiment for runs in by_changes.values() for run in runs})
             files, overrides = self._study.files, self._overrides

@@ -27,7 +27,8 @@ def content_digest(path: Path, checksum: Callable[[Path], str]) -> str:
     """Hash a file, or a folder's files with their names."""
     if not path.is_dir():
         return checksum(path)
-    return digest_of({name: checksum(file) for name, file in source_files(path).items()})
+    files = source_files(path).items()
+    return digest_of({name: checksum(file) for name, file in files if "__pycache__/" not in name})
 
 
 class Digests:

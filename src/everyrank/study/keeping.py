@@ -28,12 +28,12 @@ class Outdated:
 
 
 def outdated_work(state: StudyState, run: Run) -> Outdated | None:
-    """Return the stored work that is closest to the study, unless some needs no keeping."""
+    """Return the stored work that is closest to the study, and of equals the newest."""
     folder, recipe = RunFolder(run.folder), state.recipe(run)
     result = folder.result()
     if result and kept_use(folder, result, recipe):
         return None
-    stored = [result] if result and is_whole(run.folder, result, state.digests.checksum) else []
+    stored: list[Record] = []
     kept = {
         use["checkpoints"] for use in folder.kept() if use["resumes_as"] == recipe.resume_digest
     }
@@ -41,15 +41,20 @@ def outdated_work(state: StudyState, run: Run) -> Outdated | None:
         if tag in kept:
             return None
         is_of_result = result and tag == tag_of(result["resume_digest"])
-        carries_on = Recipe.recorded(record, run.settings).resume_digest == recipe.resume_digest
-        if not (is_of_result or carries_on or record.get("is_last")):
+        then = Recipe.recorded(record, run.settings)
+        needs_keeping = then.resume_digest != recipe.resume_digest
+        is_unfinished = not (is_of_result or folder.has_published(tag))
+        if needs_keeping and is_unfinished and not recipe.bars_resuming(then, run.settings):
             stored.append(record)
+    if result and is_whole(run.folder, result, state.digests.checksum):
+        stored.append(result)
     provenance = state.provenance(run)
     found = [
         Outdated(record, recipe.changes_since(Recipe.recorded(record, run.settings)))
         for record in stored
         if provenance is None or provenance.has_materials_of(record)
     ]
+    found.sort(key=lambda work: work.record.get("time", 0), reverse=True)
     closest = min(found, key=lambda work: len(work.changes), default=None)
     return closest if closest and closest.changes else None
 

@@ -15,6 +15,7 @@ _OPERATIONAL |= {"check_repeatable"}
 _NAMES = {"dataset", "init_from", "inputs", "sweep", "variants"}
 # Settings that an unfinished run may change and still carry on.
 _RESUMABLE = {"world_size", "nodes", "share_gpus", "checkpoint_every"}
+_FIXED_FOR_A_RUN = ("task", "seed", "global_batch", "max_samples", "optimizer.name")
 
 
 def starting_point(
@@ -69,6 +70,11 @@ class Recipe:
     def resume_digest(self) -> str:
         settings = {key: value for key, value in self.settings.items() if key not in _RESUMABLE}
         return digest_of(vars(self) | {"settings": settings})
+
+    def bars_resuming(self, then: "Recipe", settings: Experiment) -> list[str]:
+        """Return the changed keys that fix the order of samples or the optimizer's state."""
+        keys = [*_FIXED_FOR_A_RUN, *(f"model.{key}" for key in settings.keys_that_lay_out_rows)]
+        return [key for key in keys if self.settings.get(key) != then.settings.get(key)]
 
     def changes_since(self, then: "Recipe") -> list[str]:
         def changed(before: dict[str, Any], now: dict[str, Any]) -> list[str]:

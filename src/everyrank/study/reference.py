@@ -6,16 +6,19 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from everyrank.sources.registry import KINDS, kind_named
+from everyrank.own_code import load_reference
+from everyrank.sources.registry import KINDS, OWN_DATASET, kind_named
 from everyrank.sources.settings import DatasetKind
 from everyrank.study.schema import TopLevel
 from everyrank.tasks.own import OwnTask
 from everyrank.tasks.registry import TASKS, task_named
 from everyrank.tasks.settings import Experiment
 
+_OWN_KIND = "file.py:ClassName"
+
 
 def _kinds() -> dict[str, Any]:
-    return {name: kind_named(name) for name in KINDS}
+    return {name: kind_named(name) for name in KINDS} | {_OWN_KIND: load_reference(OWN_DATASET)}
 
 
 def _tasks() -> dict[str, Any]:
@@ -28,15 +31,16 @@ def json_schema() -> str:
     schema = TopLevel.model_json_schema()
     for key, named in (("kind", _kinds()), ("task", _tasks())):
         for name, block in named.items():
-            definitions[block.__name__]["properties"][key]["const"] = name
+            rule = {"pattern": r"\.py:"} if name == _OWN_KIND else {"const": name}
+            definitions[block.__name__]["properties"][key] |= rule
     definitions["OwnTask"]["properties"]["task"]["pattern"] = r"\.py:"
     for definition in definitions.values():
         for field in definition["properties"].values():
             field.pop("default", None)  # They differ by task and preset; the Markdown has them.
             field.pop("title", None)
     for section, choices in (
-        ("datasets", blocks[: len(KINDS)]),
-        ("experiments", blocks[len(KINDS) :]),
+        ("datasets", blocks[: len(_kinds())]),
+        ("experiments", blocks[len(_kinds()) :]),
     ):
         any_of = [{"$ref": f"#/$defs/{block.__name__}"} for block in choices]
         schema["properties"][section] = {

@@ -10,7 +10,8 @@ from everyrank.storage import Record, read_record, record_if_any, write_record, 
 
 PROGRESS = "progress.json"
 CHECKPOINT = "checkpoint.json"
-Rerun = Literal["requested", "begun"]
+Rerun = Literal["requested", "begun", "on other ranks"]
+"""The first two are of a forced rerun. The last follows from a change such as `world_size`."""
 
 
 def tag_of(resume_digest: str) -> str:
@@ -49,15 +50,29 @@ class RunFolder:
                 warn(f"passing over a checkpoint: {error}")
         return newest
 
+    def has_published(self, tag: str) -> bool:
+        """A last checkpoint alone does not tell: the export may have failed."""
+        return (self.checkpoints / f"published-{tag}").exists()
+
+    def set_published(self, tag: str, published: bool) -> None:
+        if published:
+            write_text(self.checkpoints / f"published-{tag}", "")
+        else:
+            (self.checkpoints / f"published-{tag}").unlink(missing_ok=True)
+
     def kept(self) -> list[Record]:
-        """Return each use of `everyrank keep` since the run last finished."""
+        """Return each use of `everyrank keep` that may still matter."""
         return (record_if_any(self.path / "kept.json", "kept") or {}).get("uses", [])
 
     def add_kept(self, use: Record) -> None:
         write_record(self.path / "kept.json", "kept", {"uses": [*self.kept(), use]})
 
     def forget_kept(self) -> None:
-        (self.path / "kept.json").unlink(missing_ok=True)
+        """Forget the uses whose checkpoints are gone."""
+        if uses := [use for use in self.kept() if self.checkpoints_tagged(use["checkpoints"])]:
+            write_record(self.path / "kept.json", "kept", {"uses": uses})
+        else:
+            (self.path / "kept.json").unlink(missing_ok=True)
 
     def rerun(self) -> str | None:
         """Return how far a rerun from step 0 has come. A retry must not start it over again."""

@@ -10,6 +10,10 @@ from everyrank.exact.tensors import assign
 from everyrank.tasks.base import Task, as_loss
 
 
+def is_from_transformers(module: nn.Module) -> bool:
+    return any(kind.__module__.startswith("transformers.") for kind in type(module).__mro__)
+
+
 def _left_in_eval(model: nn.Module) -> list[nn.Module]:
     """Return the submodules that `build_model` chose to put in evaluation mode.
 
@@ -20,7 +24,7 @@ def _left_in_eval(model: nn.Module) -> list[nn.Module]:
     by_default = {
         part
         for module in model.modules()
-        if hasattr(module, "from_pretrained") and hasattr(module, "config") and not module.training
+        if is_from_transformers(module) and not module.training
         if any(parameter.requires_grad for parameter in module.parameters())
         for part in module.modules()
     }
@@ -49,7 +53,8 @@ class Objective(nn.Module):
     def set_buffers(self, values: Mapping[str, Tensor]) -> None:
         """Copy in buffers, persistent or not. A cache of another shape is left as it is."""
         for name, buffer in self.named_buffers():
-            if name in values and values[name].shape == buffer.shape:
+            fits = name in values and values[name].shape == buffer.shape
+            if fits and buffer.layout == torch.strided:
                 assign(buffer, values[name].to(buffer.device))
 
     def count(self, batch: Any, rows: int) -> int:

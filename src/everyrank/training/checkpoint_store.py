@@ -3,6 +3,7 @@
 A checkpoint is deleted only once a newer one has been written and verified.
 """
 
+from collections.abc import Callable
 from pathlib import Path
 
 from everyrank.errors import DataError, Unreadable
@@ -10,6 +11,7 @@ from everyrank.progress import say, warn
 from everyrank.storage import Record, remove_folder
 from everyrank.study.provenance import Provenance, Recipe
 from everyrank.study.run_folder import RunFolder, tag_of
+from everyrank.study.state import stands_for
 from everyrank.tasks.settings import Experiment
 from everyrank.training import checkpoints
 from everyrank.training.checkpoints import Checkpoint, HistoryLog
@@ -49,8 +51,9 @@ class CheckpointStore:
         result, state = self._replaced, self._folder.rerun()
         if state or result is None:
             return state == "requested"
-        on_one_path = result["resume_digest"] == self._provenance.resume_digest
-        return on_one_path and result["digest"] != self._provenance.digest
+        tag = tag_of(result["resume_digest"])
+        on_one_path = tag == self._tag or tag in self._kept
+        return on_one_path and not stands_for(self._folder, result, self._provenance)
 
     def begin(self) -> tuple[Path | None, Record | None]:
         """Return the verified checkpoint to carry on from, and the `keep` that allows it."""
@@ -58,7 +61,7 @@ class CheckpointStore:
         if self._is_a_rerun():
             self._start_over()
             reason = "this is a rerun"
-        elif found := self._newest_whole():
+        elif found := self._newest(checkpoints.verify) or self._newest_without_its_log():
             return found, self._kept.get(found.name.rpartition("-")[2])
         else:
             reason = self._why_none()
@@ -75,12 +78,13 @@ class CheckpointStore:
             if path.is_dir():
                 remove_folder(self._set_aside / path.name)
             path.replace(self._set_aside / path.name)
-        self._folder.set_rerun("begun")
+        self._folder.set_published(self._tag, False)
+        self._folder.set_rerun("begun" if self._folder.rerun() else "on other ranks")
 
-    def _newest_whole(self) -> Path | None:
+    def _newest(self, verify: Callable[[Path], Record]) -> Path | None:
         for folder in reversed(self._candidates()):
             try:
-                record = checkpoints.verify(folder)
+                record = verify(folder)
             except Unreadable:
                 raise
             except DataError as error:
@@ -89,6 +93,13 @@ class CheckpointStore:
             if self._provenance.has_materials_of(record):
                 return folder
         return None
+
+    def _newest_without_its_log(self) -> Path | None:
+        """All checkpoints share the start of the log. Damage there must not cost the weights."""
+        found = self._newest(checkpoints.verify_own_files)
+        if found and (log := self._log_of(found.name.rpartition("-")[2])).exists():
+            log.replace(log.with_suffix(".damaged"))
+        return found
 
     def _why_none(self) -> str:
         others = [r for tag, r in self._folder.newest_checkpoints().items() if tag != self._tag]
@@ -116,18 +127,23 @@ class CheckpointStore:
         that result comes back without training.
         """
         replaced = self._replaced and tag_of(self._replaced["resume_digest"])
-        for tag, record in self._folder.newest_checkpoints().items():
+        self._folder.set_published(self._tag, True)
+        for tag in self._folder.newest_checkpoints():
             if tag == self._tag:
                 continue
             found = self._folder.checkpoints_tagged(tag)
             if tag == replaced:
                 self._remove(found[:-1])
-            elif record.get("is_last") or tag in self._kept:
+                self._folder.set_published(tag, True)
+            elif tag in self._kept:  # If it was the last step's, this job has written none.
+                self._remove(found if self._folder.checkpoints_tagged(self._tag) else found[:-1])
+            elif self._folder.has_published(tag):
                 self._remove(found)
             else:
                 say(f"{found[-1]}: is of an unfinished run with other settings, data or code")
             if not self._folder.checkpoints_tagged(tag):
                 self._log_of(tag).unlink(missing_ok=True)
+                self._folder.set_published(tag, False)
         self._remove([self._set_aside, *self._folder.checkpoints.glob(".step-*")])
         self._folder.set_rerun(None)
         self._folder.forget_kept()

@@ -42,8 +42,6 @@ def runs_bf16_natively(device: torch.device) -> bool:
 def set_up(settings: Experiment, ranks: Ranks) -> str:
     """Fix threads and kernels, and return the precision that the run will use."""
     torch.set_num_threads(settings.threads)
-    # On a GPU, transformers would fetch kernels from the Hub: code that nothing pins or records.
-    os.environ.setdefault("USE_HUB_KERNELS", "NO")
     if settings.strategy == "exact" and (ranks.device.type == "cuda" or settings.threads > 1):
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         os.environ["FLASH_ATTENTION_DETERMINISTIC"] = "1"  # torch's switch does not reach it.

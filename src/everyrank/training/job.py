@@ -72,6 +72,8 @@ def train(job: Job) -> Record:
     """Run this rank's part of a job, and return the result."""
     settings, folder = job.run.settings, RunFolder(job.run.folder)
     refuse_conflicting_config(settings)
+    # On a GPU, transformers would fetch kernels from the Hub: code that nothing pins or records.
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")
     if settings.strategy.startswith("zero") and settings.device == "cpu":
         os.environ["DS_ACCELERATOR"] = "cpu"
     ranks = Ranks(settings.device, settings.tensor_parallel, settings.stall_timeout)
@@ -87,7 +89,8 @@ def _finished_already(job: Job, folder: RunFolder, provenance: Provenance) -> Re
     if job.force:
         folder.set_rerun("requested")
     result = folder.result()
-    if folder.rerun() or result is None or not stands_for(folder, result, provenance):
+    is_forced = folder.rerun() in ("requested", "begun")
+    if is_forced or result is None or not stands_for(folder, result, provenance):
         return None
     if not is_whole(folder.path, result, sha256_of):
         say(f"{job.run.label}: its weights or its steps are missing or have changed")
@@ -101,10 +104,10 @@ class _Training:
         self._job, self._provenance, self._ranks = job, provenance, ranks
         settings = job.run.settings
         self._dataset = read_record(job.data / DATASET, "dataset")
-        self._precision = environment.set_up(settings, ranks)
         seed_everything(settings.seed, "task")
         self._task = load_task(settings, self._dataset["info"])
         self._task.revisions = provenance.revisions
+        self._precision = environment.set_up(settings, ranks)  # Last, over a task's own choices.
         self._splits = {
             name: ShardDataset(job.data / name, settings.cache_mb)
             for name in self._dataset["splits"]

@@ -10,6 +10,7 @@ from everyrank.progress import Progress, say, warn
 from everyrank.shards.reader import ShardDataset
 from everyrank.storage import Record
 from everyrank.training.batches import Timetable
+from everyrank.training.caches import cache_buffers
 from everyrank.training.checkpoints import Checkpoint
 from everyrank.training.evaluation import evaluate
 from everyrank.training.exactly_once import close_epoch
@@ -35,8 +36,9 @@ class Loop:
         ranks = strategy.ranks
         self.history = resumed.history if resumed else History()
         self.ledger = Ledger(timetable.split.index["key"], ranks.data_group, ranks.waiting)
-        self.checks = StepChecks(strategy, timetable.split, precision, self.history)
-        self.stepper = Stepper(strategy, timetable, self.ledger, self.checks)
+        caches = cache_buffers(strategy, timetable)
+        self.checks = StepChecks(strategy, timetable.split, precision, self.history, caches)
+        self.stepper = Stepper(strategy, timetable, self.ledger, self.checks, caches)
         self.best_weights: Tensors = {}
         if resumed:
             strategy.load_optimizer_state(resumed.tensors["optimizer"])
@@ -112,8 +114,5 @@ class Loop:
             "ledger": self.ledger.state(),
             "best": self.best_weights,
         }
-        record = {
-            "strategy": strategy.state(),
-            "is_last": self.history.step == self.timetable.steps,
-        }
+        record = {"strategy": strategy.state(), "time": time.time()}
         strategy.ranks.on_leader(lambda: save(Checkpoint(record, tensors, self.history)))

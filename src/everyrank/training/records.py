@@ -2,6 +2,7 @@
 
 import math
 import os
+import time
 from pathlib import Path
 
 from everyrank.progress import say, warn
@@ -105,6 +106,7 @@ def publish(loop: Loop, folder: Path, facts: Record) -> Record:
             write_record(fresh / "steps.json", "steps", {"steps": history.steps})
             result = {
                 "status": "finished",
+                "time": time.time(),
                 "output_dir": str(folder.absolute()),
                 "weights_sha256": sha256_of(fresh / WEIGHTS),
                 **_placement(loop),

@@ -43,7 +43,12 @@ def _batch_method(task: Task) -> str:
 
 
 def _trial(
-    task: Task, spare: Objective | None, split: ShardDataset, step: Step, slot: int
+    task: Task,
+    spare: Objective | None,
+    split: ShardDataset,
+    step: Step,
+    slot: int,
+    caches: set[str],
 ) -> dict[str, list[str]]:
     """Return what each of the task's methods made of one micro-batch."""
     _, batch = prepare(task, split, step, slot)
@@ -51,7 +56,7 @@ def _trial(
     if spare is None:
         return made
     device = next(spare.parameters()).device
-    buffers = {name: buffer.clone() for name, buffer in spare.named_buffers()}
+    buffers = {f"model.{n}": b.clone() for n, b in spare.model.named_buffers() if n not in caches}
     if task.generates:
         batch = spare.eval().roll_out(to_device(batch, device), step.number)
         made["roll_out"] = list(_contents(batch))
@@ -73,7 +78,11 @@ def _cause(task: Task, method: str, cached: ShardDataset, fresh: ShardDataset, s
 
 
 def check_repeatable(
-    task: Task, make_spare: Callable[[], Objective], split: ShardDataset, step: Step
+    task: Task,
+    make_spare: Callable[[], Objective],
+    split: ShardDataset,
+    step: Step,
+    caches: set[str],
 ) -> Record:
     """Compute a step's first micro-batch from the disk, then another, then the first again.
 
@@ -84,10 +93,10 @@ def check_repeatable(
     kernels_repeat = one_thread or torch.are_deterministic_algorithms_enabled()
     spare = make_spare() if settings.parity_steps and kernels_repeat else None
     fresh = ShardDataset(split.folder)
-    first = _trial(task, spare, fresh, step, 0)
+    first = _trial(task, spare, fresh, step, 0, caches)
     if len(step.micro_batches) > 1:
-        _trial(task, None if task.generates else spare, fresh, step, 1)
-    again = _trial(task, spare, split, step, 0)
+        _trial(task, None if task.generates else spare, fresh, step, 1, caches)
+    again = _trial(task, spare, split, step, 0, caches)
     for method in first:
         if first[method] != again[method]:
             raise TrainingError(

@@ -5,38 +5,33 @@ from pathlib import Path
 from everyrank.errors import StudyError, bullets
 from everyrank.progress import say, warn
 from everyrank.storage import Record, differences
+from everyrank.study.provenance import Recipe
 from everyrank.tasks.objective import Objective
 from everyrank.training.checkpoints import Checkpoint, has_its_log
 
+_UNDO_KEEP = "To take back an `everyrank keep`, delete kept.json in the run's folder."
 _HARMLESS = ("world_size:", "nodes:", "git_commit:", "resume_from:", "checkpoint_every:")
-
-
-def _essentials(origin: Record, model_keys: tuple[str, ...]) -> Record:
-    """Return what fixes the order of samples and the form of the optimizer's state."""
-    settings = origin["settings"]
-    return {key: settings[key] for key in ("task", "seed", "global_batch", "max_samples")} | {
-        "data": origin["data_fingerprint"],
-        "optimizer.name": settings["optimizer"]["name"],
-        **{f"model.{key}": settings["model"].get(key) for key in model_keys},
-    }
 
 
 def refuse_unfit(
     folder: Path, checkpoint: Checkpoint, origin: Record, objective: Objective, steps: int
 ) -> None:
     stored = {name: tensor.shape for name, tensor in checkpoint.tensors["model"].items()}
-    row_keys = objective.task.settings.keys_that_lay_out_rows
-    own = objective.model.state_dict(keep_vars=True)
+    own, settings = objective.model.state_dict(keep_vars=True), objective.task.settings
     needed = {name: t.shape for name, t in own.items() if t.requires_grad or name in stored}
-    then = _essentials(checkpoint.record, row_keys) | {"model": stored}
-    now = _essentials(origin, row_keys) | {"model": needed}
-    if unfit := [key for key in now if then[key] != now[key]]:
+    then, now = (Recipe.recorded(record, settings) for record in (checkpoint.record, origin))
+    unfit = now.bars_resuming(then, settings)
+    unfit += ["data"] if checkpoint.record["data_fingerprint"] != origin["data_fingerprint"] else []
+    unfit += ["model"] if stored != needed else []
+    if unfit:
         raise StudyError(
             f"{folder}: was trained with another {', '.join(unfit)}, so this run cannot carry on "
-            "from it. To start from a run's weights alone, use init_from."
+            f"from it. To start from a run's weights alone, use init_from. {_UNDO_KEEP}"
         )
     if checkpoint.history.step > steps:
-        raise StudyError(f"{folder}: lies past this run's {steps} steps. Raise epochs or steps.")
+        raise StudyError(
+            f"{folder}: lies past this run's {steps} steps. Raise epochs or steps. " + _UNDO_KEEP
+        )
     if checkpoint.history.step == steps and not checkpoint.history.steps:
         raise StudyError(
             f"{folder}: ends the run, whose records are in {_log_name(checkpoint)}. Restore that "

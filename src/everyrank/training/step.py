@@ -45,12 +45,19 @@ class Outcome:
 
 class Stepper:
     def __init__(
-        self, strategy: Strategy, timetable: Timetable, ledger: Ledger, checks: StepChecks
+        self,
+        strategy: Strategy,
+        timetable: Timetable,
+        ledger: Ledger,
+        checks: StepChecks,
+        caches: set[str],
     ) -> None:
         self._strategy, self._timetable = strategy, timetable
         self._ledger, self._checks = ledger, checks
         self._ranks, self._settings = strategy.ranks, strategy.settings
-        self.buffers = BufferChanges(strategy.model, self._ranks.data_group, self._ranks.waiting)
+        self.buffers = BufferChanges(
+            strategy.model, self._ranks.data_group, self._ranks.waiting, caches
+        )
 
     def _prepare(self, step: Step) -> list[MicroBatch]:
         """Return this rank's micro-batches, and a filler where ranks have to keep in step."""

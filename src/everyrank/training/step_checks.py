@@ -15,9 +15,15 @@ from everyrank.training.repeatable import check_repeatable
 
 class StepChecks:
     def __init__(
-        self, strategy: Strategy, split: ShardDataset, precision: str, history: History
+        self,
+        strategy: Strategy,
+        split: ShardDataset,
+        precision: str,
+        history: History,
+        caches: set[str],
     ) -> None:
         self._strategy, self._split, self._history = strategy, split, history
+        self._caches = caches
         self._parity = Parity(strategy, precision, history.parity)
         self.seconds = 0.0
         """The time that they took, which does not count as training."""
@@ -30,8 +36,8 @@ class StepChecks:
         started, waited = time.perf_counter(), ranks.waited_s
         trial = (strategy.objective.task, strategy.plain_objective, self._split, step)
         if strategy.settings.check_repeatable and not self._history.checks:
-            self._history.checks.append(ranks.on_leader(lambda: check_repeatable(*trial)))
-        if step.number == 1:
+            found = ranks.on_leader(lambda: check_repeatable(*trial, self._caches))
+            self._history.checks.append(found)
             ranks.on_leader(lambda: warn_of_a_mean(*trial))
         self._parity.check(step.number, own_batches, count, loss, norm)
         self.seconds += time.perf_counter() - started

@@ -8,16 +8,18 @@ from everyrank.errors import TrainingError
 
 
 @cache
-def _argument_name(model_class: Any) -> str:
+def _argument_name(forward: Any) -> str:
     """The argument was renamed, and a model takes an unknown one without a word."""
-    names = inspect.signature(model_class.forward).parameters
+    names = inspect.signature(forward).parameters
     return "cache" if "cache" in names else "past_key_values"
 
 
 def run_with_cache(model: Any, keys_and_values: Any, **inputs: Any) -> Any:
     inner = model.get_base_model() if hasattr(model, "get_base_model") else model
     before = keys_and_values.get_seq_length()
-    output = model(use_cache=True, **inputs, **{_argument_name(type(inner)): keys_and_values})
+    output = model(
+        use_cache=True, **inputs, **{_argument_name(type(inner).forward): keys_and_values}
+    )
     if keys_and_values.get_seq_length() == before:
         raise TrainingError(
             f"{type(inner).__name__} did not use the cache that it was given, so it would sample "

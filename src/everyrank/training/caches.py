@@ -1,0 +1,41 @@
+"""Tells the buffers that are caches from those that hold state, which all ranks have to share."""
+
+import torch
+
+from everyrank.exact.seeding import seed_everything
+from everyrank.parallel.strategy import Strategy
+from everyrank.parallel.tensors import saved_buffers
+from everyrank.tasks.objective import Objective, is_from_transformers
+from everyrank.training.batches import Timetable, prepare, to_device
+
+
+def cache_buffers(strategy: Strategy, timetable: Timetable) -> set[str]:
+    """Return the buffers to leave alone; none is persistent. Every rank has to call this."""
+    model, saved = strategy.model, saved_buffers(strategy.model)
+    unsaved = {name: buffer for name, buffer in model.named_buffers() if name not in saved}
+    caches = {
+        name
+        for name, buffer in unsaved.items()
+        if buffer.layout != torch.strided
+        or is_from_transformers(model.get_submodule(name.rpartition(".")[0]))
+    }
+    if (unsure := unsaved.keys() - caches) and not strategy.objective.task.generates:
+        caches |= strategy.ranks.on_leader(
+            lambda: _filled_once(strategy.plain_objective(), timetable, unsure)
+        )
+    return caches
+
+
+@torch.no_grad()
+def _filled_once(spare: Objective, timetable: Timetable, names: set[str]) -> set[str]:
+    """Undo what a pass has written. State is then written again; a cache behind a flag is not."""
+    start = {f"model.{name}": spare.model.get_buffer(name).clone() for name in names}
+    written = []
+    for _ in range(2):
+        batch = prepare(spare.task, timetable.split, timetable.step(1), slot=0)[1]
+        seed_everything(spare.task.settings.seed, "caches")
+        spare(to_device(batch, next(spare.parameters()).device))
+        now = dict(spare.named_buffers())
+        written.append({n for n in start if n not in now or not torch.equal(now[n], start[n])})
+        spare.set_buffers(start)
+    return {name.removeprefix("model.") for name in written[0] - written[1]}
