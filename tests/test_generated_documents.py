@@ -8,6 +8,7 @@ import yaml
 from helpers import ROOT
 
 from everyrank.cli import main
+from everyrank.settings import merged
 from everyrank.study import reference
 from everyrank.study.document import read_document
 
@@ -20,7 +21,8 @@ def test_the_generated_documents_are_current():
 def test_the_json_schema_takes_the_shipped_studies_and_refuses_a_misspelling():
     schema = json.loads(reference.json_schema())
     for path in ROOT.glob("config/*.yaml"):
-        jsonschema.validate(read_document(path)[0], schema)
+        below = read_document(ROOT / "config/study.yaml")[0] if path.stem == "rehearsal" else {}
+        jsonschema.validate(merged(below, read_document(path)[0]), schema)
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate(
             yaml.safe_load("datasets: {d: {kind: midi, source: x, splt: 1}}"), schema

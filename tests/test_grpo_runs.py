@@ -91,7 +91,8 @@ def test_peft_loads_the_adapter_and_the_merged_model_agrees(grpo_runs, tiny):
 
 def test_a_run_without_signal_says_so_early_with_the_cause(grpo_runs):
     output = (grpo_runs.layout.root / "output").read_text()
-    assert output.count("no reward signal in 3 steps") == 1
+    assert output.count("silent/default: no reward signal in 3 steps") == 1
+    assert "one/default: no reward signal" not in output
     assert "raise model.max_new_tokens" in output
 
 

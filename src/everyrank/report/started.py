@@ -11,7 +11,7 @@ from everyrank.problems import Problems
 from everyrank.report.activity import activity_of
 from everyrank.storage import Record
 from everyrank.study.layout import STARTED_IN, Layout
-from everyrank.study.loading import load_started
+from everyrank.study.loading import load_study
 from everyrank.study.run_folder import PROGRESS, RunFolder
 from everyrank.study.schema import Study
 from everyrank.study.sweeps import variants_of
@@ -77,7 +77,7 @@ def started_study(results: Path, snapshot: Path) -> Iterator[Study]:
     stored = root / snapshot.relative_to(results)
     with chdir(directory):
         try:
-            study = load_started(stored, overrides={"results": str(root)} if has_moved else {})
+            study = load_study(stored, overrides={"results": str(root)} if has_moved else {})
         except StudyError as error:
             raise StudyError(
                 f"{error}\nThe study's paths were looked for from {directory}. If it was started "
