@@ -120,6 +120,7 @@ def test_a_set_of_files_with_the_wrong_joint_checksum_is_refused(server, monkeyp
         downloads.fetch(Meshes(kind="meshes", source="kenney-meshes"))
 
 
+@pytest.mark.slow
 def test_the_pipeline_downloads_and_shards_a_url(server, tmp_path):
     dataset = table_at(server).model_dump(mode="json", exclude_unset=True)
     output = snakemake(write_study(tmp_path, {"rows": dataset}), "shard_rows").stdout

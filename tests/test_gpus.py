@@ -175,6 +175,7 @@ def test_two_cards_that_a_scheduler_both_numbers_0_are_leased_apart(machine, mon
             assert mine == theirs == ["0"]
 
 
+@pytest.mark.slow
 def test_jobs_get_different_gpus_and_a_killed_one_frees_its_own(machine, monkeypatch, tmp_path):
     machine(8)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5")

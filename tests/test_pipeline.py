@@ -122,6 +122,7 @@ def test_a_changed_setting_reruns_that_experiment_alone(study):
     assert planned(study) == {"train_cnn", *REPORTING}
 
 
+@pytest.mark.slow
 def test_forcing_a_rule_trains_it_again_from_zero(study):
     assert planned(study, "--forcerun", "train_cnn") == {"train_cnn", *REPORTING}
     output = snakemake(study, "my-own", "--forcerun", "train_my-own").stdout
@@ -268,6 +269,7 @@ def faulty_study(folder, faults):
     return write_study(folder, datasets, {"e": experiment})
 
 
+@pytest.mark.slow
 def test_failed_checks_still_give_a_report_and_fail_the_pipeline(tmp_path):
     study = faulty_study(tmp_path, ["double,1,2"])
     for target in ("all", "e"):

@@ -132,6 +132,7 @@ def test_a_killed_rank_is_named_and_a_damaged_checkpoint_passed_over(tmp_path, u
     assert_resumed(study, unbroken, 9)
 
 
+@pytest.mark.slow
 def test_no_rank_outlives_torchrun(tmp_path, unbroken, start):
     study = new_study(tmp_path)
     job, (torchrun, *ranks) = start(command(study, 2), study, "hang,1,8")
@@ -165,11 +166,12 @@ def test_the_same_command_carries_on_after_snakemakes_group_is_killed(tmp_path, 
     assert_resumed(study, unbroken, 9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
         ("hang,1,5", f"rank 1 is stuck at {ROOT}/tests/faulty_task.py"),
-        pytest.param("SIGSTOP,0,5", "rank 0 is stuck", marks=pytest.mark.slow),
+        ("SIGSTOP,0,5", "rank 0 is stuck"),
     ],
     ids=["looping", "stopped"],
 )
