@@ -27,6 +27,10 @@ def _not_a_switch(value: Any) -> Any:
     return value
 
 
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
 def expand_path(text: str | Path) -> Path:
     # Path.expanduser would raise on a file such as ~draft, which names no user.
     return Path(os.path.expanduser(text))  # noqa: PTH111
@@ -40,6 +44,9 @@ NonNegative = Annotated[float, Field(ge=0), _Number]
 Share = Annotated[float, Field(ge=0, le=1), _Number]
 Probability = Annotated[float, Field(ge=0, lt=1), _Number]
 UserPath = Annotated[Path, AfterValidator(expand_path)]
+Patterns = Annotated[
+    tuple[str, ...], BeforeValidator(_as_list, json_schema_input_type=tuple[str, ...] | str)
+]
 
 
 def merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:

@@ -44,7 +44,8 @@ def _find_data(folder: Path, result: Record, scratch: Path) -> Path:
 
 
 def _settings_of(result: Record) -> Experiment:
-    return task_named(result["settings"]["task"]).model_validate(result["settings"])
+    schema = task_named(result["settings"]["task"])
+    return schema.model_validate(schema.as_recorded(result["settings"]))
 
 
 def _find_starting_weights(folder: Path, result: Record, settings: Experiment) -> Path | None:

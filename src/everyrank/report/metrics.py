@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
+from everyrank.metric_names import direction
+
 _BOOKKEEPING = ("_samples", "_count", "parameters", "steps", "_step", "_ci_low", "_ci_high")
-_LOWER = {"loss", "perplexity", "error", "rmse", "mse", "mae", "nll", "wer", "cer", "fid"}
-_HIGHER = {"accuracy", "r2", "reward", "f1", "auc", "precision", "recall", "iou", "dice", "bleu"}
 
 
 def is_bookkeeping(metric: str) -> bool:
@@ -25,12 +25,6 @@ def headline(names: Iterable[str]) -> list[str]:
     """Return the scores to report: those on test, or else on the best split that there is."""
     known = list(names)
     return of_split(known, "test") or of_split(known, "validation") or of_split(known, "train")
-
-
-def direction(metric: str) -> int:
-    """Return 1 if higher is better, -1 if lower is, and 0 if the name's last word does not say."""
-    word = metric.rpartition("_")[2].lower()
-    return (word in _HIGHER) - (word in _LOWER)
 
 
 def to_choose_by(names: Iterable[str], split: str) -> str | None:

@@ -10,11 +10,11 @@ from everyrank.tasks.settings import Experiment
 
 # Settings that change neither the weights nor the records.
 _OPERATIONAL = {"resources", "stall_timeout", "cache_mb", "keep_checkpoints", "trackers"}
-_OPERATIONAL |= {"check_repeatable"}
+_OPERATIONAL |= {"check_repeatable", "workers", "also_test_on"}
 # Settings that only name something, whose content counts instead.
 _NAMES = {"dataset", "init_from", "inputs", "sweep", "variants"}
 # Settings that an unfinished run may change and still carry on.
-_RESUMABLE = {"world_size", "nodes", "share_gpus", "checkpoint_every"}
+_RESUMABLE = {"world_size", "nodes", "share_gpus", "shard_weights", "checkpoint_every"}
 _FIXED_FOR_A_RUN = ("task", "seed", "global_batch", "max_samples", "optimizer.name")
 
 
@@ -56,7 +56,7 @@ class Recipe:
     @classmethod
     def recorded(cls, record: Record, settings: Experiment) -> "Recipe":
         """Records of the first release have one digest for all code, and lack later settings."""
-        values = _deciding(record["settings"], settings)
+        values = _deciding(settings.as_recorded(record["settings"]), settings)
         if "code" in record:
             return cls(values, record["code"], record["inputs"])
         later = Recipe.of(settings, {}, {}).settings

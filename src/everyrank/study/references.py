@@ -65,8 +65,9 @@ def _check_dataset(settings: Experiment, study: Study, in_place: set[str]) -> No
     if name not in study.datasets:
         raise StudyError(f"there is no dataset '{name}'; {suggest(name, study.datasets)}")
     kind = study.datasets[name].kind
-    if settings.dataset_kind not in (None, kind):
-        raise StudyError(f"{settings.task} trains on {settings.dataset_kind}, and {name} is {kind}")
+    wanted = settings.dataset_kind or kind
+    if kind not in (kinds := (wanted,) if isinstance(wanted, str) else wanted):
+        raise StudyError(f"{settings.task} trains on {' or '.join(kinds)}, and {name} is {kind}")
     if name in in_place:
         raise StudyError(
             f"{name} holds existing shards, which are only audited. To train on them, add "

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 
 from safetensors.torch import save_file
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
+from everyrank.errors import StudyError
 from everyrank.panels import Panel
 from everyrank.shards.codec import Sample
 from everyrank.shards.reader import ShardDataset
@@ -64,6 +66,8 @@ class Task(ABC):
     """Set this to score the model before training too."""
     saves_frozen_weights = True
     """Clear this if `build_model` restores them, as for a pretrained model with an adapter."""
+    loads_starting_weights = False
+    """Set this if `build_model` itself reads `starting_weights`."""
 
     def __init__(self, settings: Experiment, info: dict[str, Any]) -> None:
         self.settings = settings
@@ -72,6 +76,8 @@ class Task(ABC):
         """Facts about the dataset, such as `classes`, `mean` and `std`."""
         self.revisions: dict[str, str] = {}
         """The commit to load of each of `settings.hub_models()`. It is set before any call."""
+        self.starting_weights: Path | None = None
+        """The safetensors file that `init_from` means. It is set before any call."""
 
     @abstractmethod
     def build_model(self) -> nn.Module:
@@ -95,6 +101,22 @@ class Task(ABC):
     def advise(self, steps: list[dict[str, Any]]) -> str | None:
         """After each step, return a warning if the rows of the `steps` table call for one."""
         return None
+
+    def review_result(self, evaluations: list[dict[str, Any]]) -> list[str]:
+        """Return warnings about a finished run, for its record and the report."""
+        return []
+
+    def build_optimizer(self, groups: list[dict[str, Any]]) -> Optimizer | None:
+        """Return an optimizer of your own. Each group has `params`, `lr` and `weight_decay`."""
+        return None
+
+    def learning_rate(self, peak: float, step: int, steps: int) -> float:
+        """Return a group's rate at a step, counted from 1. It may depend on nothing else."""
+        return self.settings.schedule.rate(peak, step, steps)
+
+    def predict(self, model: nn.Module, batch: Any) -> list[dict[str, Any]]:
+        """Return a row with `prediction` for each sample of a batch, for `everyrank predict`."""
+        raise StudyError(f"{self.settings.task}: cannot predict. Give the task a method predict.")
 
     def count(self, batch: Any, rows: int) -> int:
         """Return how many terms the loss of a batch of `rows` rows adds up."""

@@ -7,51 +7,25 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import model_validator
 
+from everyrank.metric_names import direction
 from everyrank.own_code import beside, is_own
 from everyrank.settings import (
     Count,
     NonNegative,
+    Patterns,
     Positive,
     Probability,
     Settings,
-    Share,
     UserPath,
     Whole,
     merged,
 )
 from everyrank.strategies import STRATEGIES
+from everyrank.tasks.controls import EarlyStopping, Optimizer, Schedule
 
 Device = Literal["cpu", "cuda"]
 WEIGHTS = "model.safetensors"
 ALL_STRATEGIES = tuple(STRATEGIES)
-
-
-class Optimizer(Settings):
-    """The update rule."""
-
-    name: Literal["adam", "adamw", "sgd"] = "adam"
-    """`adamw` applies no weight decay to biases and normalisation weights."""
-    lr: Positive = 1e-3
-    """The peak learning rate."""
-    weight_decay: NonNegative = 0.0
-    """L2 penalty, or decoupled decay under `adamw`."""
-    betas: tuple[Probability, Probability] = (0.9, 0.999)
-    """For `adam` and `adamw`."""
-    eps: Positive = 1e-8
-    """For `adam` and `adamw`."""
-    momentum: Probability = 0.0
-    """For `sgd`."""
-
-
-class Schedule(Settings):
-    """How the learning rate changes."""
-
-    name: Literal["constant", "cosine"] = "constant"
-    """What follows the warm-up."""
-    warmup_steps: Whole = 0
-    """Steps over which the rate rises to its peak."""
-    final_share: Share = 0.1
-    """The share of the peak at which `cosine` ends."""
 
 
 class Resources(Settings):
@@ -105,7 +79,9 @@ class Experiment(Settings):
     """Patterns of files that only some runs export. A new run removes those of the old one."""
     memory_keys: ClassVar[tuple[str, ...]] = ()
     """What else to suggest, beside a smaller `micro_batch`, when memory runs out."""
-    dataset_kind: ClassVar[str | None] = None
+    before_it_was_a_key: ClassVar[dict[str, Any]] = {}
+    """Values for runs that were stored without these keys, where today's default is another."""
+    dataset_kind: ClassVar[str | tuple[str, ...] | None] = None
     strategies: ClassVar[tuple[str, ...]] = ("exact", "ddp", "fsdp")
     task_defaults: ClassVar[dict[str, Any]] = {}
 
@@ -119,6 +95,8 @@ class Experiment(Settings):
     """Machines that the ranks are spread over, under Slurm."""
     strategy: Literal["exact", "ddp", "fsdp", "zero2", "zero3"] = "exact"
     """How ranks share the work."""
+    shard_weights: bool = False
+    """Under `exact`, each rank holds only a part of the weights and their state. Same bits."""
     share_gpus: bool | None = None
     """Keep `world_size` when there are fewer GPUs, by sharing them; by default if it is swept."""
     tensor_parallel: Count = 1
@@ -131,6 +109,10 @@ class Experiment(Settings):
     """`bf16` is autocast over fp32 weights; `auto` takes it where the device has it natively."""
     threads: Count = 1
     """Threads for each rank. The bits depend on it."""
+    portable: bool = False
+    """Pin the CPU's kernels, for one hash on any x86-64 processor with AVX2. It is slower."""
+    workers: Whole | None = None
+    """Processes for each rank that prepare batches ahead; by default 0, or 2 on a GPU."""
     global_batch: Count = 256
     """Rows in a step."""
     micro_batch: Count = 64
@@ -153,10 +135,22 @@ class Experiment(Settings):
     """The learning rate over time."""
     clip_norm: Positive | None = None
     """Scale the whole gradient down to this norm when it is larger."""
+    freeze: Patterns = ()
+    """Patterns of the names of weights to leave as they are, such as `network.conv1.*`."""
+    ema: Probability | None = None
+    """The decay of a moving average of the weights, which is evaluated too and kept in `ema/`."""
     evaluate_every: Whole | None = None
     """Steps between evaluations; by default each epoch; 0 for the end only."""
     keep_best: bool = False
-    """Also keep, in `best/`, the weights with the lowest validation loss (or else test loss)."""
+    """Also keep the best weights, in `best/`. `best_by` and `early_stopping` turn this on."""
+    best_by: str | None = None
+    """The metric that says which are best; by default `validation_loss`, or else `test_loss`."""
+    best_is: Literal["lowest", "highest"] | None = None
+    """Which way `best_by` is better, for a metric whose name does not say."""
+    early_stopping: EarlyStopping | None = None
+    """End the run once `best_by` has stopped getting better."""
+    also_test_on: tuple[str, ...] = ()
+    """Other datasets of the study to score the finished run on."""
     checkpoint_every: Count = 100
     """Steps between checkpoints."""
     keep_checkpoints: Count = 3
@@ -164,7 +158,7 @@ class Experiment(Settings):
     resume_from: UserPath | None = None
     """A checkpoint folder to carry on from."""
     init_from: UserPath | None = None
-    """First weights: a safetensors file, a run folder, or another experiment's name."""
+    """First weights: a safetensors file, a run folder, an experiment, or `experiment/run`."""
     init_partial: bool = False
     """Accept an `init_from` that covers only a part of the model."""
     inputs: tuple[UserPath, ...] = ()
@@ -187,6 +181,17 @@ class Experiment(Settings):
     """Named sets of changes, each crossed with `sweep`. The first is the baseline."""
     sweep: dict[str, list[Any]] = {}
     """Values to cross, one run for each combination; nested keys are dotted."""
+
+    @classmethod
+    def as_recorded(cls, stored: dict[str, Any]) -> dict[str, Any]:
+        """Return a stored run's settings, with what it did for keys that it did not have."""
+        return merged(cls.before_it_was_a_key, stored)
+
+    @property
+    def best_direction(self) -> int:
+        """1 if a higher `best_by` is better, -1 if a lower one is, and 0 if nothing says."""
+        given = {"highest": 1, "lowest": -1, None: 0}[self.best_is]
+        return given or direction(self.best_by or "loss")
 
     @property
     def micro_batches(self) -> int:
@@ -244,6 +249,8 @@ class Experiment(Settings):
         implied: dict[str, Any] = {"world_size": given.get("tensor_parallel", 1)}
         if given.get("steps") is not None:
             implied["epochs"] = None
+        if given.get("best_by") or given.get("early_stopping") is not None:
+            implied["keep_best"] = True
         return merged(cls.task_defaults | implied, given)
 
     @model_validator(mode="after")
@@ -253,6 +260,12 @@ class Experiment(Settings):
         if self.strategy not in self.strategies:
             choices = ", ".join(self.strategies)
             raise ValueError(f"{self.task} cannot run under {self.strategy}; choose {choices}")
+        if self.shard_weights and self.strategy != "exact":
+            raise ValueError(f"shard_weights goes with strategy exact, not {self.strategy}")
+        if not self.best_direction:
+            raise ValueError(f"is a higher {self.best_by} better? Add best_is: highest or lowest")
+        if self.early_stopping and self.evaluate_every == 0:
+            raise ValueError("early_stopping counts evaluations; remove evaluate_every: 0")
         if self.offload and not self.strategy.startswith("zero"):
             raise ValueError("offload needs strategy zero2 or zero3")
         if self.world_size == "auto" and self.nodes > 1:

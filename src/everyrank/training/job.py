@@ -51,6 +51,8 @@ class Job:
     """It reads the source and the code, so only the leader calls it."""
     force: bool = False
     """Start at step 0, even if the run has finished or has checkpoints."""
+    stop_after: int | None = None
+    """End with this step's checkpoint, and no result."""
 
     @classmethod
     def from_study(cls, study: Study, run: Run, force: bool = False) -> "Job":
@@ -107,6 +109,7 @@ class _Training:
         seed_everything(settings.seed, "task")
         self._task = load_task(settings, self._dataset["info"])
         self._task.revisions = provenance.revisions
+        self._task.starting_weights = job.starting_weights
         self._precision = environment.set_up(settings, ranks)  # Last, over a task's own choices.
         self._splits = {
             name: ShardDataset(job.data / name, settings.cache_mb)
@@ -133,12 +136,19 @@ class _Training:
             tracking(run, first_step, steps, ranks.leads) as track,
             ranks.watchdog,
         ):
-            if not loop.run(track, self._save, terminated.is_set):
+
+            def wants_stop() -> bool:
+                return terminated.is_set() or loop.history.step + 1 == self._job.stop_after
+
+            has_ended = loop.run(track, self._save, wants_stop)
+            if loop.history.step == self._job.stop_after:
+                return {}
+            if not has_ended:
                 raise TrainingError(
                     f"{run.label} was told to stop, and saved step {loop.history.step}. "
                     "The same command carries on from there."
                 )
-            result = records.publish(loop, run.folder, self._facts(first_step))
+            result = records.publish(loop, run.folder, self._facts(first_step), self._dataset)
             ranks.on_leader(self._tidy_up)
         return result
 

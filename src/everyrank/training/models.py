@@ -12,7 +12,7 @@ from everyrank.exact.seeding import seed_everything
 from everyrank.tasks.base import Task
 from everyrank.tasks.objective import Objective
 from everyrank.training.batches import Timetable, prepare
-from everyrank.training.warm_start import warm_start
+from everyrank.training.warm_start import warm_start_task
 
 
 @dataclass
@@ -31,10 +31,8 @@ class ModelMaker:
         model = task.build_model()
         if _lazy_names(model):
             self._give_shapes(model)
-        if self.starting_weights:
-            self.init_report = warm_start(
-                model, self.starting_weights, task.settings.init_partial, task.saves_frozen_weights
-            )
+        if self.starting_weights and not task.loads_starting_weights:
+            self.init_report = warm_start_task(task, model)
         return Objective(task, model, self.device, self.precision == "bf16").train()
 
     @torch.no_grad()

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 from everyrank.progress import say, warn
+from everyrank.shards.manifest import DATASET
 from everyrank.storage import (
     Record,
     flush_to_disk,
@@ -83,7 +84,7 @@ def _placement(loop: Loop) -> Record:
     }
 
 
-def publish(loop: Loop, folder: Path, facts: Record) -> Record:
+def publish(loop: Loop, folder: Path, facts: Record, dataset: Record) -> Record:
     """Check and store a run. Every rank has to call this."""
     strategy, history = loop.strategy, loop.history
     ranks, task = strategy.ranks, strategy.objective.task
@@ -97,6 +98,7 @@ def publish(loop: Loop, folder: Path, facts: Record) -> Record:
     parameters = ranks.gather(strategy.describe_parameters())
 
     def store() -> Record:
+        warnings = task.review_result(history.evaluations)
         with writing(folder), scratch_folder(folder / ".partial") as fresh:
             task.export(weights, fresh)
             if loop.best_weights:
@@ -104,6 +106,7 @@ def publish(loop: Loop, folder: Path, facts: Record) -> Record:
                 task.export(loop.best_weights, fresh / "best")
             _write_ranks(fresh, history, parameters)
             write_record(fresh / "steps.json", "steps", {"steps": history.steps})
+            write_record(fresh / DATASET, "dataset", dataset)
             result = {
                 "status": "finished",
                 "time": time.time(),
@@ -112,6 +115,7 @@ def publish(loop: Loop, folder: Path, facts: Record) -> Record:
                 **_placement(loop),
                 "metrics": _metrics(loop),
                 "checks": checks,
+                "warnings": warnings,
                 **facts,
                 "kept": history.kept,
                 "ledger": epochs,
@@ -119,6 +123,8 @@ def publish(loop: Loop, folder: Path, facts: Record) -> Record:
             }
             write_record(fresh / "result.json", "result", result)
             _move_in(fresh, folder, strategy.settings.run_files)
+        for warning in warnings:
+            warn(f"{loop.label}: {warning}")
         for check in checks:
             if not check["passed"]:
                 warn(f"{loop.label} failed the check {check['check']}: {check['detail']}")

@@ -12,7 +12,6 @@ from everyrank.errors import TrainingError
 from everyrank.exact.buffers import BufferChanges
 from everyrank.exact.ledger import Ledger
 from everyrank.exact.seeding import seed_everything
-from everyrank.parallel.optimizers import learning_rate
 from everyrank.parallel.strategy import Strategy
 from everyrank.shards.codec import KEY
 from everyrank.storage import Record
@@ -116,7 +115,8 @@ class Stepper:
         means = dict(sorted(means_of(sums).items()))
         self._checks.make(step, {m.slot: m.batch for m in mine}, count, means["loss"], norm)
 
-        rate = learning_rate(self._settings, step.number, self._timetable.steps)
+        peak, task = self._settings.optimizer.lr, strategy.objective.task
+        rate = task.learning_rate(peak, step.number, self._timetable.steps)
         clip = self._settings.clip_norm
         strategy.update(rate, clip / norm if clip and norm > clip else 1.0)
         self.buffers.apply(step.number)

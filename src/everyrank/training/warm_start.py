@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from everyrank.errors import StudyError, bullets
+from everyrank.tasks.base import Task
 
 _WRAPPERS = ("module", "_orig_mod")
 
@@ -64,3 +65,9 @@ def warm_start(
         )
     model.load_state_dict(loaded, strict=False)
     return report
+
+
+def warm_start_task(task: Task, model: nn.Module) -> dict[str, list[str]]:
+    assert task.starting_weights
+    partial = task.settings.init_partial
+    return warm_start(model, task.starting_weights, partial, task.saves_frozen_weights)
