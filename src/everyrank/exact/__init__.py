@@ -7,6 +7,7 @@ _PUBLIC = {
     "GradientSum": "everyrank.exact.gradients",
     "Ledger": "everyrank.exact.ledger",
     "StepPlan": "everyrank.exact.plan",
+    "Steps": "everyrank.exact.steps",
     "permutation": "everyrank.exact.order",
     "seed_everything": "everyrank.exact.seeding",
 }

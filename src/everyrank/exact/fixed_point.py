@@ -1,120 +1,179 @@
 """Sums of tensors that come out the same in any order, because they are sums of integers.
 
-A term is rounded to a multiple of 2^-`fraction_bits`, which is level 0. One that is too large for
-that goes into a separate sum at a higher level, where each level is 2^16 times as coarse. The
-level follows from the term alone, so it does not matter which rank has it, or what came before.
+An entry is rounded to a multiple of 2^-`fraction_bits`, which is level 0. One that is too large
+for that goes into a separate sum at a higher level, where each level is 2^32 times as coarse. The
+level follows from the entry alone, so it does not matter which rank has it, or how a tensor is cut.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from everyrank.exact.peers import Group, Waiting, add_up
+from everyrank.exact.peers import Group, Tally, Waiting, add_up, add_up_tallies, start_adding
 
-_BITS_A_LEVEL = 16
-_LEVELS = range(-10, 9)  # Enough for any finite float32.
+_BITS_A_LEVEL = 32
+_LEVELS = range(-5, 5)  # Enough for any finite float32.
+_NOT_FINITE = _LEVELS.stop
+_TALLIED = range(_LEVELS.start, _NOT_FINITE + 1)
+# Kernels may round otherwise on memory that is not aligned as a new tensor's is.
+_ALIGNMENT = 16
+# On a CPU, the operations on a stretch of this length find it in the cache.
+_STRETCH = 1 << 16
 
 
 class FixedPointSum:
-    """Adds lists of tensors, here and then across ranks, in 64-bit fixed point.
+    """Adds lists of tensors of these sizes, here and then across ranks, in 64-bit fixed point.
 
-    No sum may get more than `most_terms` terms from all ranks together. A term that is not finite
-    turns that tensor's sum into NaN on every rank.
+    No sum may get more than `most_terms` terms from all ranks together. An entry that is not
+    finite turns that entry's sum into NaN on every rank.
     """
 
     def __init__(
         self,
-        like: Sequence[Tensor],
+        sizes: Sequence[int],
+        device: torch.device,
         fraction_bits: int,
         most_terms: int,
         group: Group = None,
         waiting: Waiting = nullcontext,
     ) -> None:
-        self._fraction_bits, self._group, self._waiting = fraction_bits, group, waiting
+        self._sizes, self._fraction_bits = sizes, fraction_bits
+        self._group, self._waiting = group, waiting
+        self._rooms = [size + -size % _ALIGNMENT for size in sizes]
+        self._flat = torch.zeros(sum(self._rooms), dtype=torch.int64, device=device)
+        self._padding = torch.zeros(_ALIGNMENT, device=device)
+        self._stretch = _STRETCH if device.type == "cpu" else max(1, len(self._flat))
         self._limit = 2.0 ** (62 - fraction_bits) / most_terms
-        sizes = [tensor.numel() for tensor in like]
-        device = like[0].device if like else None
-        self._flat = torch.zeros(sum(sizes) + 3 * len(like), dtype=torch.int64, device=device)
-        *parts, self._tallies = self._flat.split([*sizes, 3 * len(like)])
-        self._sums = [part.view(tensor.shape) for part, tensor in zip(parts, like, strict=True)]
+        # Near this float64, floats lie 2^-fraction_bits apart. So adding it rounds an entry, and
+        # the result's bits, less its own, are the integer: no conversion is needed.
+        offset = np.array([1.5 * 2.0 ** (52 - fraction_bits)])
+        self._offset, self._offset_bits = torch.tensor(offset, device=device), offset.view(np.int64)
+        self._quick_limit = min(self._limit, 2.0 ** (50 - fraction_bits))
         self._start_afresh()
 
     def _start_afresh(self) -> None:
-        self._flat.zero_()
-        self._terms, self._faults = [0] * len(self._sums), [0] * len(self._sums)
-        self._other_levels: dict[tuple[int, int], Tensor] = {}
+        self._terms = 0
+        self._other_levels: dict[int, Tensor] = {}
+        self._unchecked: list[Tensor] = []
+        self._arrival: Callable[[], object] | None = None
 
     def _scale(self, level: int) -> float:
         return 2.0 ** (self._fraction_bits - _BITS_A_LEVEL * level)
 
-    def _level(self, largest: float, finest: int) -> int | None:
-        """Return the finest level that holds a term, or None if there is none."""
-        for level in range(finest if largest else 0, _LEVELS.stop):
-            if largest < self._limit * 2.0 ** (_BITS_A_LEVEL * level):
-                return level
-        return None
+    def _stretches(self, tensors: Sequence[Tensor | None]) -> Iterator[Tensor]:
+        """Yield the tensors laid end to end, as their sums are, a stretch at a time."""
+        parts, length = [], 0
+        for tensor, size, room in zip(tensors, self._sizes, self._rooms, strict=True):
+            flat = self._padding.new_zeros(size) if tensor is None else tensor.reshape(-1)
+            pieces = flat.split(self._stretch) if size > self._stretch else (flat,)
+            for piece in (*pieces, self._padding[: room - size]) if room > size else pieces:
+                parts.append(piece)
+                length += len(piece)
+                if length >= self._stretch:
+                    yield torch.cat(parts) if parts[1:] else piece
+                    parts, length = [], 0
+        if length:
+            yield torch.cat(parts)
 
-    def add(self, tensors: Sequence[Tensor | None], fine: bool = False) -> float:
-        """Add one term to each sum, or none where it is None. Return the largest magnitude.
+    def add(
+        self, tensors: Sequence[Tensor | None], fine: bool = False, hopeful: bool = False
+    ) -> float:
+        """Add one term to each sum. Return the largest magnitude, or infinity for a NaN.
 
-        With `fine`, small terms go to levels below 0, and keep all of their precision.
+        With `fine`, small entries go to levels below 0, and keep all of their precision. With
+        `hopeful`, this does not wait for the device to tell the magnitude, and returns 0: the
+        sums are then right only if `strain` is below 1.
         """
-        terms = {place: tensor for place, tensor in enumerate(tensors) if tensor is not None}
-        magnitudes = _magnitudes(list(terms.values()))
-        for (place, term), largest in zip(terms.items(), magnitudes, strict=True):
-            self._terms[place] += 1
-            level = self._level(largest, _LEVELS.start if fine else 0)
-            if level is None:
-                self._faults[place] += 1
-            elif level == 0:
-                wide = term if term.element_size() >= 4 else term.float()
-                # Not in place: autograd may give two parameters one tensor as their gradient.
-                self._sums[place] += (wide * self._scale(0)).round_().long()
+        largest, start = 0.0, 0
+        for values in self._stretches(tensors):
+            place, ends = slice(start, start + len(values)), values.aminmax()
+            magnitude, start = 0.0, place.stop
+            if hopeful:
+                self._unchecked += ends
             else:
-                whole = (term.double() * self._scale(level)).round_().long()
-                self._other_levels[place, level] = self._other_levels.get((place, level), 0) + whole
-        return max(magnitudes, default=0.0)
+                low, high = (end.item() for end in ends)
+                magnitude = math.inf if math.isnan(high) else max(-low, high)
+            if fine or magnitude >= self._quick_limit:
+                bits = self._sort_into_levels(values.double(), place, fine)
+            else:
+                bits = (values + self._offset).view(torch.int64)
+            (self._flat[place].add_ if self._terms else self._flat[place].copy_)(bits)
+            largest = max(largest, magnitude)
+        self._terms += 1
+        return largest
 
-    def take(self, dtype: torch.dtype) -> list[Tensor | None]:
-        """Return the sums over all ranks, None where nothing was added, and start afresh."""
-        if not self._sums:
-            return []
-        beyond = {place for place, _ in self._other_levels}
-        has_levels = [int(place in beyond) for place in range(len(self._sums))]
-        self._tallies.copy_(torch.tensor([*self._terms, *self._faults, *has_levels]))
-        add_up(self._flat, self._group, self._waiting)
-        terms, faults, has_levels = self._tallies.view(3, -1).tolist()
-        rest = self._add_up_other_levels() if any(has_levels) else {}
-        sums: list[Tensor | None] = []
-        for place, total in enumerate(self._sums):
-            unit = math.nan if faults[place] else 1 / self._scale(0)
-            if place in rest:
-                sums.append((total.double() * unit + rest[place]).to(dtype))
+    def _sort_into_levels(self, values: Tensor, place: slice, fine: bool) -> Tensor:
+        """Add the entries of other levels to their sums, and return the bits for level 0."""
+        limits = values.new_tensor([self._limit * 2.0 ** (_BITS_A_LEVEL * n) for n in _LEVELS])
+        levels = torch.bucketize(values.abs(), limits, right=True) + _LEVELS.start
+        levels = levels.masked_fill(values == 0, 0) if fine else levels.clamp(min=0)
+
+        def integers(level: int) -> Tensor:
+            scaled = 1.0 if level == _NOT_FINITE else values * self._scale(level)
+            return torch.where(levels == level, scaled, 0.0).round().long()
+
+        for level in set(levels.unique().tolist()) - {0}:
+            if level not in self._other_levels:
+                self._other_levels[level] = torch.zeros_like(self._flat)
+            self._other_levels[level][place] += integers(level)
+        return integers(0) + self._offset_bits.item()
+
+    def strain(self) -> Tensor | float:
+        """Return how near the `hopeful` terms came to being too large, where 1 is too large."""
+        if not self._unchecked:
+            return 0.0
+        return torch.linalg.vector_norm(torch.stack(self._unchecked), math.inf) / self._quick_limit
+
+    def send(self) -> None:
+        """Begin to add up level 0 across the ranks, once this rank has no more terms."""
+        if self._arrival is None:
+            if self._terms:
+                self._flat -= (self._offset_bits * self._terms).item()  # Both wrap around alike.
             else:
-                sums.append(total.to(dtype).mul_(unit) if terms[place] else None)
+                self._flat.zero_()
+            self._arrival = start_adding(self._flat, self._group)
+
+    def tally(self) -> list[bool]:
+        """Say which other levels this rank has used."""
+        return [level in self._other_levels for level in _TALLIED]
+
+    def discard(self) -> None:
+        """Forget the terms. Every rank has to call this."""
+        self.send()
+        assert self._arrival
+        with self._waiting():
+            self._arrival()
         self._start_afresh()
-        return sums
 
-    def _add_up_other_levels(self) -> dict[int, Tensor]:
-        """Return, in float64, what all ranks have added to each sum outside level 0."""
-        used = torch.zeros(len(self._sums), len(_LEVELS), dtype=torch.int64)
-        for place, level in self._other_levels:
-            used[place, _LEVELS.index(level)] = 1
-        add_up(used, self._group, self._waiting)
-        keys = [(place, _LEVELS[column]) for place, column in used.nonzero().tolist()]
-        own = [self._other_levels.pop(key, torch.zeros_like(self._sums[key[0]])) for key in keys]
-        flat = add_up(torch.cat([part.flatten() for part in own]), self._group, self._waiting)
-        rest: dict[int, Tensor] = {}
-        for (place, level), part in zip(keys, flat.split([p.numel() for p in own]), strict=True):
-            value = part.view_as(self._sums[place]).double() / self._scale(level)
-            rest[place] = rest.get(place, 0) + value
+    def take(self, dtype: torch.dtype, tally: Tally | None = None) -> list[Tensor]:
+        """Return the flat sums over all ranks, and start afresh. Every rank has to call this.
+
+        A caller that has already added up the ranks' `tally` passes it, which saves a collective.
+        """
+        self.send()
+        if tally is None:
+            (tally,) = add_up_tallies([self.tally()], self._group, self._waiting)
+        other_levels = self._other_levels
+        self.discard()
+        sums = self._flat.to(dtype).mul_(1 / self._scale(0))
+        if tally.any():
+            rest = self._add_up_levels(other_levels, tally)
+            combined = self._flat.double() / self._scale(0) + rest
+            sums = torch.where(rest == 0, sums, combined.to(dtype))
+        parts = sums.split(self._rooms)
+        return [part[:size] for part, size in zip(parts, self._sizes, strict=True)]
+
+    def _add_up_levels(self, own: dict[int, Tensor], tally: Tally) -> Tensor:
+        rest = torch.zeros_like(self._flat, dtype=torch.float64)
+        for level in (level for level, used in zip(_TALLIED, tally, strict=True) if used):
+            total = own[level] if level in own else torch.zeros_like(self._flat)
+            add_up(total, self._group, self._waiting)
+            if level == _NOT_FINITE:
+                rest.masked_fill_(total > 0, math.nan)
+            else:
+                rest += total.double() / self._scale(level)
         return rest
-
-
-def _magnitudes(tensors: list[Tensor]) -> list[float]:
-    """Return each tensor's largest absolute value, with one wait for the device."""
-    ends = [end for t in tensors for end in (t.aminmax() if t.numel() else t.new_zeros(2))]
-    return torch.stack(ends).abs().view(-1, 2).amax(dim=1).tolist() if ends else []

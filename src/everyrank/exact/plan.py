@@ -1,4 +1,4 @@
-"""Which rows of an epoch make up each step and micro-batch. No part of it depends on the ranks."""
+"""Which rows of an epoch make up each step and micro-batch, whatever the number of ranks."""
 
 import math
 from dataclasses import dataclass
@@ -25,6 +25,10 @@ class StepPlan:
 
     def ends_epoch(self, step: int) -> bool:
         return step % self.steps_per_epoch == 0
+
+    def own_slots(self, step: int, rank: int, ranks: int) -> range:
+        """Return the places in a step of the micro-batches that one rank runs."""
+        return range(rank, len(self.micro_batches(step)), ranks)
 
     def micro_batches(self, step: int) -> list[range]:
         first = (step - 1) % self.steps_per_epoch * self.global_batch

@@ -1,35 +1,26 @@
 """`fsdp`: FSDP2, which shards weights, gradients and optimizer state over the ranks."""
 
-from collections import Counter
 from typing import Any
 
-from torch import nn
+from torch import Tensor
 from torch.distributed.fsdp import fully_shard
 
 from everyrank.errors import StudyError
 from everyrank.parallel.strategy import Strategy
+from everyrank.parallel.units import blocks_of
 from everyrank.tasks.base import Loss
 
 
-def _blocks(module: nn.Module) -> list[nn.Module]:
-    """Return the members of the outermost module lists, such as a transformer's layers."""
-    if isinstance(module, nn.ModuleList) and not any(isinstance(m, nn.ModuleList) for m in module):
-        return list(module)
-    return [block for child in module.children() for block in _blocks(child)]
-
-
 class Fsdp(Strategy):
-    shards_weights = True
+    shards_weights = cuts_on_the_cpu = True
 
     def distribute(self) -> None:
         if any(parameter.is_complex() for parameter in self.model.parameters()):
             raise StudyError("FSDP cannot shard complex weights. Use the strategy exact or ddp.")
         mesh = self.ranks.mesh["data"]
-        uses = Counter(id(p) for _, p in self.model.named_parameters(remove_duplicate=False))
-        # A block that some ranks skip would leave the others waiting for its weights.
-        for block in [] if self.objective.task.has_unused_parameters else _blocks(self.model):
-            if all(uses[id(parameter)] == 1 for parameter in block.parameters()):
-                fully_shard(block, mesh=mesh)  # Tied weights stay together, with the root.
+        # Other units would change the order of float sums, and so the hashes of old runs.
+        for block in blocks_of(self.objective, sequential_too=False):
+            fully_shard(block, mesh=mesh)
         root: Any = fully_shard(self.objective, mesh=mesh, reshard_after_forward=True)
         if self.objective.task.has_unused_parameters:
             # Or each rank would send the gradients that it has, to be added to other weights'.
@@ -46,5 +37,5 @@ class Fsdp(Strategy):
         (loss.total * (weight * self.ranks.data_size)).backward()
         return loss
 
-    def finish_gradients(self) -> None:
-        """Each backward pass has already reduced its gradients."""
+    def _of_all_parts(self, norms: Tensor) -> Tensor:
+        return self.ranks.side_by_side(norms, self.ranks.everyone)

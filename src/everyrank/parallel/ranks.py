@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from everyrank.errors import EveryrankError, TrainingError
-from everyrank.exact.peers import add_up
+from everyrank.exact.peers import Group, add_up, size_of
 from everyrank.parallel.watchdog import Watchdog, longest_wait
 
 T = TypeVar("T")
@@ -54,7 +54,8 @@ class Ranks:
         self.data_size, self.tensor_size = self.size // tensor_parallel, tensor_parallel
         self.data_rank, self.tensor_rank = divmod(self.rank, tensor_parallel)
         self._grid = torch.arange(self.size).view(self.data_size, self.tensor_size)
-        self.data_group: Any = dist.group.WORLD
+        self.everyone: Any = dist.group.WORLD
+        self.data_group: Any = self.everyone
         self.tensor_group: Any = None
         if tensor_parallel > 1:
             self.data_group = self._own_group(self._grid.T)
@@ -93,24 +94,23 @@ class Ranks:
     def leads(self) -> bool:
         return self.rank == 0
 
-    def _drain(self) -> None:
-        """A GPU only queues its work, collectives too. Left so, the wait would fall elsewhere."""
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
-
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        self._drain()
         self.watchdog.beat()
         started = time.perf_counter()
         yield
-        self._drain()
         self.waited_s += time.perf_counter() - started
         self.watchdog.beat()
 
     def add_up(self, values: torch.Tensor) -> torch.Tensor:
         """Sum a tensor in place over the data-parallel ranks."""
         return add_up(values, self.data_group, self.waiting)
+
+    def side_by_side(self, values: torch.Tensor, group: Group) -> torch.Tensor:
+        """Join the equally long lists of numbers of a group's ranks, in their order."""
+        joined = values.new_zeros(size_of(group), len(values))
+        joined[group.rank() if group else 0] = values
+        return add_up(joined, group, self.waiting).flatten()
 
     def gather(self, value: T) -> list[T]:
         """Return every rank's value, by rank."""
@@ -129,15 +129,28 @@ class Ranks:
         slots = {slot: value for part in parts for slot, value in part.items()}
         return [slots[slot] for slot in sorted(slots)] if self.leads else []
 
-    def on_leader(self, work: Callable[[], T]) -> T:
-        """Have the leader do something slow while the others wait. All get its result or error."""
+    def on_each(self, work: Callable[[], T], takes_part: bool = True) -> list[T | None]:
+        """Have ranks do something slow. All get every result, or else the first error."""
         outcome: Any = None
         with self.watchdog.patient():
             try:
-                outcome = work() if self.leads else None
+                outcome = work() if takes_part else None
             except EveryrankError as error:
                 outcome = error
-            outcome = self.gather(outcome)[0]
-        if isinstance(outcome, EveryrankError):
-            raise outcome
-        return outcome
+            outcomes = self.gather(outcome)
+        for outcome in outcomes:
+            if isinstance(outcome, EveryrankError):
+                raise outcome
+        return outcomes
+
+    def on_leader(self, work: Callable[[], T]) -> T:
+        """Have the leader do something slow while the others wait. All get its result or error."""
+        return cast(T, self.on_each(work, self.leads)[0])
+
+    def in_turn(self, work: Callable[[], T]) -> T:
+        """Have the ranks of each machine do something one after another, to spare its memory."""
+        made: list[T] = []
+        on_this_node = int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
+        for turn in range(on_this_node):
+            self.on_each(lambda: made.append(work()), self.rank % on_this_node == turn)
+        return made[0]

@@ -10,15 +10,21 @@ import torch
 from torch import Tensor
 
 from everyrank.errors import StudyError
-from everyrank.exact.tensors import as_real, is_distributed, local_part
+from everyrank.exact.gradients import GradientSum
+from everyrank.exact.modules import saved_buffers
+from everyrank.exact.tensors import is_distributed, local_part
 from everyrank.parallel import tensors
-from everyrank.parallel.optimizers import build_optimizer
+from everyrank.parallel.optimizers import PlainState, built_in_optimizer, parameter_groups
 from everyrank.parallel.ranks import Ranks
+from everyrank.parallel.stored import StoredTensors
 from everyrank.storage import Record
 from everyrank.tasks.base import Loss
 from everyrank.tasks.objective import Objective
 
 Tensors = dict[str, Tensor]
+Named = Iterable[tuple[str, Tensor]]
+# A whole copy of sharded weights stays on a GPU between its uses, up to this share of the memory.
+_ROOM_FOR_A_COPY = 0.15
 
 
 class Strategy(ABC):
@@ -30,6 +36,8 @@ class Strategy(ABC):
     in_lockstep = True
     """Whether all ranks have to run equally many passes."""
     shards_weights = False
+    cuts_on_the_cpu = False
+    """Whether it takes the model on the CPU, and asks nothing of other ranks while it cuts it."""
 
     def __init__(
         self, objective: Objective, ranks: Ranks, plain_objective: Callable[[], Objective]
@@ -39,11 +47,15 @@ class Strategy(ABC):
         self.plain_objective = plain_objective
         self._copy: Objective | None = None
         self.sizes = {name: p.numel() for name, p in self.model.named_parameters()}
+        self.gradient_sum = GradientSum((), None, 1)
+        """It stays empty under strategies that add up the gradients themselves."""
         if ranks.tensor_size > 1:
             self._split_layers()
         self.distribute()
         self.trainable = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
+        self._updated = self._what_to_update()
         self.optimizer = self._build_optimizer()
+        self._plain_state = PlainState(self.optimizer, self._updated)
 
     def _split_layers(self) -> None:
         from torch.distributed.tensor.parallel import parallelize_module
@@ -57,8 +69,22 @@ class Strategy(ABC):
                 f"submodules {', '.join(name for name, _ in self.model.named_children())}."
             )
 
+    def _what_to_update(self) -> Tensors:
+        """Return the tensor that the optimizer gets for each trainable weight."""
+        return dict(self.trainable)
+
     def _build_optimizer(self) -> torch.optim.Optimizer:
-        return build_optimizer(self.trainable.values(), self.settings.optimizer)
+        groups = parameter_groups(self.objective, self._updated)
+        own = self.objective.task.build_optimizer(groups)
+        if own is not None:
+            self._review_own_optimizer(own)
+        optimizer = own or built_in_optimizer(groups, self.settings.optimizer)
+        for group in optimizer.param_groups:
+            group["peak_lr"] = group["lr"]
+        return optimizer
+
+    def _review_own_optimizer(self, optimizer: torch.optim.Optimizer) -> None:  # noqa: B027
+        """Raise `StudyError` if this strategy cannot run it."""
 
     @abstractmethod
     def distribute(self) -> None:
@@ -68,108 +94,136 @@ class Strategy(ABC):
     def backward(self, batch: Any, weight: float, last: bool) -> Loss:
         """Add the gradient of `weight` times the loss. `last` marks this rank's last pass."""
 
-    @abstractmethod
-    def finish_gradients(self) -> None:
-        """Leave in each parameter's `grad` the sum over all ranks' passes."""
+    def finish_gradients(self) -> None:  # noqa: B027
+        """After this and `gradient_sum`, each `grad` has to hold the sum over all ranks' passes."""
 
     def state(self) -> Record:
-        """Return what a checkpoint has to hold beside the weights and the optimizer."""
-        return {}
+        """Return what a checkpoint has to hold beside the tensors."""
+        return {"optimizer": self._plain_state.save()}
 
-    def load_state(self, state: Record) -> None:  # noqa: B027
+    def load_state(self, state: Record) -> None:
         """The checkpoint may be another strategy's."""
+        self._plain_state.load(state.get("optimizer", {}))
+
+    def _norms(self, gradients: list[Tensor]) -> Tensor:
+        return tensors.norms_of([local_part(gradient) for gradient in gradients])
 
     def gradient_norm(self) -> float:
         """Return the whole gradient's norm, to the bit the same at any data-parallel size."""
-        ranks, counted = self.ranks, []
-        for gradient in (p.grad for p in self.trainable.values() if p.grad is not None):
-            cut = tensors.part_number(gradient)
-            if "tensor" in cut or ranks.tensor_rank == 0:  # Of replicas, one counts.
-                part = as_real(local_part(gradient))
-                counted.append(torch.linalg.vector_norm(part, dtype=torch.float64))
-        norms = torch.stack(counted).tolist() if counted else []
-        if ranks.tensor_size > 1 or self.shards_weights:
-            holders = ranks.size if self.shards_weights else ranks.tensor_size
-            norms = [norm for part in ranks.gather(norms)[:holders] for norm in part]
-        return math.hypot(*norms)
+        ranks = self.ranks
+        gradients = [p.grad for p in self.trainable.values() if p.grad is not None]
+        norms = self._norms(gradients).cpu()
+        if ranks.tensor_rank:  # Of replicas, one counts.
+            norms *= torch.tensor(["tensor" in tensors.part_number(g) for g in gradients])
+        return math.hypot(*self._of_all_parts(norms).tolist())
+
+    def _of_all_parts(self, norms: Tensor) -> Tensor:
+        ranks = self.ranks
+        return ranks.side_by_side(norms, ranks.tensor_group)
 
     @torch.no_grad()
-    def update(self, learning_rate: float, gradient_scale: float) -> None:
+    def update(self, rate_for_peak: Callable[[float], float], gradient_scale: float) -> None:
         if gradient_scale != 1:
-            for parameter in self.trainable.values():
-                if parameter.grad is not None:
-                    local_part(parameter.grad).mul_(gradient_scale)
+            gradients = [local_part(p.grad) for p in self.trainable.values() if p.grad is not None]
+            tensors.scale_all(gradients, gradient_scale)
         for group in self.optimizer.param_groups:
-            group["lr"] = learning_rate
+            group["lr"] = rate_for_peak(group["peak_lr"])
+        self._step()
+        for parameter in self.trainable.values():
+            parameter.grad = None
+
+    def _step(self) -> None:
         self.optimizer.step()
-        self.optimizer.zero_grad()
 
-    def _gathered(self, named: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-        return ((name, tensors.whole(tensor.detach())) for name, tensor in named)
+    def _readable(self, named: Named) -> Named:
+        """Yield each tensor whole, or as a distributed one."""
+        return named
 
-    def _at_leader(self, named: Iterable[tuple[str, Tensor]]) -> Tensors:
+    def weights(self) -> Named:
+        """Yield a state dict for the plain model. A tied weight stands under each of its names."""
+        objective = self.objective
+        everything, also = objective.task.saves_frozen_weights, objective.frozen_by_study
+        named = self.model.named_parameters(remove_duplicate=False)
+        saved = ((n, p) for n, p in named if everything or p.requires_grad or n in also)
+        yield from self._readable(saved)
+        yield from saved_buffers(self.model).items()
+
+    def optimizer_state(self) -> Named:
+        for name, updated in self._updated.items():
+            for key, value in self.optimizer.state.get(updated, {}).items():
+                if isinstance(value, Tensor):
+                    is_by_entry = value.shape == updated.shape and key != "step"
+                    yield f"{name}/{key}", self._as_weight(name, value) if is_by_entry else value
+
+    def load_optimizer_state(self, stored: StoredTensors) -> None:
+        fused = self.optimizer.defaults.get("fused") or self.optimizer.defaults.get("capturable")
+        for path, shape in stored.shapes.items():
+            name, _, key = path.rpartition("/")
+            if name not in self.trainable:  # It has been frozen since.
+                continue
+            weight = self.trainable[name]
+            if shape == weight.shape and key != "step":
+                value = self._as_updated(name, stored.cut_like(path, weight))
+            else:
+                value = stored[path].to("cpu" if key == "step" and not fused else weight.device)
+            self.optimizer.state[self._updated[name]][key] = value
+
+    def _as_weight(self, name: str, state: Tensor) -> Tensor:
+        """Lay out the optimizer's state for a weight as that weight is."""
+        return state
+
+    def _as_updated(self, name: str, state: Tensor) -> Tensor:
+        return state
+
+    def gathered(self, named: Named) -> Iterator[tuple[str, Tensor]]:
+        """Yield whole tensors, one at a time. Every rank has to take part."""
+        for name, tensor in named:
+            self.ranks.watchdog.beat()
+            yield name, tensors.whole(tensor.detach())
+
+    def snapshot(self, named: Named) -> Tensors:
+        """Return copies: of distributed tensors on every rank, and of others on the leader."""
         kept = {}
         for name, tensor in named:
             self.ranks.watchdog.beat()
-            if self.ranks.leads:
+            if is_distributed(tensor):
+                kept[name] = tensor.detach().clone()
+            elif self.ranks.leads:
                 kept[name] = tensor.detach().to("cpu", copy=True).contiguous()
         return kept
 
-    def _weights(self) -> Iterator[tuple[str, Tensor]]:
-        everything = self.objective.task.saves_frozen_weights
-        named = self.model.named_parameters(remove_duplicate=False)
-        yield from self._gathered((n, p) for n, p in named if everything or p.requires_grad)
-        yield from tensors.saved_buffers(self.model).items()
-
     def whole_weights(self) -> Tensors:
-        """Return a state dict for the plain model. A tied weight stands under each of its names."""
-        return self._at_leader(self._weights())
-
-    def whole_unsaved_buffers(self, buffers: Tensors) -> Tensors:
-        """Return those that a state dict leaves out, under the objective's names for them."""
-        saved = tensors.saved_buffers(self.model)
-        return self._at_leader((f"model.{n}", b) for n, b in buffers.items() if n not in saved)
+        return self.snapshot(self.gathered(self.weights()))
 
     def whole_gradients(self) -> Tensors:
         gradients = ((n, p.grad) for n, p in self.trainable.items() if p.grad is not None)
-        return self._at_leader(self._gathered(gradients))
-
-    def whole_optimizer_state(self) -> Tensors:
-        state = (
-            (f"{name}/{key}", value)
-            for name, parameter in self.trainable.items()
-            for key, value in self.optimizer.state.get(parameter, {}).items()
-        )
-        return self._at_leader(self._gathered(state))
+        return self.snapshot(self.gathered(gradients))
 
     @contextmanager
     def inferring(self) -> Iterator[Objective]:
         """Lend the model in evaluation mode. Every rank has to enter this.
 
         Ranks generate for different lengths of time, and sharded weights would make them wait for
-        passes that never come. So a task that generates gets a whole copy, on the device only here.
+        passes that never come. So a task that generates gets a whole copy.
         """
         if not (self.shards_weights and self.objective.task.generates):
             yield self.objective.eval()
             self.objective.train()
             return
         copy = self._copy = self._copy or self.plain_objective().eval()
-        own = copy.to(self.ranks.device).model.state_dict()
-        for name, tensor in self._weights():
+        device = self.ranks.device
+        own = copy.to(device).model.state_dict()
+        for name, tensor in self.gathered(self.weights()):
             own[name].copy_(tensor)
         yield copy
-        copy.cpu()
-
-    def load_optimizer_state(self, state: Tensors) -> None:
-        for path, value in state.items():
-            name, _, key = path.rpartition("/")
-            parameter = self.trainable[name]
-            like = local_part(parameter) if key == "step" else parameter
-            self.optimizer.state[parameter][key] = tensors.from_whole(value, like)
+        if device.type == "cuda":
+            room = _ROOM_FOR_A_COPY * torch.cuda.get_device_properties(device).total_memory
+            if sum(tensor.nbytes for tensor in own.values()) > room:
+                copy.cpu()
 
     def local_parts(self) -> dict[str, tuple[Tensor, dict[str, int]]]:
         """Return what this rank holds of each weight and buffer, and which part that is."""
-        named = dict(self.model.named_parameters()) | tensors.saved_buffers(self.model)
+        named = dict(self.model.named_parameters()) | saved_buffers(self.model)
         return {
             name: (local_part(tensor).detach(), tensors.part_number(tensor))
             for name, tensor in named.items()

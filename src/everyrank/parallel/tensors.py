@@ -2,10 +2,11 @@
 
 from typing import Any
 
+import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
-from everyrank.exact.tensors import is_distributed
+from everyrank.exact.tensors import as_real, is_distributed
 
 
 def whole(tensor: Any) -> Tensor:
@@ -23,16 +24,6 @@ def on_host(tensor: Any) -> Any:
     host = type(mesh).from_group(groups, "cpu", mesh.mesh, mesh_dim_names=mesh.mesh_dim_names)
     layout = {"shape": tensor.shape, "stride": tensor.stride()}
     return type(tensor).from_local(tensor.to_local().cpu(), host, tensor.placements, **layout)
-
-
-def from_whole(tensor: Tensor, like: Any) -> Tensor:
-    """Return a copy of the tensor on `like`'s device, cut up as `like` is."""
-    copy = tensor.to(like.device, copy=True)
-    if not is_distributed(like):
-        return copy
-    from torch.distributed.tensor import distribute_tensor
-
-    return distribute_tensor(copy, like.device_mesh, like.placements, src_data_rank=None)
 
 
 def _cuts(tensor: Any) -> list[tuple[str, int, int]]:
@@ -57,11 +48,30 @@ def placement(tensor: Tensor) -> str:
     return ", ".join(cuts) or "Replicate"
 
 
-def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
-    """Return the buffers that belong in a state dict, which leaves out caches."""
-    return {
-        f"{prefix}.{name}".lstrip("."): buffer
-        for prefix, module in model.named_modules()
-        for name, buffer in module.named_buffers(recurse=False)
-        if name not in module._non_persistent_buffers_set
-    }
+def box(tensor: Any, without: str | None = None) -> list[range]:
+    """Return where this rank's part lies in the whole, or would `without` one axis's cut."""
+    spans = [range(size) for size in tensor.shape]
+    # Tensor parallelism cuts first, and FSDP then cuts what is left.
+    for axis, dimension, part in reversed(_cuts(tensor)):
+        if axis != without:
+            mesh = tensor.device_mesh
+            length = -(-len(spans[dimension]) // mesh.size(mesh.mesh_dim_names.index(axis)))
+            spans[dimension] = spans[dimension][part * length : (part + 1) * length]
+    return spans
+
+
+def norms_of(parts: list[Tensor]) -> Tensor:
+    """Return each tensor's norm in float64. It does not depend on the others in the list."""
+    if not parts:
+        return torch.zeros(0, dtype=torch.float64)
+    norms = torch._foreach_norm([as_real(part) for part in parts], 2, dtype=torch.float64)
+    return torch.stack(norms)
+
+
+def scale_all(parts: list[Tensor], factor: float) -> None:
+    """As `mul_` would. On a CPU, the list form first rounds the factor to the tensors' type."""
+    if all(part.dtype == torch.float32 for part in parts) and parts:
+        torch._foreach_mul_(parts, factor)
+    else:
+        for part in parts:
+            part.mul_(factor)

@@ -4,14 +4,17 @@ import math
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from everyrank.parallel.strategy import Strategy, Tensors
+from everyrank.errors import StudyError
+from everyrank.parallel.stored import StoredTensors
+from everyrank.parallel.strategy import Named, Strategy, Tensors
+from everyrank.storage import Record
 from everyrank.tasks.base import Loss
 
 # DeepSpeed compiles its kernels with the ninja that was installed beside this Python.
@@ -73,8 +76,12 @@ class Zero(Strategy):
             self._engine.step()  # Counts the pass and updates nothing; offloading depends on it.
         return loss
 
-    def finish_gradients(self) -> None:
-        """The last backward pass has already reduced them."""
+    def _review_own_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        raise StudyError(f"{self.settings.strategy} cannot run a task's own optimizer. Use fsdp.")
+
+    def state(self) -> Record:
+        """DeepSpeed's optimizer holds flat parts, and no other values."""
+        return {}
 
     def _gradients(self) -> Iterator[tuple[str, Tensor]]:
         return ((name, shards.safe_get_full_grad(p)) for name, p in self.trainable.items())
@@ -82,13 +89,13 @@ class Zero(Strategy):
     def gradient_norm(self) -> float:
         return math.hypot(*(float(gradient.double().norm()) for _, gradient in self._gradients()))
 
-    def update(self, learning_rate: float, gradient_scale: float) -> None:
+    def update(self, rate_for_peak: Callable[[float], float], gradient_scale: float) -> None:
         """DeepSpeed clips by itself, to the same norm."""
         for group in self.optimizer.param_groups:
-            group["lr"] = learning_rate
+            group["lr"] = rate_for_peak(group["peak_lr"])
         self._engine.step()
 
-    def _gathered(self, named: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    def _readable(self, named: Named) -> Named:
         # Outside this context a stage 3 weight is empty, and would be saved so.
         for name, tensor in named:
             with deepspeed.zero.GatheredParameters([tensor]):
@@ -96,30 +103,29 @@ class Zero(Strategy):
             yield name, copy
 
     def whole_gradients(self) -> Tensors:
-        return self._at_leader(self._gradients())
+        return self.snapshot(self._gradients())
 
     def _state_keys(self) -> tuple[str, ...]:
         if self.settings.optimizer.name != "sgd":
             return ("exp_avg", "exp_avg_sq")
         return ("momentum_buffer",) if self.settings.optimizer.momentum else ()
 
-    def whole_optimizer_state(self) -> Tensors:
+    def optimizer_state(self) -> Named:
         """Name it as the other strategies do, so that any of them can carry on."""
-        state = self._at_leader(
-            (f"{name}/{key}", shards.safe_get_full_optimizer_state(parameter, key))
-            for name, parameter in self.trainable.items()
-            for key in self._state_keys()
-        )
         steps = [entry["step"] for entry in self.optimizer.state.values() if "step" in entry]
-        return state | {f"{name}/step": steps[0].cpu().clone() for name in self.trainable if steps}
+        for name, parameter in self.trainable.items():
+            for key in self._state_keys():
+                yield f"{name}/{key}", shards.safe_get_full_optimizer_state(parameter, key)
+            if steps:
+                yield f"{name}/step", steps[0]
 
-    def load_optimizer_state(self, state: Tensors) -> None:
-        step = next((value for path, value in state.items() if path.endswith("/step")), None)
+    def load_optimizer_state(self, stored: StoredTensors) -> None:
+        step = next((stored[path] for path in stored if path.endswith("/step")), None)
         for entry in self.optimizer.state.values() if step is not None else ():
             entry["step"].copy_(step)
         for name, parameter in self.trainable.items():
             for key in self._state_keys():
-                value = state[f"{name}/{key}"].to(self.ranks.device)
+                value = stored[f"{name}/{key}"].to(self.ranks.device)
                 if not self.shards_weights:
                     shards.safe_set_full_optimizer_state(parameter, value, key)
                     continue

@@ -14,7 +14,8 @@ _OPERATIONAL |= {"check_repeatable", "workers", "also_test_on"}
 # Settings that only name something, whose content counts instead.
 _NAMES = {"dataset", "init_from", "inputs", "sweep", "variants"}
 # Settings that an unfinished run may change and still carry on.
-_RESUMABLE = {"world_size", "nodes", "share_gpus", "shard_weights", "checkpoint_every"}
+_RESUMABLE = {"world_size", "nodes", "share_gpus", "checkpoint_every"}
+_RESUMABLE |= {"shard_weights", "parity_steps"}
 _FIXED_FOR_A_RUN = ("task", "seed", "global_batch", "max_samples", "optimizer.name")
 
 

@@ -6,12 +6,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from everyrank.errors import StudyError
+from everyrank.exact.modules import is_from_transformers
 from everyrank.exact.tensors import assign
 from everyrank.tasks.base import Task, as_loss
-
-
-def is_from_transformers(module: nn.Module) -> bool:
-    return any(kind.__module__.startswith("transformers.") for kind in type(module).__mro__)
+from everyrank.tasks.patterns import matching
 
 
 def _left_in_eval(model: nn.Module) -> list[nn.Module]:
@@ -35,19 +34,45 @@ class Objective(nn.Module):
     """A task and its model as one module, which strategies wrap while the task sees no wrapper."""
 
     def __init__(self, task: Task, model: nn.Module, device: torch.device, bf16: bool) -> None:
+        """The model stays where it is. `device` is where its passes will run."""
         super().__init__()
-        self.task, self.model = task, model.to(device)
+        self.task, self.model = task, model
         # Fused optimizers pair a weight with its gradient by place in memory, whatever the strides.
         for parameter in model.parameters():
             parameter.data = parameter.data.contiguous()
         self._device_type, self._bf16 = device.type, bf16
         self._left_in_eval = _left_in_eval(model)
+        self.frozen_by_study: set[str] = set()
+        if task.settings.freeze:
+            self._freeze()
+
+    def _freeze(self) -> None:
+        model = self.model
+        chosen = matching(model, self.task.settings.freeze, "freeze")
+        self.frozen_by_study = {name for name in chosen if model.get_parameter(name).requires_grad}
+        for name in chosen:
+            model.get_parameter(name).requires_grad_(False)
+        if not any(parameter.requires_grad for parameter in model.parameters()):
+            raise StudyError("freeze: leaves no weight to train. Narrow the patterns.")
+        for prefix, module in model.named_modules():
+            own = {name for name, _ in module.named_parameters(prefix, recurse=False)}
+            # Or a frozen BatchNorm would go on changing, through its statistics.
+            if getattr(module, "track_running_stats", False) and own and own <= chosen:
+                self._left_in_eval.append(module)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         for module in self._left_in_eval:
             module.training = False
         return self
+
+    @torch.no_grad()
+    def restore(self, state: Mapping[str, Tensor], unsaved: Mapping[str, Tensor]) -> None:
+        """Load a checkpoint's tensors one by one, since each may have to be put together first."""
+        own = self.model.state_dict()
+        for name in state:
+            assign(own[name], state[name])
+        self.set_buffers(unsaved)
 
     @torch.no_grad()
     def set_buffers(self, values: Mapping[str, Tensor]) -> None:

@@ -111,8 +111,8 @@ class Experiment(Settings):
     """Threads for each rank. The bits depend on it."""
     portable: bool = False
     """Pin the CPU's kernels, for one hash on any x86-64 processor with AVX2. It is slower."""
-    workers: Whole | None = None
-    """Processes for each rank that prepare batches ahead; by default 0, or 2 on a GPU."""
+    workers: Whole = 0
+    """Processes for each rank that prepare batches ahead. The bits do not depend on it."""
     global_batch: Count = 256
     """Rows in a step."""
     micro_batch: Count = 64
@@ -166,7 +166,7 @@ class Experiment(Settings):
     check_repeatable: bool = True
     """Compute the first micro-batches twice, and stop at once if their bits differ."""
     parity_steps: Whole = 3
-    """First steps to check against a plain model; 0 for a model too large for one device."""
+    """First steps to check against a whole, plain model; with `shard_weights` by default 0."""
     stall_timeout: Positive = 600
     """Seconds without progress after which the job ends and names the stuck rank."""
     cache_mb: NonNegative = 256
@@ -249,6 +249,8 @@ class Experiment(Settings):
         implied: dict[str, Any] = {"world_size": given.get("tensor_parallel", 1)}
         if given.get("steps") is not None:
             implied["epochs"] = None
+        if given.get("shard_weights"):
+            implied["parity_steps"] = 0
         if given.get("best_by") or given.get("early_stopping") is not None:
             implied["keep_best"] = True
         return merged(cls.task_defaults | implied, given)
@@ -262,6 +264,10 @@ class Experiment(Settings):
             raise ValueError(f"{self.task} cannot run under {self.strategy}; choose {choices}")
         if self.shard_weights and self.strategy != "exact":
             raise ValueError(f"shard_weights goes with strategy exact, not {self.strategy}")
+        if self.workers and self.threads > 1:
+            raise ValueError("a worker has one thread, and could round otherwise; remove threads")
+        if self.ema and self.strategy == "zero3":
+            raise ValueError("ema cannot run under zero3; choose another strategy")
         if not self.best_direction:
             raise ValueError(f"is a higher {self.best_by} better? Add best_is: highest or lowest")
         if self.early_stopping and self.evaluate_every == 0:

@@ -2,24 +2,19 @@
 
 import torch
 
+from everyrank.exact.modules import known_caches, saved_buffers
 from everyrank.exact.seeding import seed_everything
 from everyrank.parallel.strategy import Strategy
-from everyrank.parallel.tensors import saved_buffers
-from everyrank.tasks.objective import Objective, is_from_transformers
+from everyrank.tasks.objective import Objective
 from everyrank.training.batches import Timetable, prepare, to_device
 
 
 def cache_buffers(strategy: Strategy, timetable: Timetable) -> set[str]:
     """Return the buffers to leave alone; none is persistent. Every rank has to call this."""
     model, saved = strategy.model, saved_buffers(strategy.model)
-    unsaved = {name: buffer for name, buffer in model.named_buffers() if name not in saved}
-    caches = {
-        name
-        for name, buffer in unsaved.items()
-        if buffer.layout != torch.strided
-        or is_from_transformers(model.get_submodule(name.rpartition(".")[0]))
-    }
-    if (unsure := unsaved.keys() - caches) and not strategy.objective.task.generates:
+    caches = known_caches(model)
+    unsure = {name for name, _ in model.named_buffers()} - saved.keys() - caches
+    if unsure and not strategy.objective.task.generates:
         caches |= strategy.ranks.on_leader(
             lambda: _filled_once(strategy.plain_objective(), timetable, unsure)
         )

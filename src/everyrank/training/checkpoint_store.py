@@ -29,6 +29,8 @@ class CheckpointStore:
         self._tag = tag_of(provenance.resume_digest)
         self._replaced = folder.result()
         self._set_aside = folder.checkpoints / "before-rerun"
+        self.incoming = folder.checkpoints / ".step-parts"
+        """Where ranks write their pieces of the next checkpoint."""
         self._kept = {
             use["checkpoints"]: use
             for use in folder.kept()

@@ -1,4 +1,5 @@
-"""The format of a checkpoint: whole tensors in one safetensors file, and a record.
+"""The format of a checkpoint: a record, whole tensors in one file, and a file of pieces for
+each rank that holds pieces. All but the record are safetensors.
 
 Any world size or strategy can load it. The history lies in a log beside the run's checkpoints,
 each of which names the length and checksum of the part that it covers.
@@ -14,10 +15,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor
 
 from everyrank.errors import DataError, TrainingError
+from everyrank.parallel.stored import StoredTensors
 from everyrank.storage import (
     Record,
     digest_of,
@@ -31,13 +33,23 @@ from everyrank.study.run_folder import CHECKPOINT
 from everyrank.training.history import LOGGED, History
 
 _TENSORS = "state.safetensors"
-_GROUPS = ("model", "buffers", "optimizer", "ledger", "best")
+_GROUPS = ("model", "buffers", "optimizer", "ledger", "best", "average")
 
 
 @dataclass
 class Checkpoint:
     record: Record
-    tensors: dict[str, dict[str, Tensor]]
+    whole: dict[str, Tensor]
+    """Each named `group/name`."""
+    parts: dict[Path, str]
+    """The files of pieces that the ranks have written, with their checksums."""
+    history: History
+
+
+@dataclass
+class Loaded:
+    record: Record
+    tensors: dict[str, StoredTensors]
     """By group. `buffers` holds those that are not persistent, and so not under `model`."""
     history: History
 
@@ -79,14 +91,19 @@ def _logged(folder: Path, record: Record) -> bytes:
     return text
 
 
+def _files(record: Record) -> dict[str, str]:
+    return {_TENSORS: record["tensors_sha256"]} | record.get("parts", {})
+
+
 def verify_own_files(folder: Path) -> Record:
-    """Return a checkpoint's record, if the two files in its folder are as they were written."""
+    """Return a checkpoint's record, if the files in its folder are as they were written."""
     stored = read_record(folder / CHECKPOINT, "checkpoint")
     if stored.get("sha256") != digest_of(stored.get("content")):
         raise DataError(f"{folder / CHECKPOINT}: has changed since it was written.")
-    with _reading(folder / _TENSORS):
-        if sha256_of(folder / _TENSORS) != stored["content"]["tensors_sha256"]:
-            raise DataError(f"{folder / _TENSORS}: is cut short or changed.")
+    for name, checksum in _files(stored["content"]).items():
+        with _reading(folder / name):
+            if sha256_of(folder / name) != checksum:
+                raise DataError(f"{folder / name}: is cut short or changed.")
     return stored["content"]
 
 
@@ -98,17 +115,15 @@ def verify(folder: Path) -> Record:
     return record
 
 
-def load(folder: Path) -> Checkpoint:
-    """Read a checkpoint that `verify` has passed."""
-    groups: dict[str, dict[str, Tensor]] = {group: {} for group in _GROUPS}
-    with _reading(folder / _TENSORS):
-        for path, tensor in load_file(folder / _TENSORS).items():
-            group, _, name = path.partition("/")
-            groups[group][name] = tensor
+def load(folder: Path) -> Loaded:
+    """Open a checkpoint that `verify` has passed."""
     stored = read_record(folder / CHECKPOINT, "checkpoint")
     record = stored["content"]
+    with _reading(folder):
+        paths = [folder / name for name in _files(record)]
+        groups = {group: StoredTensors(paths, f"{group}/") for group in _GROUPS}
     if stored["version"] == 1:
-        return Checkpoint(record, groups, History.from_version_1(record["history"]))
+        return Loaded(record, groups, History.from_version_1(record["history"]))
     history = History(**record["history"])
     if has_its_log(folder, record):
         for line in _logged(folder, record).splitlines():
@@ -116,7 +131,7 @@ def load(folder: Path) -> Checkpoint:
                 getattr(history, name).extend(entries)
     else:
         history.training_s = 0.0
-    return Checkpoint(record, groups, history)
+    return Loaded(record, groups, history)
 
 
 class HistoryLog:
@@ -126,7 +141,7 @@ class HistoryLog:
         self._path, self._bytes, self._hash = path, 0, hashlib.sha256()
         self._written = dict.fromkeys(LOGGED, 0)
 
-    def carry_on(self, folder: Path, checkpoint: Checkpoint) -> None:
+    def carry_on(self, folder: Path, checkpoint: Loaded) -> None:
         """Go on where a checkpoint left this log. After any other's, the first line has it all."""
         record = checkpoint.record
         is_here = "log" in record and folder.with_name(record["log"]["name"]) == self._path
@@ -149,17 +164,15 @@ class HistoryLog:
 
 
 def save(folder: Path, checkpoint: Checkpoint, log: HistoryLog) -> None:
-    tensors = {
-        f"{group}/{name}": tensor
-        for group, members in checkpoint.tensors.items()
-        for name, tensor in members.items()
-    }
     with writing(folder), replacing_folder(folder) as fresh:
-        save_file(tensors, fresh / _TENSORS)
+        save_file(checkpoint.whole, fresh / _TENSORS)
+        for path in checkpoint.parts:
+            path.replace(fresh / path.name)
         content = checkpoint.record | {
             "history": checkpoint.history.unlogged(),
             "log": log.append(checkpoint.history),
             "tensors_sha256": sha256_of(fresh / _TENSORS),
+            "parts": {path.name: checksum for path, checksum in checkpoint.parts.items()},
         }
         content = json.loads(json.dumps(content))  # As it will be read: all keys become text.
         record = {"sha256": digest_of(content), "content": content}

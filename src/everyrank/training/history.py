@@ -1,6 +1,6 @@
 """What a run has recorded so far. Checkpoints carry it across restarts."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from everyrank.storage import Record
 
@@ -32,6 +32,9 @@ class History:
     last_evaluation: Record | None = None
     """With its lists, such as a confusion matrix."""
     best: Record | None = None
+    last_gain: float | None = None
+    """The value of `best_by` that early stopping last counted as a gain."""
+    evaluations_without_gain: int = 0
     training_s: float = 0.0
     """Time in steps, without evaluation, checkpoints and checks."""
 
@@ -46,6 +49,10 @@ class History:
             step=len(stored["steps"]),
             last_evaluation=evaluations[-1] if evaluations else None,
         )
+
+    def as_it_stands(self) -> "History":
+        """Return a copy that stays as it is while the run goes on."""
+        return replace(self, **{name: getattr(self, name).copy() for name in LOGGED})
 
     def unlogged(self) -> Record:
         return {key: value for key, value in vars(self).items() if key not in LOGGED}

@@ -4,8 +4,8 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import filelock
@@ -15,6 +15,7 @@ from everyrank.errors import DataError, TrainingError, bullets
 from everyrank.exact.seeding import seed_everything
 from everyrank.own_code import load_reference
 from everyrank.parallel.ranks import Ranks
+from everyrank.parallel.strategy import Strategy
 from everyrank.progress import say, warn
 from everyrank.shards.manifest import DATASET
 from everyrank.shards.reader import ShardDataset
@@ -31,7 +32,7 @@ from everyrank.training import checkpoints, environment, records
 from everyrank.training.accelerate import refuse_conflicting_config
 from everyrank.training.batches import Timetable
 from everyrank.training.checkpoint_store import CheckpointStore
-from everyrank.training.checkpoints import Checkpoint
+from everyrank.training.checkpoint_writer import CheckpointWriter
 from everyrank.training.lone_rows import refuse_lone_rows
 from everyrank.training.loop import Loop
 from everyrank.training.models import ModelMaker
@@ -135,12 +136,13 @@ class _Training:
             _termination() as terminated,
             tracking(run, first_step, steps, ranks.leads) as track,
             ranks.watchdog,
+            closing(CheckpointWriter(self._store, self._origin, ranks)) as writer,
         ):
 
             def wants_stop() -> bool:
                 return terminated.is_set() or loop.history.step + 1 == self._job.stop_after
 
-            has_ended = loop.run(track, self._save, wants_stop)
+            has_ended = loop.run(track, writer, wants_stop)
             if loop.history.step == self._job.stop_after:
                 return {}
             if not has_ended:
@@ -153,27 +155,27 @@ class _Training:
         return result
 
     def _set_up_loop(self) -> Loop:
-        run, ranks = self._job.run, self._ranks
-        objective = self._make_model()
-        refuse_lone_rows(objective, self._make_model, self._timetable)
-        if ranks.leads and (report := self._make_model.init_report):
-            say(f"init_from {self._job.starting_weights}:{summarise(report)}")
+        run, ranks, kind = self._job.run, self._ranks, _strategy_of(self._job.run.settings)
         found, kept = ranks.on_leader(self._store.begin)
         resumed = checkpoints.load(found) if found else None
+
+        def distribute() -> Strategy:
+            objective = self._make_model.on_cpu() if kind.cuts_on_the_cpu else self._make_model()
+            if found and resumed:
+                refuse_unfit(found, resumed, self._origin, objective, self._timetable.steps)
+                objective.restore(resumed.tensors["model"], resumed.tensors["buffers"])
+            return kind(objective, ranks, self._make_model)
+
+        strategy = ranks.in_turn(distribute) if kind.cuts_on_the_cpu else distribute()
+        ranks.on_leader(lambda: refuse_lone_rows(strategy.model, self._make_model, self._timetable))
+        if ranks.leads and (report := self._make_model.init_report):
+            say(f"init_from {self._job.starting_weights}:{summarise(report)}")
         if found and resumed:
-            refuse_unfit(found, resumed, self._origin, objective, self._timetable.steps)
-            objective.model.load_state_dict(resumed.tensors["model"], strict=False)
-            objective.set_buffers(resumed.tensors["buffers"])
             if ranks.leads:
                 announce_resume(found, resumed, self._origin)
                 self._store.log.carry_on(found, resumed)
             resumed.history.kept += [kept] if kept else []
-        kind = load_reference(STRATEGIES[run.settings.strategy])
-        strategy = kind(objective, ranks, self._make_model)
         return Loop(run.label, strategy, self._splits, self._timetable, self._precision, resumed)
-
-    def _save(self, checkpoint: Checkpoint) -> None:
-        self._store.save(replace(checkpoint, record=self._origin | checkpoint.record))
 
     def _tidy_up(self) -> None:
         self._store.finish()
@@ -194,6 +196,15 @@ class _Training:
         }
 
 
+def _strategy_of(settings: Experiment) -> type[Strategy]:
+    if settings.shard_weights:
+        # Imported here and not through the table, so that the setting changes no run's code.
+        from everyrank.parallel.exact_sharded import ExactSharded
+
+        return ExactSharded
+    return load_reference(STRATEGIES[settings.strategy])
+
+
 def _announce(run: Run, timetable: Timetable, ranks: Ranks, precision: str) -> None:
     settings, plan = run.settings, timetable.plan
     say(
@@ -201,6 +212,7 @@ def _announce(run: Run, timetable: Timetable, ranks: Ranks, precision: str) -> N
         f"in {plan.steps_per_epoch:,} steps; a step has {settings.global_batch} rows in "
         f"micro-batches of {settings.micro_batch}; {ranks.data_size} data x {ranks.tensor_size} "
         f"tensor ranks on {ranks.device.type}, {settings.strategy}, {precision}"
+        + (", sharded" if settings.shard_weights else "")
         + (", sharing a GPU" if ranks.share_a_gpu else "")
     )
     if (busy := len(timetable.step(1).micro_batches)) < ranks.data_size:
@@ -249,7 +261,7 @@ def _explaining_memory(settings: Experiment) -> Iterator[None]:
             *settings.memory_keys,
             "parity_steps: 0, which spares the first rank a second copy of the model",
             "share_gpus: false, if ranks share a card",
-            "strategy: fsdp on several GPUs, which shards the weights and the optimizer",
+            "shard_weights: true on several GPUs, which shards the weights and the optimizer",
         ]
         raise TrainingError(
             f"out of memory ({str(error).splitlines()[0][:160]}). These settings need less:"

@@ -26,6 +26,9 @@ class ModelMaker:
     """What `init_from` loaded and left out."""
 
     def __call__(self) -> Objective:
+        return self.on_cpu().to(self.device)
+
+    def on_cpu(self) -> Objective:
         task = self.task
         seed_everything(task.settings.seed, "first weights")
         model = task.build_model()

@@ -3,8 +3,11 @@
 import math
 import os
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
+from everyrank.parallel.stored import spilled
+from everyrank.parallel.strategy import Named
 from everyrank.progress import say, warn
 from everyrank.shards.manifest import DATASET
 from everyrank.storage import (
@@ -22,7 +25,9 @@ from everyrank.training.exactly_once import close_epoch, exactly_once
 from everyrank.training.history import History
 from everyrank.training.loop import Loop
 from everyrank.training.replicas import ranks_agree
-from everyrank.training.work import by_rank
+from everyrank.training.work import by_rank, peak_memory_mb
+
+_FRESH = ".partial"
 
 
 def _cores() -> int:
@@ -42,6 +47,8 @@ def _metrics(loop: Loop) -> Record:
     }
     if loop.strategy.objective.task.unit == "tokens":
         metrics["tokens_per_s"] = sum(step["count"] for step in history.steps) / history.training_s
+    if loop.strategy.settings.early_stopping:
+        metrics["stopped_early"] = int(history.step < loop.timetable.steps)
     for evaluation in (*history.evaluations[:1], *history.evaluations[-1:]):
         prefix = "" if evaluation["step"] else "initial_"
         metrics |= {prefix + k: v for k, v in evaluation.items() if k not in ("step", "epoch")}
@@ -51,7 +58,7 @@ def _metrics(loop: Loop) -> Record:
 def _move_in(fresh: Path, folder: Path, patterns: tuple[str, ...]) -> None:
     """Swap the old run's files for the new. `result.json` leaves first and comes last."""
     make_ready(fresh)
-    names = ("result.json", "rank*.json", "best", *patterns)
+    names = ("result.json", "rank*.json", "best", "ema", *patterns)
     replaced = [folder / path.name for path in fresh.iterdir() if path.is_dir()]
     for stale in (*(path for name in names for path in folder.glob(name)), *replaced):
         if stale.is_dir():
@@ -63,13 +70,37 @@ def _move_in(fresh: Path, folder: Path, patterns: tuple[str, ...]) -> None:
     flush_to_disk(folder)
 
 
-def _write_ranks(fresh: Path, history: History, parameters: list[list[Record]]) -> None:
+def _write_ranks(fresh: Path, history: History, held: list[tuple[list[Record], float]]) -> None:
+    """`held` has each rank's parameters, and its peak of memory over the whole job."""
     work = by_rank(history.work)
     # A run that resumed on fewer ranks also has the work of those that are gone.
-    for rank in {*range(len(parameters)), *work}:
-        held = parameters[rank] if rank < len(parameters) else []
-        record = {"rank": rank, "epochs": work.get(rank, []), "parameters": held}
+    for rank in {*range(len(held)), *work}:
+        parameters, peak = held[rank] if rank < len(held) else ([], 0.0)
+        epochs = work.get(rank, [])
+        for last in epochs[-1:]:
+            last["peak_memory_mb"] = max(last["peak_memory_mb"], peak)
+        record = {"rank": rank, "epochs": epochs, "parameters": parameters}
         write_record(fresh / f"rank{rank}.json", "rank", record)
+
+
+def _export(loop: Loop, named: Named, folder: Path) -> None:
+    """Every rank has to call this. Sharded weights pass through a file, never all in memory."""
+    strategy, spill = loop.strategy, folder / ".weights"
+    with strategy.ranks.watchdog.patient(), writing(folder):
+        if strategy.ranks.leads:
+            folder.mkdir(exist_ok=True)
+        if strategy.shards_weights and strategy.ranks.leads:
+            weights = spilled(strategy.gathered(named), spill)
+        else:
+            weights = strategy.snapshot(strategy.gathered(named))
+
+    def write() -> None:
+        with writing(folder):
+            strategy.objective.task.export(weights, folder)
+        weights.clear()
+        spill.unlink(missing_ok=True)
+
+    strategy.ranks.on_leader(write)
 
 
 def _placement(loop: Loop) -> Record:
@@ -94,41 +125,42 @@ def publish(loop: Loop, folder: Path, facts: Record, dataset: Record) -> Record:
         epochs.append(close_epoch(loop.ledger, loop.timetable, last))
     replicas = ranks_agree(strategy, loop.stepper.buffers.tracked())
     checks = [exactly_once(epochs, task.unit), replicas, *loop.checks.verdicts()]
-    weights = strategy.whole_weights()
-    parameters = ranks.gather(strategy.describe_parameters())
+    with writing(folder), scratch_folder(folder / _FRESH) if ranks.leads else nullcontext():
+        _export(loop, strategy.weights(), folder / _FRESH)
+        if history.best:
+            _export(loop, loop.best_weights.items(), folder / _FRESH / "best")
+        if loop.average:
+            with loop.averaged():
+                _export(loop, strategy.weights(), folder / _FRESH / "ema")
+        held = ranks.gather((strategy.describe_parameters(), peak_memory_mb(ranks.device)))
+        found = {"checks": checks, **facts, "kept": history.kept, "ledger": epochs}
+        return ranks.on_leader(lambda: _store(loop, folder, found, held, dataset))
 
-    def store() -> Record:
-        warnings = task.review_result(history.evaluations)
-        with writing(folder), scratch_folder(folder / ".partial") as fresh:
-            task.export(weights, fresh)
-            if loop.best_weights:
-                (fresh / "best").mkdir()
-                task.export(loop.best_weights, fresh / "best")
-            _write_ranks(fresh, history, parameters)
-            write_record(fresh / "steps.json", "steps", {"steps": history.steps})
-            write_record(fresh / DATASET, "dataset", dataset)
-            result = {
-                "status": "finished",
-                "time": time.time(),
-                "output_dir": str(folder.absolute()),
-                "weights_sha256": sha256_of(fresh / WEIGHTS),
-                **_placement(loop),
-                "metrics": _metrics(loop),
-                "checks": checks,
-                "warnings": warnings,
-                **facts,
-                "kept": history.kept,
-                "ledger": epochs,
-                "evaluations": history.all_evaluations(),
-            }
-            write_record(fresh / "result.json", "result", result)
-            _move_in(fresh, folder, strategy.settings.run_files)
-        for warning in warnings:
-            warn(f"{loop.label}: {warning}")
-        for check in checks:
-            if not check["passed"]:
-                warn(f"{loop.label} failed the check {check['check']}: {check['detail']}")
-        say(f"{loop.label}: finished, weights {result['weights_sha256']}")
-        return result
 
-    return ranks.on_leader(store)
+def _store(
+    loop: Loop, folder: Path, found: Record, held: list[tuple[list[Record], float]], dataset: Record
+) -> Record:
+    history, task, fresh = loop.history, loop.strategy.objective.task, folder / _FRESH
+    _write_ranks(fresh, history, held)
+    write_record(fresh / "steps.json", "steps", {"steps": history.steps})
+    write_record(fresh / DATASET, "dataset", dataset)
+    result = {
+        "status": "finished",
+        "time": time.time(),
+        "output_dir": str(folder.absolute()),
+        "weights_sha256": sha256_of(fresh / WEIGHTS),
+        **_placement(loop),
+        "metrics": _metrics(loop),
+        "warnings": [*loop.selection.warnings(), *task.review_result(history.evaluations)],
+        **found,
+        "evaluations": history.all_evaluations(),
+    }
+    write_record(fresh / "result.json", "result", result)
+    _move_in(fresh, folder, task.settings.run_files)
+    for warning in result["warnings"]:
+        warn(f"{loop.label}: {warning}")
+    for check in found["checks"]:
+        if not check["passed"]:
+            warn(f"{loop.label} failed the check {check['check']}: {check['detail']}")
+    say(f"{loop.label}: finished, weights {result['weights_sha256']}")
+    return result

@@ -9,12 +9,12 @@ import torch
 
 from everyrank.errors import TrainingError
 from everyrank.exact.seeding import seed_everything
+from everyrank.exact.tensors import checksum
 from everyrank.shards.reader import ShardDataset
 from everyrank.storage import Record
 from everyrank.tasks.base import Task
 from everyrank.tasks.objective import Objective
 from everyrank.training.batches import Step, prepare, read_rows, to_device
-from everyrank.training.replicas import checksum
 from everyrank.verdicts import verdict
 
 _USE_GLOBAL_GENERATORS = (

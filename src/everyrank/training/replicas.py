@@ -1,24 +1,11 @@
 """`ranks_agree`: ranks that hold the same part of a weight or buffer hold the same bits."""
 
-import hashlib
 from collections import defaultdict
 
-import torch
-
+from everyrank.exact.tensors import checksum
 from everyrank.parallel.strategy import Strategy, Tensors
 from everyrank.storage import Record
 from everyrank.verdicts import verdict
-
-
-def checksum(tensor: torch.Tensor) -> str:
-    content = (
-        tensor.cpu()
-        .resolve_conj()
-        .clone(memory_format=torch.contiguous_format)
-        .view(-1)
-        .view(torch.uint8)
-    )
-    return hashlib.sha256(content.numpy().data).hexdigest()
 
 
 def ranks_agree(strategy: Strategy, buffers: Tensors) -> Record:

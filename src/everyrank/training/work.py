@@ -12,7 +12,7 @@ from everyrank.training.step import Outcome
 _SUMMED = ("samples", "count", "loss_sum", "compute_s", "wait_s")
 
 
-def _peak_memory_mb(device: torch.device) -> float:
+def peak_memory_mb(device: torch.device) -> float:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / 2**20
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -33,7 +33,7 @@ class WorkLog:
 
     def settle(self) -> list[Record]:
         """Return every rank's pending work, and forget it. Every rank has to call this."""
-        gathered = self._ranks.gather((self._pending, _peak_memory_mb(self._ranks.device)))
+        gathered = self._ranks.gather((self._pending, peak_memory_mb(self._ranks.device)))
         self._pending = {}
         return [
             {"rank": rank, "epoch": epoch, **dict(zip(_SUMMED, totals, strict=True))}

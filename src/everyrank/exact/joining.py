@@ -1,0 +1,79 @@
+"""Brings the ranks of a user's own script together, and checks that they stay alike."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from everyrank.errors import TrainingError
+from everyrank.exact.peers import Group, carried, size_of
+from everyrank.exact.tensors import assign, checksum, is_distributed
+
+
+def join(device: torch.device) -> Group:
+    """Return all ranks, after joining those that torchrun has started if nobody has."""
+    if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        on_this_node = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        # NCCL refuses two ranks on one card.
+        has_own_gpu = device.type == "cuda" and on_this_node <= torch.cuda.device_count()
+        if has_own_gpu:
+            torch.cuda.set_device(device)
+        dist.init_process_group("nccl" if has_own_gpu else "gloo")
+    return dist.group.WORLD if dist.is_initialized() else None
+
+
+def _is_inside_ddp(model: nn.Module) -> bool:
+    return any(isinstance(m, nn.parallel.DistributedDataParallel) for m in model.modules())
+
+
+def refuse_wrapped(model: nn.Module) -> None:
+    is_parallel = any(isinstance(module, nn.DataParallel) for module in model.modules())
+    if is_parallel or _is_inside_ddp(model) or any(map(is_distributed, model.parameters())):
+        raise TrainingError(
+            "the model is wrapped in DDP, DataParallel or FSDP, which would add its gradients as "
+            "floats. Remove the wrapper, and use the plain model."
+        )
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise TrainingError("the model has lazy weights. Run one batch through it first.")
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise TrainingError("the model has no weight that requires a gradient.")
+
+
+def refuse_ddp_in_passes(model: nn.Module, _: Any) -> None:
+    """A forward hook, for a model that was wrapped and then handed over without its wrapper."""
+    if nn.parallel.DistributedDataParallel._active_ddp_module is not None:
+        raise TrainingError(
+            "the model runs inside DDP, which would add its gradients as floats. Remove the "
+            "wrapper, and call the plain model."
+        )
+
+
+def _tensors(model: nn.Module) -> Iterator[Tensor]:
+    found = (*model.parameters(), *model.buffers())
+    return (tensor.detach() for tensor in found if tensor.layout == torch.strided)
+
+
+def copy_from_first_rank(model: nn.Module, group: Group) -> None:
+    for tensor in _tensors(model) if size_of(group) > 1 else ():
+        sent = carried(tensor.clone(memory_format=torch.contiguous_format), group)
+        dist.broadcast(sent.view(-1).view(torch.uint8), src=0, group=group)
+        assign(tensor, sent.to(tensor.device))
+
+
+def differing(values: dict[str, Any], group: Group) -> list[str]:
+    """Return the names under which the ranks have different values."""
+    gathered = [values] * size_of(group)
+    if len(gathered) > 1:
+        dist.all_gather_object(gathered, values, group=group)
+    return [name for name in values if any(other[name] != values[name] for other in gathered)]
+
+
+def weights_hash(model: nn.Module) -> str:
+    """Return a sha256 of a model's state dict, to compare runs by."""
+    state = model.state_dict().items()
+    lines = (f"{name} {checksum(value)}\n" for name, value in state if isinstance(value, Tensor))
+    return hashlib.sha256("".join(lines).encode()).hexdigest()

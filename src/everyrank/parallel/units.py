@@ -1,0 +1,31 @@
+"""Hands a model to FSDP2 in units, each of which is gathered only for its own part of a pass."""
+
+from collections import Counter
+
+from torch import nn
+
+from everyrank.tasks.objective import Objective
+
+
+def _is_a_stack(module: nn.Module, sequential_too: bool) -> bool:
+    if isinstance(module, nn.ModuleList):
+        return not any(isinstance(member, nn.ModuleList) for member in module)
+    if not (sequential_too and isinstance(module, nn.Sequential)):
+        return False
+    return len(set(map(type, module))) == 1 and all(list(member.children()) for member in module)
+
+
+def _blocks(module: nn.Module, sequential_too: bool) -> list[nn.Module]:
+    """Return the members of the outermost stacks, such as a transformer's layers."""
+    if _is_a_stack(module, sequential_too):
+        return list(module.children())
+    return [block for child in module.children() for block in _blocks(child, sequential_too)]
+
+
+def blocks_of(objective: Objective, sequential_too: bool) -> list[nn.Module]:
+    """Return the units beside the root, which takes the other weights, the tied ones among them."""
+    if objective.task.has_unused_parameters:
+        return []  # A block that some ranks skip would leave the others waiting for its weights.
+    uses = Counter(id(p) for _, p in objective.named_parameters(remove_duplicate=False))
+    blocks = _blocks(objective.model, sequential_too)
+    return [block for block in blocks if {uses[id(p)] for p in block.parameters()} == {1}]
