@@ -52,12 +52,24 @@ def fixed_hash_seed() -> str:
     return chosen if chosen.isdigit() else "0"
 
 
+def _restart_in(environment: dict[str, str]) -> NoReturn:
+    sys.stdout.flush()
+    os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
+
+
 def _fix_hash_seed() -> None:
     """Our launcher has done this already. A rank that was started by hand starts again."""
     if os.environ.get("PYTHONHASHSEED") != fixed_hash_seed():
-        environment = os.environ | {"PYTHONHASHSEED": fixed_hash_seed()}
-        sys.stdout.flush()
-        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
+        _restart_in(os.environ | {"PYTHONHASHSEED": fixed_hash_seed()})
+
+
+def restart_pinned() -> None:
+    """Start this program again with the pins of `portable`, unless it has them."""
+    from everyrank.study.portability import PINNED, with_pins  # Late: torchrun imports us too.
+
+    # Only once, or code that sets one of the variables when it is imported would never get on.
+    if PINNED not in os.environ:
+        _restart_in(with_pins(os.environ))
 
 
 def _allow_open_files() -> None:

@@ -14,6 +14,7 @@ from everyrank import __version__
 from everyrank.parallel.ranks import Ranks
 from everyrank.storage import Record
 from everyrank.tasks.settings import Experiment
+from everyrank.training import kernels
 
 _LIBRARIES = ("torch", "torchvision", "transformers", "numpy", "safetensors", "miditok")
 
@@ -41,6 +42,7 @@ def runs_bf16_natively(device: torch.device) -> bool:
 
 def set_up(settings: Experiment, ranks: Ranks) -> str:
     """Fix threads and kernels, and return the precision that the run will use."""
+    kernels.pin(settings)
     torch.set_num_threads(settings.threads)
     if settings.strategy == "exact" and (ranks.device.type == "cuda" or settings.threads > 1):
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -87,4 +89,6 @@ def describe(settings: Experiment, ranks: Ranks, precision: str) -> Record:
         "hash_seed": os.environ.get("PYTHONHASHSEED"),
         "threads": settings.threads,
         "precision": precision,
+        # Once the processor no longer matters, the C library's version is left to differ.
+        **({"libc": " ".join(platform.libc_ver())} if settings.portable else {}),
     }
