@@ -51,7 +51,8 @@ def _doctor(arguments: argparse.Namespace) -> int:
 def _reproduce(arguments: argparse.Namespace) -> int:
     from everyrank.launch.reproduce import reproduce
 
-    return 0 if reproduce(arguments.run_dir, arguments.world_size, arguments.keep) else 1
+    same = reproduce(arguments.run_dir, arguments.world_size, arguments.keep, arguments.from_step)
+    return 0 if same else 1
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -96,6 +97,9 @@ def _parser() -> argparse.ArgumentParser:
     reproduce.add_argument("run_dir", type=Path, metavar="RUN_DIR")
     reproduce.add_argument("--world-size", type=int, metavar="N", help="default: as recorded")
     reproduce.add_argument("--keep", type=Path, metavar="DIR", help="keep the second run here")
+    reproduce.add_argument(
+        "--from-step", type=int, metavar="N", help="replay only from this checkpoint to the next"
+    )
     reproduce.set_defaults(action=_reproduce)
 
     for task in map(task_named, TASKS):

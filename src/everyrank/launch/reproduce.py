@@ -4,22 +4,23 @@ import os
 import tempfile
 from pathlib import Path
 
-from everyrank.errors import DataError, TrainingError, bullets
+from everyrank.errors import DataError, StudyError, TrainingError
 from everyrank.installation import SCRIPTS
+from everyrank.launch import explain, replay
 from everyrank.launch.gpus import most_for_one_job, ranks_that_fit
 from everyrank.launch.launcher import launch
+from everyrank.launch.rank import restart_pinned
 from everyrank.progress import say
 from everyrank.shards.manifest import DATASET
 from everyrank.sources.registry import kind_named
-from everyrank.storage import Record, differences, read_record, sha256_of
+from everyrank.storage import Record, read_record, sha256_of
 from everyrank.study.digests import code_digests, content_digest
+from everyrank.study.portability import refuse_unportable
 from everyrank.study.provenance import Provenance, Recipe, starting_point
 from everyrank.study.schema import Run
 from everyrank.study.state import code_of
 from everyrank.tasks.registry import task_named
 from everyrank.tasks.settings import WEIGHTS, Experiment
-
-_COMPARED = ("loss", "grad_norm", "lr")
 
 
 def _find_data(folder: Path, result: Record, scratch: Path) -> Path:
@@ -64,13 +65,19 @@ def _find_starting_weights(folder: Path, result: Record, settings: Experiment) -
     )
 
 
-def train_again(folder: Path, data: Path, target: Path) -> None:
+def train_again(folder: Path, data: Path, target: Path, from_step: int | None = None) -> None:
     """One rank's part of the second run."""
+    result = read_record(folder / "result.json", "result")
+    settings, stop_after = _settings_of(result), None
+    if settings.portable:
+        restart_pinned()
     from everyrank.training.job import Job, train
 
-    result = read_record(folder / "result.json", "result")
-    settings = _settings_of(result)
     weights = _find_starting_weights(folder, result, settings)
+    if from_step is not None:
+        stretch = replay.find_stretch(folder, result, from_step)
+        settings = settings.model_copy(update={"resume_from": stretch.start})
+        stop_after = stretch.to_step
 
     def find_provenance() -> Provenance:
         inputs = {str(path): content_digest(path, sha256_of) for path in settings.inputs}
@@ -82,49 +89,68 @@ def train_again(folder: Path, data: Path, target: Path) -> None:
         )
 
     run = Run(result["experiment"], result["run"], settings, {}, target)
-    train(Job(run, data, weights, find_provenance))
+    train(Job(run, data, weights, find_provenance, stop_after=stop_after))
 
 
-def _first_difference(before: Path, after: Path) -> str:
-    steps = [read_record(folder / "steps.json", "steps")["steps"] for folder in (before, after)]
-    for then, now in zip(*steps, strict=False):
-        if changed := differences(*({key: step[key] for key in _COMPARED} for step in (then, now))):
-            return f"The first step that differs is step {then['step']}:{bullets(changed)}"
-    return f"No step's loss or gradient norm differs ({len(steps[0])} then, {len(steps[1])} now)."
-
-
-def _circumstances(result: Record) -> Record:
-    keys = ("world_size", "data_fingerprint", "source_digest", "starting_point")
-    return result["environment"] | {key: result[key] for key in keys} | result.get("inputs", {})
-
-
-def reproduce(folder: Path, world_size: int | None = None, keep: Path | None = None) -> bool:
-    """Return whether the second run's weights have the recorded hash."""
-    before = read_record(folder / "result.json", "result")
-    settings, weights = before["settings"], folder / WEIGHTS
-    if weights.exists() and sha256_of(weights) != before["weights_sha256"]:
+def _refuse_before_launch(folder: Path, result: Record, keep: Path | None) -> None:
+    settings, weights = _settings_of(result), folder / WEIGHTS
+    if weights.exists() and sha256_of(weights) != result["weights_sha256"]:
         raise DataError(f"{weights}: does not have the hash in its result.json. Restore it.")
     if keep and keep.exists() and any(keep.iterdir()):
         raise DataError(f"{keep}: is not empty. Give --keep a new folder.")
-    _find_starting_weights(folder, before, _settings_of(before))  # Refuse before any launch.
+    _find_starting_weights(folder, result, settings)
+    try:
+        refuse_unportable(settings)
+    except StudyError as error:
+        raise StudyError(f"{folder}: cannot be reproduced here: {error}") from error
+
+
+def _recorded_ranks(result: Record) -> int:
+    settings, ranks = result["settings"], result["world_size"]
+    if settings["device"] == "cuda":
+        return ranks_that_fit(ranks, settings["tensor_parallel"], most_for_one_job())
+    return ranks
+
+
+def _compare_results(folder: Path, before: Record, target: Path) -> bool:
+    after = read_record(target / "result.json", "result")
+    for when, result in (("recorded", before), ("now", after)):
+        say(f"{when:>8}: {result['weights_sha256']} (world size {result['world_size']})")
+    if before["weights_sha256"] == after["weights_sha256"]:
+        say("The weights are the same, bit for bit.")
+        return True
+    then, now = (read_record(run / "steps.json", "steps")["steps"] for run in (folder, target))
+    steps = explain.paired(then, now)
+    say(f"The weights differ. {explain.closeness_of_steps(steps)}")
+    if len(then) != len(now):
+        say(f"There are records of {len(then)} steps then, and of {len(now)} now.")
+    say(explain.closeness_of_metrics(before["metrics"], after["metrics"]))
+    say(explain.causes(before, after, steps))
+    return False
+
+
+def reproduce(
+    folder: Path,
+    world_size: int | None = None,
+    keep: Path | None = None,
+    from_step: int | None = None,
+) -> bool:
+    """Return whether the second run ends with the recorded weights, or the next checkpoint."""
+    before = read_record(folder / "result.json", "result")
+    stretch = None if from_step is None else replay.find_stretch(folder, before, from_step)
+    _refuse_before_launch(folder, before, keep)
+    if stretch:
+        replay.verify_stretch(stretch)
     with tempfile.TemporaryDirectory(prefix="everyrank-") as temporary:
         target = keep or Path(temporary) / "run"
-        data = _find_data(folder, before, Path(temporary))
-        command = list(map(os.fspath, (SCRIPTS / "train_again.py", folder, data, target)))
-        ranks = world_size or before["world_size"]
-        if settings["device"] == "cuda" and not world_size:
-            ranks = ranks_that_fit(ranks, settings["tensor_parallel"], most_for_one_job())
-        if launch(command, ranks, settings["device"]):
+        folders = [folder, _find_data(folder, before, Path(temporary)), target]
+        if stretch:
+            command = [SCRIPTS / "replay.py", *folders, stretch.from_step]
+        else:
+            command = [SCRIPTS / "train_again.py", *folders]
+        ranks = world_size or _recorded_ranks(before)
+        if launch(list(map(str, command)), ranks, before["settings"]["device"]):
             raise TrainingError(f"{folder}: the second run failed; its error is above.")
-        after = read_record(target / "result.json", "result")
-        for when, result in (("recorded", before), ("now", after)):
-            say(f"{when:>8}: {result['weights_sha256']} (world size {result['world_size']})")
-        if before["weights_sha256"] == after["weights_sha256"]:
-            say("The weights are the same, bit for bit.")
-            return True
-        say(f"The weights differ. {_first_difference(folder, target)}")
-    changes = differences(_circumstances(before), _circumstances(after))
-    say(f"What differs in the environment:{bullets(changes or ['nothing that was recorded'])}")
-    if settings["strategy"] != "exact":
-        say(f"Only strategy exact promises the same bits; this run used {settings['strategy']}.")
-    return False
+        if stretch:
+            return replay.compare_ends(folder, stretch, target)
+        return _compare_results(folder, before, target)
