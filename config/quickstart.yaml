@@ -11,7 +11,10 @@ experiments:
   cnn:
     task: cnn
     dataset: digits
-    epochs: 12
+    portable: true  # the same hash on any x86-64 processor with AVX2; remove it on others
+    device: cpu
+    epochs: 4
+    global_batch: 128
     optimizer: {lr: 2e-3}
     schedule: {name: cosine}
     sweep: {world_size: [1, 2]}  # two runs, one hash

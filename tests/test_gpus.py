@@ -89,8 +89,9 @@ def test_the_full_study_takes_the_gpus_that_there_are(machine, ranks_of, gpus, r
 
 def test_a_sweep_over_world_size_shares_a_card_and_others_do_on_request(machine, ranks_of):
     machine(1)
-    assert ranks_of("quickstart.yaml") == [1, 2, 2, 1]
-    changed = {"cnn": {"share_gpus": False}, "piano": {"share_gpus": True}}
+    on_gpu = {"portable": False, "device": "cuda"}
+    assert ranks_of("quickstart.yaml", cnn=on_gpu) == [1, 2, 2, 1]
+    changed = {"cnn": on_gpu | {"share_gpus": False}, "piano": {"share_gpus": True}}
     assert ranks_of("quickstart.yaml", **changed) == [1, 1, 2, 2]
 
 

@@ -41,11 +41,9 @@ class Unpins(Task):
 """
 
 
-def has(feature):
-    return portability._numpy_features()[feature]
-
-
-pytestmark = pytest.mark.skipif(not has("AVX2"), reason="needs an x86-64 processor with AVX2")
+pytestmark = pytest.mark.skipif(
+    "avx2" not in portability.processor_flags(), reason="needs an x86-64 processor with AVX2"
+)
 
 
 @pytest.mark.parametrize(
@@ -72,9 +70,7 @@ def test_deepspeed_is_refused(tmp_path):
     [
         (lambda patch: patch.setattr("platform.machine", lambda: "aarch64"), "Linux on aarch64"),
         (
-            lambda patch: patch.setattr(
-                portability, "_numpy_features", lambda: {"AVX2": False, "FMA3": True}
-            ),
+            lambda patch: patch.setattr(portability, "processor_flags", lambda: {"avx", "fma"}),
             "lacks AVX2",
         ),
         (lambda patch: patch.setenv("GLIBC_TUNABLES", "glibc.cpu.hwcaps=-FMA"), "GLIBC_TUNABLES"),
@@ -122,9 +118,8 @@ def test_pins_that_came_too_late_are_found_in_each_library():
     before, after = run(sys.executable, "-c", PIN_TOO_LATE, env=others).stdout.splitlines()[-2:]
     assert "the variable MKL_CBWR" in before
     assert "the variable" not in after
-    for library in ("torch's own kernels", "MKL", "oneDNN", "NNPACK", "OpenBLAS"):
+    for library in ("torch's own kernels", "MKL", "oneDNN", "NNPACK", "NumPy's own", "OpenBLAS"):
         assert library in after
-    assert ("NumPy's own kernels" in after) == has("AVX512_SKX")
 
 
 def everyrank(*arguments, **options):

@@ -1,5 +1,6 @@
 """The quickstart at its real size from an installed wheel, and its report in a real browser."""
 
+import re
 import shutil
 import sys
 
@@ -49,6 +50,13 @@ def test_the_cnn_reaches_95_percent_with_one_hash_at_two_world_sizes(results):
     assert runs["world_size"].tolist() == [1, 2]
     assert runs["weights_sha256"].nunique() == 1
     assert runs["test_accuracy"].min() >= 0.95
+
+
+def test_the_cnn_has_the_hash_that_the_readme_prints(results):
+    """The environment has the versions of constraints.txt, so only the processor varies."""
+    (printed,) = re.findall(r"\b[0-9a-f]{64}\b", (ROOT / "README.md").read_text())
+    runs = load_tables(results)["runs"].query("experiment == 'cnn'")
+    assert set(runs["weights_sha256"]) == {printed}
 
 
 def test_the_piano_model_beats_a_bigram_model(results):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from everyrank.launch.rank import run_as_rank
+from everyrank.launch.rank import restart_pinned, run_as_rank
 from everyrank.progress import say
 from everyrank.study.loading import load_started
 from everyrank.study.schema import Study
@@ -47,6 +47,8 @@ def _train(arguments: Arguments) -> None:
     def work() -> None:
         study = load_started(arguments.study)
         run = study.run(arguments.experiment, arguments.run)
+        if run.settings.portable:
+            restart_pinned()
         from everyrank.training.job import Job, train
 
         train(Job.from_study(study, run, arguments.force))

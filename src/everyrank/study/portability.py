@@ -3,6 +3,7 @@
 import os
 import platform
 from collections.abc import Mapping
+from pathlib import Path
 
 from everyrank.errors import StudyError
 from everyrank.tasks.settings import Experiment
@@ -35,29 +36,23 @@ _OVERRIDES = (
 )
 
 
-def _numpy_features() -> dict[str, bool]:
-    """NumPy asks the processor itself, where /proc/cpuinfo describes an emulator's host."""
+def processor_flags() -> set[str]:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    return set(next((line for line in lines if line.startswith("flags")), "").split())
+
+
+def numpy_targets() -> dict[str, bool]:
+    """Return NumPy's optional instruction sets, whose names vary, and whether it uses each."""
     from numpy._core import _multiarray_umath
 
-    return dict(_multiarray_umath.__cpu_features__)
-
-
-def _numpy_targets_above_avx2() -> list[str]:
-    from numpy._core import _multiarray_umath
-
-    targets = _multiarray_umath.__cpu_dispatch__  # Their names change between releases.
-    return [name for name in targets if name.startswith(("AVX512", "X86_V4"))]
-
-
-def numpy_is_pinned() -> bool:
-    features = _numpy_features()
-    return not any(features[name] for name in _numpy_targets_above_avx2())
+    in_use = _multiarray_umath.__cpu_features__
+    return {name: in_use[name] for name in _multiarray_umath.__cpu_dispatch__}
 
 
 def with_pins(environment: Mapping[str, str]) -> dict[str, str]:
     """Return the environment that a portable run's process has to start with."""
     kept = {name: value for name, value in environment.items() if name not in _OVERRIDES}
-    return kept | PINS | {"NPY_DISABLE_CPU_FEATURES": " ".join(_numpy_targets_above_avx2())}
+    return kept | PINS | {"NPY_DISABLE_CPU_FEATURES": " ".join(numpy_targets())}
 
 
 def refuse_unportable(settings: Experiment) -> None:
@@ -87,8 +82,8 @@ def _refuse_this_machine() -> None:
     fix = "Remove portable: the hash then holds for this kind of processor only"
     if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
         raise StudyError(f"{needs}, and this is {platform.system()} on {platform.machine()}. {fix}")
-    features = _numpy_features()
-    if lacking := [name for name in ("AVX2", "FMA3") if not features[name]]:
+    flags = processor_flags()
+    if lacking := [name for name in ("AVX2", "FMA") if name.lower() not in flags]:
         raise StudyError(f"{needs}, and this one lacks {' and '.join(lacking)}. {fix}")
     # With AVX2 and FMA, glibc takes the same sin, exp and pow everywhere, unless told otherwise.
     if "glibc.cpu.hwcaps" in os.environ.get("GLIBC_TUNABLES", ""):

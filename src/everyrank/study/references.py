@@ -10,6 +10,7 @@ from everyrank.problems import Problems
 from everyrank.sources.origins import Bundled
 from everyrank.sources.registry import KINDS, kind_named
 from everyrank.sources.settings import DatasetKind
+from everyrank.study.portability import refuse_unportable
 from everyrank.study.schema import Run, Study
 from everyrank.tasks.settings import Experiment
 
@@ -33,6 +34,7 @@ def check_references(
             with problems.noting(at):
                 _check_files(run.settings)
                 _check_packages(run.settings)
+                refuse_unportable(run.settings)
                 run.settings.check()
                 for reference in filter(is_own, run.settings.code()):
                     check_code(reference)

@@ -27,7 +27,7 @@ from everyrank.study.schema import Run, Study
 from everyrank.study.state import StudyState, is_whole, stands_for
 from everyrank.tasks.loading import load_task
 from everyrank.tasks.settings import Experiment
-from everyrank.training import checkpoints, environment, records
+from everyrank.training import checkpoints, environment, kernels, records
 from everyrank.training.accelerate import refuse_conflicting_config
 from everyrank.training.batches import Timetable
 from everyrank.training.checkpoint_store import CheckpointStore
@@ -141,6 +141,7 @@ class _Training:
                 return terminated.is_set() or loop.history.step + 1 == self._job.stop_after
 
             has_ended = loop.run(track, self._save, wants_stop)
+            kernels.confirm(run.settings)  # The task's code may have undone a pin.
             if loop.history.step == self._job.stop_after:
                 return {}
             if not has_ended:

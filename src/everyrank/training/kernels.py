@@ -11,7 +11,7 @@ import torch
 from numpy._core import _multiarray_umath
 
 from everyrank.errors import TrainingError, bullets
-from everyrank.study.portability import PINNED, numpy_is_pinned, refuse_unportable, with_pins
+from everyrank.study.portability import PINNED, numpy_targets, refuse_unportable, with_pins
 from everyrank.tasks.settings import Experiment
 
 # MKL_CBWR_BRANCH and MKL_CBWR_COMPATIBLE in mkl_types.h.
@@ -50,7 +50,7 @@ def unpinned() -> list[str]:
         "MKL": _mkl_is_pinned(),
         "oneDNN (torch.backends.mkldnn)": not torch.backends.mkldnn.enabled,
         "NNPACK": not torch._C._get_nnpack_enabled(),
-        "NumPy's own kernels": numpy_is_pinned(),
+        "NumPy's own kernels": not any(numpy_targets().values()),
         "NumPy's OpenBLAS": _openblas_is_pinned(),
     }
     return [name for name, holds in in_force.items() if not holds]
