@@ -26,6 +26,7 @@ _PUBLIC = {
     "Task": "everyrank.tasks.base",
     "accuracy_reward": "everyrank.tasks.grpo.rewards",
     "collate": "everyrank.shards.stream",
+    "load_model": "everyrank.using.loading",
     "load_study": "everyrank.study.loading",
     "load_tables": "everyrank.report.table_files",
 }

@@ -1,9 +1,12 @@
 """The commands that each run one job of a study. The rules call them, and so may a user."""
 
 import argparse
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+import yaml
 
 from everyrank.launch.rank import run_as_rank
 from everyrank.progress import say
@@ -68,6 +71,45 @@ def _follow_up(arguments: Arguments) -> None:
     follow_up(study, study.run(arguments.experiment, arguments.run), arguments.job)
 
 
+def _also_test(arguments: Arguments) -> None:
+    """score a finished run on the datasets of its also_test_on"""
+
+    def work() -> None:
+        study = load_started(arguments.study)
+        run = study.run(arguments.experiment, arguments.run)
+        from everyrank.using.scoring import also_test
+
+        also_test(study, run)
+
+    run_as_rank(work)
+
+
+def _predict(arguments: Arguments) -> None:
+    """write a finished run's predictions for new files"""
+    from everyrank.using.predicting import predict
+
+    changes = dict(arguments.set)
+    predict(arguments.run_dir, arguments.source, arguments.out, changes, arguments.device)
+
+
+def _evaluate(arguments: Arguments) -> None:
+    """print a finished run's metrics on other data"""
+    from everyrank.using.scoring import evaluate
+
+    given = (arguments.run_dir, arguments.source, dict(arguments.set))
+    say(json.dumps(evaluate(*given, arguments.split, arguments.device)))
+
+
+def _dataset_key(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"write KEY=VALUE, not {text}")
+    try:
+        return key.strip(), value if value == "," else yaml.safe_load(value)
+    except yaml.YAMLError as error:
+        raise argparse.ArgumentTypeError(f"{value} is not a value as YAML writes it") from error
+
+
 def _report(arguments: Arguments) -> None:
     """write the tables and the report from the records that there are"""
     from everyrank.report.evidence import Evidence
@@ -101,6 +143,21 @@ _ARGUMENTS: dict[str, dict[str, Any]] = {
     "experiment": {"help": "a name under experiments:"},
     "run": {"nargs": "?", "help": "which run of a sweep"},
     "job": {"help": "its name, as in the rule <job>_<experiment>"},
+    "run_dir": {"type": Path, "metavar": "RUN_DIR", "help": "a run's folder, or its best/ or ema/"},
+    "source": {"metavar": "SOURCE", "help": "a file, folder or archive of the run's dataset kind"},
+    "--out": {"type": Path, "required": True, "metavar": "FILE.csv", "help": "where to write"},
+    "--set": {
+        "type": _dataset_key,
+        "action": "append",
+        "default": [],
+        "metavar": "KEY=VALUE",
+        "help": "a dataset key in which the new files differ, such as labels=test.csv",
+    },
+    "--split": {
+        "choices": ("all", "train", "validation", "test"),
+        "help": "default: the source's own test split if it has one, or else all",
+    },
+    "--device": {"choices": ("cpu", "cuda"), "help": "default: the run's, if this machine has it"},
     "--cores": {"type": int, "default": 1, "help": "processes that read the source"},
     "--force": {"action": "store_true", "help": "start at step 0, whatever is stored"},
 }
@@ -119,6 +176,9 @@ def add_commands(commands: Any) -> None:
     add("audit", _audit, "study", "dataset")
     add("train", _train, "study", "experiment", "run", "--force")
     add("follow-up", _follow_up, "job", "study", "experiment", "run")
+    add("also-test", _also_test, "study", "experiment", "run")
+    add("predict", _predict, "run_dir", "source", "--out", "--set", "--device")
+    add("evaluate", _evaluate, "run_dir", "source", "--split", "--set", "--device")
     add("report", _report).add_argument(
         "study",
         nargs="?",

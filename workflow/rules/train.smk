@@ -44,3 +44,25 @@ for experiment in pipeline.study.experiments:
             shell:
                 "{PYTHON:q} {SCRIPTS:q}/follow_up.py {params.follow_up:q} {STUDY:q} "
                 "{wildcards.experiment:q} {wildcards.run:q} 2>&1 | tee {log:q}"
+
+    if pipeline.tests_further(experiment):
+
+        rule:
+            name:
+                f"also_test_{experiment}"
+            input:
+                pipeline.stamp("train", "{experiment}", "{run}"),
+                pipeline.further_test_sets,
+            output:
+                touch(pipeline.stamp("also_test", "{experiment}", "{run}")),
+            log:
+                pipeline.log("also_test", "{experiment}", "{run}"),
+            wildcard_constraints:
+                experiment=re.escape(experiment),
+            threads: pipeline.threads_of_one_rank
+            resources:
+                **pipeline.resources_of_one_rank(experiment),
+            shell:
+                "exec {PYTHON:q} {SCRIPTS:q}/launch.py --ranks 1 --device {resources.device} "
+                "--log {log:q} {SCRIPTS:q}/also_test.py {STUDY:q} {wildcards.experiment:q} "
+                "{wildcards.run:q}"

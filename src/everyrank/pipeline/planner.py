@@ -104,6 +104,18 @@ class Planner:
         names = {name for run in self.study.runs_of(experiment) for name in cluster.resources(run)}
         return self._resources(lambda job: self.placement.resources(self.run(job)), sorted(names))
 
+    def threads_of_one_rank(self, wildcards: Any) -> int:
+        return self.run(wildcards).settings.threads
+
+    def resources_of_one_rank(self, experiment: str) -> dict[str, Any]:
+        def alone(run: Run) -> Run:
+            one = dict.fromkeys(("world_size", "nodes", "tensor_parallel"), 1)
+            return replace(run, settings=run.settings.model_copy(update=one))
+
+        cluster, runs = self._as_on_a_cluster(), self.study.runs_of(experiment)
+        names = sorted({name for run in runs for name in cluster.resources(alone(run))})
+        return self._resources(lambda job: self.placement.resources(alone(self.run(job))), names)
+
     @property
     def data_resources(self) -> dict[str, Any]:
         """For every job but training. An audit has a process for each rank and each worker."""
@@ -151,12 +163,24 @@ class Planner:
         runs = self.study.experiments[experiment].values()
         return sorted({name for run in runs for name in run.settings.follow_ups()})
 
+    def tests_further(self, experiment: str) -> bool:
+        return any(run.settings.also_test_on for run in self.study.runs_of(experiment))
+
+    def further_test_sets(self, wildcards: Any) -> list[str]:
+        """The job reads their sources, which are in place once they have been sharded."""
+        return [self.stamp("shard", name) for name in self.run(wildcards).settings.also_test_on]
+
     def experiment_stamps(self, experiment: str) -> list[str]:
         runs = self.study.experiments[experiment].values()
         stamps = [
             self.stamp(job, experiment, run.name)
             for run in runs
             for job in ("train", *run.settings.follow_ups())
+        ]
+        stamps += [
+            self.stamp("also_test", experiment, run.name)
+            for run in runs
+            if run.settings.also_test_on
         ]
         return stamps + sorted({self.stamp("audit", run.settings.dataset) for run in runs})
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from everyrank.report.evidence import Evidence
 from everyrank.shards.manifest import DATASET
 from everyrank.storage import record_if_any
+from everyrank.study.run_folder import ALSO_TESTED
 from everyrank.study.state import FOLLOW_UP, StudyState
 
 
@@ -32,6 +33,12 @@ def stamps_of(state: StudyState) -> Iterator[Stamp]:
         for name, job in run.settings.follow_ups().items():
             record = run.folder / job.folder / FOLLOW_UP if state.follow_up(run, name) else None
             yield Stamp(layout.stamp(name, run.experiment, run.name), record)
+        if names := run.settings.also_test_on:
+            record = None
+            if all(state.further_test(run, name) for name in names):
+                records = (run.folder / ALSO_TESTED / f"{name}.json" for name in names)
+                record = max(records, key=lambda path: path.stat().st_mtime_ns)
+            yield Stamp(layout.stamp("also_test", run.experiment, run.name), record)
 
 
 def restore(stamp: Stamp) -> None:

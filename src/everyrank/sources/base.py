@@ -7,7 +7,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, TypeVar
 
-from everyrank.errors import BadFile, describe
+from everyrank.errors import BadFile, DataError, describe
 from everyrank.own_code import load_reference
 from everyrank.panels import Panel
 from everyrank.shards.codec import KEY, Sample, content_hash
@@ -16,12 +16,24 @@ from everyrank.shards.zstd import CompressedTar
 from everyrank.sources import workers
 from everyrank.sources.own_splits import OwnSplits
 from everyrank.sources.settings import DatasetKind
-from everyrank.storage import sha256_of
+from everyrank.storage import Record, sha256_of
 from everyrank.text import Texts
 
 _MOST_CHARACTERS_SHOWN = 300
 T = TypeVar("T")
 R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a sample is in its source, for `everyrank predict`."""
+
+    file: str | None
+    row: int | None
+    """Counted from 1 within the file, rejected ones included."""
+    cells: Mapping[str, str] = field(default_factory=dict)
+    """Of a table's columns that the model does not read, such as an id."""
+    is_whole_file: bool = False
 
 
 @dataclass(frozen=True)
@@ -37,6 +49,8 @@ class Item:
     """Its place in `info["classes"]`, if that is not its field `label`."""
     content: int | None = None
     """The `content_hash` by which duplicates are found; by default of all fields but `source`."""
+    origin: Origin | None = None
+    """By default the file in its field `source`, or else its place among the items."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +87,10 @@ class Reader(ABC):
         """Sentences to print after sharding, and to show in the report."""
         self.facts: dict[str, Any] = {}
         """More for `dataset.json`. Unlike `info`, it does not enter the fingerprint."""
+        self.trained_on: Record | None = None
+        """When reading new files for a finished run: the `dataset.json` of that run."""
+        self.needs_labels = True
+        """False when reading files to predict for. Any label will then do."""
 
     def map(self, function: Callable[[T], R], inputs: Iterable[T], batch: int = 8) -> Iterator[R]:
         """Like the built-in `map`, on all cores. What `function` changes in place is lost."""
@@ -101,6 +119,20 @@ class Reader(ABC):
     def fit_to_training(self, train: Iterable[Sample]) -> Callable[[Sample], Sample] | None:
         """Return a change to make to every sample that depends on the training split, if any."""
         return None
+
+    def fitted_before(self, info: dict[str, Any]) -> Callable[[Sample], Sample] | None:
+        """Return the change that `fit_to_training` made for a finished run, from its `info`."""
+        if type(self).fit_to_training is not Reader.fit_to_training:
+            raise DataError(
+                f"{self.dataset.kind}: fits a change to the training split, which cannot be "
+                "repeated on new files. Keep what it fits in describe_training, and give the "
+                "reader a method fitted_before."
+            )
+        return None
+
+    def warnings_of_fit(self) -> list[str]:
+        """Return warnings that only came up while that change was made."""
+        return []
 
     def describe_training(self, train: ShardDataset) -> dict[str, Any]:
         """Return more `info` for tasks, such as statistics, from the training split alone."""

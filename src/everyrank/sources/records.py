@@ -2,18 +2,20 @@
 
 import json
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from everyrank.errors import BadFile, DataError, suggest
 from everyrank.sources import parquet
-from everyrank.sources.base import Item, Reader, Rejected
+from everyrank.sources.base import Item, Origin, Reader, Rejected
 from everyrank.sources.causes import some
 from everyrank.sources.listing import with_suffix
 from everyrank.sources.own_splits import splits_of_files, without_split_words
 from everyrank.text import Texts
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_NO_ANSWER = "?"
 _HUB_METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 
 
@@ -63,6 +65,12 @@ def _json_records(path: Path, texts: Texts, numbers_as_text: bool) -> Iterator[t
             yield f"line {place}", value
 
 
+def _answered(reader: Reader, record: dict[str, Any]) -> dict[str, Any]:
+    """Put a stand-in in the field that a kind's `answer` names, so that none is needed or seen."""
+    name = getattr(reader.dataset, "answer", None)
+    return record | {name: _NO_ANSWER} if isinstance(name, str) else record
+
+
 def one_sample_a_record(
     reader: Reader,
     files: dict[str, Path],
@@ -75,13 +83,14 @@ def one_sample_a_record(
             records = ((f"row {n}", row) for n, row in enumerate(parquet.rows(path), 1))
         else:
             records = (entry for entry in _json_records(path, reader.texts, numbers_as_text))
-        for place, record in records:
+        for row, (place, record) in enumerate(records, 1):
             try:
                 if isinstance(record, BadFile):
                     raise record
                 if not isinstance(record, dict):
                     raise BadFile("is not a JSON object")
-                yield read(record, split)
+                record = record if reader.needs_labels else _answered(reader, record)
+                yield replace(read(record, split), origin=Origin(name, row))
             except BadFile as error:
                 yield Rejected(f"{name}, {place}", str(error))
 

@@ -37,15 +37,15 @@ def write_dataset(dataset: DatasetKind, folder: Path, digest: str = "", cores: i
         (scratch / "frames").open("w+b") as frames,
         replacing_folder(folder) as fresh,
     ):
-        source, files = _open_source(reader, scratch / "unpacked")
+        source, files = open_source(reader, scratch / "unpacked")
         passed_over = review.passed_over(files, source.files_read)
         spool = Spool(source, frames, folder.name, cores)
         refuse_rejected(dataset, spool.rejected)
         check_count(dataset, len(spool.rows), passed_over)
-        chosen = _choose_splits(dataset, spool.rows)
+        chosen = choose_splits(dataset, spool.rows)
         train = np.flatnonzero(chosen == SPLITS.index("train"))
         change = reader.fit_to_training(spool.sample(int(key)) for key in train)
-        manifests = _write_splits(dataset, spool, chosen, change, fresh)
+        manifests = write_splits(dataset, spool, chosen, change, fresh)
         info = source.info | reader.describe_training(ShardDataset(fresh / "train"))
         fingerprints = {split: manifest.fingerprint for split, manifest in manifests.items()}
         counts = labels.class_counts(info.get("classes"), spool.rows["label"], chosen)
@@ -129,7 +129,7 @@ def check_count(dataset: DatasetKind, samples: int, passed_over: list[str]) -> N
         )
 
 
-def _open_source(reader: Reader, unpacked: Path) -> tuple[Source, dict[str, Path]]:
+def open_source(reader: Reader, unpacked: Path) -> tuple[Source, dict[str, Path]]:
     dataset, origin = reader.dataset, reader.dataset.origin
     if isinstance(origin, Bundled):
         return reader.open_bundled(), {}
@@ -149,7 +149,7 @@ def _open_source(reader: Reader, unpacked: Path) -> tuple[Source, dict[str, Path
     return reader.open_files(files), files
 
 
-def _choose_splits(dataset: DatasetKind, rows: np.ndarray) -> np.ndarray:
+def choose_splits(dataset: DatasetKind, rows: np.ndarray) -> np.ndarray:
     """Return each sample's place in `SPLITS`."""
     if splits.has_own_split(rows["split"]):
         say(f"{dataset.source}: keeping the source's own split")
@@ -159,7 +159,7 @@ def _choose_splits(dataset: DatasetKind, rows: np.ndarray) -> np.ndarray:
     return splits.assign(rows["split"], identities, dataset.split)
 
 
-def _write_splits(
+def write_splits(
     dataset: DatasetKind,
     spool: Spool,
     chosen: np.ndarray,

@@ -114,6 +114,7 @@ def _check_names(top: TopLevel, problems: Problems) -> None:
 
 def _check_rule_names(study: Study, problems: Problems) -> None:
     rules = {f"{job}_{run.experiment}" for run in study.runs for job in run.settings.follow_ups()}
+    rules |= {f"also_test_{run.experiment}" for run in study.runs if run.settings.also_test_on}
     for name in rules & study.experiments.keys():
         problems.add(("experiments", name), "the pipeline's own rules use this name; rename it")
 

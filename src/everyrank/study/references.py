@@ -28,6 +28,8 @@ def check_references(
         with problems.in_variant(run.variant):
             with problems.noting((*at, "dataset")):
                 _check_dataset(run.settings, study, in_place)
+            with problems.noting((*at, "also_test_on")):
+                _check_further_tests(run.settings, study, in_place)
             with problems.noting((*at, "init_from")):
                 _check_starting_weights(run, study)
             with problems.noting(at):
@@ -73,6 +75,17 @@ def _check_dataset(settings: Experiment, study: Study, in_place: set[str]) -> No
             f"{name} holds existing shards, which are only audited. To train on them, add "
             "repack: true to the dataset"
         )
+
+
+def _check_further_tests(settings: Experiment, study: Study, in_place: set[str]) -> None:
+    own = study.datasets.get(settings.dataset)
+    for name in settings.also_test_on:
+        _check_dataset(settings.model_copy(update={"dataset": name}), study, in_place)
+        if name == settings.dataset:
+            raise StudyError(f"{name} is what the run trains on, and is tested already. Remove it")
+        kind = study.datasets[name].kind
+        if own and not settings.dataset_kind and kind != own.kind and kind in KINDS:
+            raise StudyError(f"{name} is {kind}, and the run trains on {own.kind}. Name another")
 
 
 def _check_starting_weights(run: Run, study: Study) -> None:

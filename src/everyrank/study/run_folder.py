@@ -6,10 +6,14 @@ from typing import Literal
 
 from everyrank.errors import DataError, Unreadable
 from everyrank.progress import warn
+from everyrank.shards.manifest import DATASET
 from everyrank.storage import Record, read_record, record_if_any, write_record, write_text
 
 PROGRESS = "progress.json"
 CHECKPOINT = "checkpoint.json"
+ALSO_TESTED = "also_tested"
+OTHER_WEIGHTS = ("best", "ema")
+"""The subfolders in which a run may have exported further weights."""
 Rerun = Literal["requested", "begun", "on other ranks"]
 """The first two are of a forced rerun. The last follows from a change such as `world_size`."""
 
@@ -23,12 +27,31 @@ def tag_of(resume_digest: str) -> str:
 class RunFolder:
     path: Path
 
+    @classmethod
+    def holding(cls, weights_folder: Path) -> "RunFolder | None":
+        """Return the finished run whose folder this is, or whose `best/` or `ema/`."""
+        path = weights_folder.resolve()
+        places = [path, path.parent] if path.name in OTHER_WEIGHTS else [path]
+        return next((cls(place) for place in places if (place / "result.json").is_file()), None)
+
     @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
 
     def result(self) -> Record | None:
         return record_if_any(self.path / "result.json", "result")
+
+    def dataset(self) -> Record | None:
+        """Return the record of the data that the run trained on, if it can be found."""
+        if (result := self.result()) is None:
+            return None
+        # Runs of the first release have no copy of it.
+        beside = self.path.resolve().parent.parent.parent / "data" / result["settings"]["dataset"]
+        for folder in (self.path, beside, Path(result["data"])):
+            record = record_if_any(folder / DATASET, "dataset")
+            if record and record["fingerprint"] == result["data_fingerprint"]:
+                return record
+        return None
 
     def checkpoints_tagged(self, tag: str = "*") -> list[Path]:
         """Return them in the order of their steps."""

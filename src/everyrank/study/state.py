@@ -6,12 +6,13 @@ from pathlib import Path
 
 from everyrank.shards.manifest import DATASET, MANIFEST, Manifest, differences
 from everyrank.sources.listing import existing_shards
+from everyrank.sources.settings import DatasetKind
 from everyrank.storage import Record, digest_of, record_if_any
 from everyrank.strategies import STRATEGIES
 from everyrank.study import pins
 from everyrank.study.digests import Digests
 from everyrank.study.provenance import Provenance, Recipe, starting_point
-from everyrank.study.run_folder import RunFolder
+from everyrank.study.run_folder import ALSO_TESTED, OTHER_WEIGHTS, RunFolder
 from everyrank.study.schema import Run, Study
 from everyrank.tasks.settings import WEIGHTS, Experiment
 
@@ -38,6 +39,11 @@ def stands_for(folder: RunFolder, result: Record, provenance: Provenance) -> boo
 def is_whole(folder: Path, result: Record, checksum: Callable[[Path], str]) -> bool:
     has_files = (folder / WEIGHTS).is_file() and (folder / "steps.json").is_file()
     return has_files and checksum(folder / WEIGHTS) == result["weights_sha256"]
+
+
+def split_to_test_on(dataset: DatasetKind) -> str | None:
+    """A dataset in `also_test_on` is cut by ratio only if the study gives it a `split`."""
+    return "test" if "split" in dataset.model_fields_set else None
 
 
 class StudyState:
@@ -131,3 +137,20 @@ class StudyState:
         folder = run.folder / run.settings.follow_ups()[name].folder
         record = record_if_any(folder / FOLLOW_UP, "follow-up")
         return record if record and record["digest"] == self.follow_up_digest(run, name) else None
+
+    def further_test_digest(self, run: Run, dataset: str) -> str | None:
+        if (result := self.result(run)) is None:
+            return None
+        others = [run.folder / name / WEIGHTS for name in OTHER_WEIGHTS]
+        parts = [result["digest"], result["weights_sha256"], run.settings.max_test_samples]
+        parts += [path.exists() and self.digests.checksum(path) for path in others]
+        parts += [self.digests.dataset(dataset), split_to_test_on(self.study.datasets[dataset])]
+        return digest_of(
+            [parts, self.digests.code("everyrank.using.scoring", *run.settings.code())]
+        )
+
+    def further_test(self, run: Run, dataset: str) -> Record | None:
+        """Return a run's scores on one of the datasets in its `also_test_on`."""
+        record = record_if_any(run.folder / ALSO_TESTED / f"{dataset}.json", "follow-up")
+        is_current = record and record["digest"] == self.further_test_digest(run, dataset)
+        return record if is_current else None

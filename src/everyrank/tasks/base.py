@@ -68,6 +68,8 @@ class Task(ABC):
     """Clear this if `build_model` restores them, as for a pretrained model with an adapter."""
     loads_starting_weights = False
     """Set this if `build_model` itself reads `starting_weights`."""
+    buffers_from_data: tuple[str, ...] = ()
+    """Names of buffers that `build_model` fills from `info`. `init_from` need not have them."""
 
     def __init__(self, settings: Experiment, info: dict[str, Any]) -> None:
         self.settings = settings
@@ -78,6 +80,8 @@ class Task(ABC):
         """The commit to load of each of `settings.hub_models()`. It is set before any call."""
         self.starting_weights: Path | None = None
         """The safetensors file that `init_from` means. It is set before any call."""
+        self.is_restoring = False
+        """True if a finished run's weights will replace those that `build_model` gives."""
 
     @abstractmethod
     def build_model(self) -> nn.Module:
@@ -117,6 +121,10 @@ class Task(ABC):
     def predict(self, model: nn.Module, batch: Any) -> list[dict[str, Any]]:
         """Return a row with `prediction` for each sample of a batch, for `everyrank predict`."""
         raise StudyError(f"{self.settings.task}: cannot predict. Give the task a method predict.")
+
+    def class_layer(self, model: nn.Module) -> str | None:
+        """Name the layer with a row for each class, for `init_from`; '' if the model has none."""
+        return None
 
     def count(self, batch: Any, rows: int) -> int:
         """Return how many terms the loss of a batch of `rows` rows adds up."""

@@ -1,4 +1,8 @@
-"""What the built-in classifiers ask of their data."""
+"""What the built-in classifiers ask of their data, and how they word a prediction."""
+
+from typing import Any
+
+from torch import Tensor
 
 from everyrank.errors import DataError, bullets
 from everyrank.shards.manifest import DATASET
@@ -14,3 +18,12 @@ def refuse_wrong_labels(splits: dict[str, ShardDataset]) -> None:
             f"{settings['source']}: a classifier cannot be trained on these labels:"
             f"{bullets(problems)}\nIf they are meant, add  trust_labels: true  to the dataset."
         )
+
+
+def predicted_classes(logits: Tensor, classes: list[str]) -> list[dict[str, Any]]:
+    guesses = logits.float().argmax(1, keepdim=True)
+    chances = logits.double().softmax(1).gather(1, guesses)
+    return [
+        {"prediction": classes[guess], "probability": chance}
+        for guess, chance in zip(guesses[:, 0].tolist(), chances[:, 0].tolist(), strict=True)
+    ]

@@ -9,6 +9,7 @@ from everyrank.exact.seeding import seed_everything
 from everyrank.parallel.strategy import Strategy
 from everyrank.progress import Progress
 from everyrank.shards.reader import ShardDataset
+from everyrank.tasks.base import Row
 from everyrank.tasks.objective import Objective
 from everyrank.training import batches
 from everyrank.training.means import as_sums, means_of
@@ -33,19 +34,39 @@ def _evaluate(strategy: Strategy, objective: Objective, split: ShardDataset) -> 
         # With sharded weights, a rank without a batch still has to lend its part.
         if slot >= len(slots) and not lends_weights:
             break
-        numbers = slots[slot % len(slots)]
-        seed_everything(settings.seed, "evaluate", slot)
-        batch = task.prepare(batches.read_rows(split, rows, numbers), training=False)
-        results = objective(batches.to_device(batch, ranks.device), evaluating=True)
+        read = batches.read_rows(split, rows, slots[slot % len(slots)])
+        part = _score(objective, read, slot, ranks.device)
         if slot < len(slots):
-            lists = {name: value for name, value in results.items() if isinstance(value, list)}
-            numbers_only = {name: value for name, value in results.items() if name not in lists}
-            count = objective.count(batch, len(numbers))
-            mine[slot] = (count, as_sums(numbers_only, count), lists)
+            mine[slot] = part
         progress.advance()
 
     parts = ranks.gather_slots(mine)
     return ranks.on_leader(lambda: task.summarise(_combined(parts, len(samples))))
+
+
+@torch.no_grad()
+def evaluate_alone(
+    objective: Objective, split: ShardDataset, device: torch.device, most: int | None = None
+) -> dict[str, Any]:
+    """The same in one process without ranks, for a model that is in evaluation mode."""
+    task, samples = objective.task, batches.chosen_samples(split, most)
+    rows = batches.lay_out(task, split, samples, training=False)
+    slots = cut(range(len(rows)), task.settings.test_batch or task.settings.micro_batch)
+    progress, parts = Progress("evaluate", len(slots), "batch", only_if_slow=True), []
+    for slot, numbers in enumerate(slots):
+        parts.append(_score(objective, batches.read_rows(split, rows, numbers), slot, device))
+        progress.advance()
+    return task.summarise(_combined(parts, len(samples)))
+
+
+def _score(objective: Objective, rows: list[Row], slot: int, device: torch.device) -> Any:
+    seed_everything(objective.task.settings.seed, "evaluate", slot)
+    batch = objective.task.prepare(rows, training=False)
+    results = objective(batches.to_device(batch, device), evaluating=True)
+    lists = {name: value for name, value in results.items() if isinstance(value, list)}
+    numbers_only = {name: value for name, value in results.items() if name not in lists}
+    count = objective.count(batch, len(rows))
+    return count, as_sums(numbers_only, count), lists
 
 
 def _combined(parts: list[Any], samples: int) -> dict[str, Any]:

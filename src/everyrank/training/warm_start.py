@@ -4,21 +4,12 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file
-from torch import nn
+from torch import Tensor, nn
 
 from everyrank.errors import StudyError, bullets
 from everyrank.tasks.base import Task
-
-_WRAPPERS = ("module", "_orig_mod")
-
-
-def _own_name(name: str, known: set[str]) -> str:
-    if name in known:
-        return name
-    bare = ".".join(part for part in name.split(".") if part not in _WRAPPERS)
-    while bare not in known and bare.startswith("model."):
-        bare = bare.removeprefix("model.")
-    return bare if bare in known else name
+from everyrank.tasks.weight_names import with_own_names
+from everyrank.training import starting_classes
 
 
 def summarise(report: dict[str, list[str]]) -> str:
@@ -31,7 +22,7 @@ def summarise(report: dict[str, list[str]]) -> str:
 
 
 def warm_start(
-    model: nn.Module, path: Path, allow_partial: bool, needs_frozen: bool = True
+    model: nn.Module, path: Path, allow_partial: bool, task: Task | None = None
 ) -> dict[str, list[str]]:
     """Return the names that were loaded, missing, unexpected and of another shape."""
     try:
@@ -42,10 +33,15 @@ def warm_start(
         ) from error
     own = model.state_dict(keep_vars=True)
     known = set(own)
-    given = {_own_name(name, known): tensor for name, tensor in stored.items()}
+    try:
+        given = with_own_names(stored, own)
+        notes = _adapt_to_data(task, model, given) if task else {}
+    except StudyError as error:
+        raise StudyError(f"init_from: {path}: {error}") from error
     loaded = {n: t for n, t in given.items() if n in own and own[n].shape == t.shape}
     filled = {id(own[name]) for name in loaded}  # A tied weight needs only one of its names.
-    if not needs_frozen:
+    filled |= {id(own[name]) for name in (task.buffers_from_data if task else ()) if name in own}
+    if task and not task.saves_frozen_weights:
         filled |= {id(weight) for weight in model.parameters() if not weight.requires_grad}
     report = {
         "loaded": sorted(loaded),
@@ -64,10 +60,15 @@ def warm_start(
             "To load what fits, add init_partial: true"
         )
     model.load_state_dict(loaded, strict=False)
-    return report
+    return report | notes
+
+
+def _adapt_to_data(task: Task, model: nn.Module, given: dict[str, Tensor]) -> dict[str, list[str]]:
+    earlier = starting_classes.info_of_starting_run(task)
+    starting_classes.refuse_other_columns(task, earlier)
+    return starting_classes.match_classes(task, model, given, earlier)
 
 
 def warm_start_task(task: Task, model: nn.Module) -> dict[str, list[str]]:
     assert task.starting_weights
-    partial = task.settings.init_partial
-    return warm_start(model, task.starting_weights, partial, task.saves_frozen_weights)
+    return warm_start(model, task.starting_weights, task.settings.init_partial, task)

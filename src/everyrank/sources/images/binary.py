@@ -1,6 +1,7 @@
 """Images in fixed-size records: IDX, as MNIST comes, and CIFAR-10's binary batches."""
 
 import gzip
+import itertools
 import math
 import re
 import struct
@@ -13,7 +14,7 @@ import numpy as np
 
 from everyrank.errors import BadFile, DataError, describe
 from everyrank.shards.limits import Limits
-from everyrank.sources.base import Item, Rejected, Source
+from everyrank.sources.base import Item, Origin, Rejected, Source
 from everyrank.sources.causes import some
 from everyrank.sources.images.settings import Images
 from everyrank.sources.own_splits import OwnSplits, split_mentioned, without_split_words
@@ -54,13 +55,19 @@ def _idx_shape(path: Path, dimensions: tuple[int, ...], limits: Limits) -> tuple
     return shape
 
 
-def _idx_records(images: Path, labels: Path, shape: tuple[int, ...]) -> Labelled:
-    with _open(images) as pixels, _open(labels) as classes:
+def _idx_images(path: Path, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
+    with _open(path) as pixels:
         pixels.read(4 + 4 * len(shape))
-        classes.read(8)
         for _ in range(shape[0]):
             image = np.frombuffer(pixels.read(math.prod(shape[1:])), np.uint8)
-            yield image.reshape(shape[1], shape[2], -1), classes.read(1)[0]
+            yield image.reshape(shape[1], shape[2], -1)
+
+
+def _idx_records(images: Path, labels: Path, shape: tuple[int, ...]) -> Labelled:
+    with _open(labels) as classes:
+        classes.read(8)
+        for image in _idx_images(images, shape):
+            yield image, classes.read(1)[0]
 
 
 def _cifar_records(path: Path) -> Labelled:
@@ -70,11 +77,15 @@ def _cifar_records(path: Path) -> Labelled:
             yield planes.transpose(1, 2, 0), record[0]
 
 
-def _open_idx(pair: dict[str, Path], limits: Limits) -> tuple[tuple[int, ...], Labelled]:
-    for role in ("images", "labels"):
+def _open_idx(
+    pair: dict[str, Path], limits: Limits, labelled: bool
+) -> tuple[tuple[int, ...], Labelled]:
+    for role in ("images", "labels") if labelled else ("images",):
         if role not in pair:
             raise BadFile(f"its {role} file is missing")
     shape = _idx_shape(pair["images"], (3, 4), limits)
+    if not labelled:
+        return shape, zip(_idx_images(pair["images"], shape), itertools.repeat(0))
     if (labels := _idx_shape(pair["labels"], (1,), limits)[0]) != shape[0]:
         raise BadFile(f"has {shape[0]:,} images, and {pair['labels'].name} has {labels:,} labels")
     return shape, _idx_records(pair["images"], pair["labels"], shape)
@@ -108,7 +119,9 @@ def _refuse_several_datasets(dataset: Images, names: list[str]) -> None:
         )
 
 
-def open_records(dataset: Images, files: dict[str, Path], texts: Texts) -> Source | None:
+def open_records(
+    dataset: Images, files: dict[str, Path], texts: Texts, labelled: bool = True
+) -> Source | None:
     """Return the source if the files are IDX or CIFAR-10."""
     groups: dict[str, dict[str, Path]] = {}
     names = {path: name for name, path in files.items()}
@@ -126,10 +139,11 @@ def open_records(dataset: Images, files: dict[str, Path], texts: Texts) -> Sourc
         name = names[group.get("images") or next(iter(group.values()))]
         try:
             cifar = group.get("cifar")
-            shape, records = _open_cifar(cifar) if cifar else _open_idx(group, dataset.limits)
+            limits = dataset.limits
+            shape, records = _open_cifar(cifar) if cifar else _open_idx(group, limits, labelled)
             if shape[1:] != (size := size or shape[1:]):
                 raise BadFile(f"its images are {shape[1:]}, and the others' are {size}")
-            parts.append((_own_split(name, folders), shape[0], records))
+            parts.append((_own_split(name, folders), shape[0], records, name))
         except BadFile as error:
             rejected.append(Rejected(name, str(error)))
         except _DAMAGE as error:
@@ -139,10 +153,10 @@ def open_records(dataset: Images, files: dict[str, Path], texts: Texts) -> Sourc
 
     def items() -> Iterator[Item | Rejected]:
         yield from rejected
-        for split, _, records in parts:
-            for image, label in records:
+        for split, _, records, name in parts:
+            for row, (image, label) in enumerate(records, 1):
                 classes.extend(map(str, range(len(classes), label + 1)))
-                yield Item({"image": image, "label": label}, split)
+                yield Item({"image": image, "label": label}, split, origin=Origin(name, row))
 
     read = [name for name in files if _IDX.fullmatch(name) or name in groups]
     read += [names[path] for path in meta]

@@ -37,13 +37,17 @@ def _by_ending(pictures: Iterable[str]) -> dict[str, list[str]]:
     return dict(index)
 
 
-def _locate(wanted: str, files: dict[str, Path], dataset: Images) -> str:
+def files_called(wanted: str, files: dict[str, Path]) -> list[str]:
     given = Path(wanted).expanduser().resolve()
     found = [name for name in files if name == wanted]
     found = found or [name for name in files if name.endswith(f"/{wanted}")]
-    found = found or [
+    return found or [
         n for n, path in files.items() if path.name == given.name and path.resolve() == given
     ]
+
+
+def _locate(wanted: str, files: dict[str, Path], dataset: Images) -> str:
+    found = files_called(wanted, files)
     if len(found) != 1:
         tables = [name for name in files if name.lower().endswith((".csv", ".tsv", ".txt"))]
         raise DataError(

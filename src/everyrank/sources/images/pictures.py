@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from everyrank.errors import BadFile
+from everyrank.errors import BadFile, DataError
 from everyrank.progress import say
 from everyrank.shards.codec import Sample
 from everyrank.shards.limits import Limits
@@ -29,6 +29,7 @@ from everyrank.sources.images.classes import ClassFolders
 from everyrank.sources.images.label_file import LabelFile
 from everyrank.sources.images.settings import Images
 from everyrank.sources.labels import in_class_order
+from everyrank.storage import Record
 
 # Formats that Pillow may lack are listed too: they are then rejected by name, not overlooked.
 _MORE_SUFFIXES = (".avif", ".heic", ".heif", ".jxl", ".webp", ".jp2")
@@ -73,7 +74,7 @@ def _in_bytes(path: Path, limits: Limits, scale: depth.Range | None) -> Image.Im
     return Image.fromarray(scaled if alpha is None else np.dstack([scaled, alpha]))
 
 
-def _fitted(image: Image.Image, size: tuple[int, int], channels: int) -> np.ndarray:
+def fitted(image: Image.Image, size: tuple[int, int], channels: int) -> np.ndarray:
     if image.has_transparency_data:
         image = image if image.mode == "RGBA" else image.convert("RGBA")
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
@@ -93,12 +94,41 @@ def _size(dataset: Images, sizes: list[tuple[int, int]]) -> tuple[int, int]:
     return max(1, round(width * scale)), max(1, round(height * scale))
 
 
+def _scale_as_trained(reader: Reader, record: Record, ranges: list[depth.Range]) -> depth.Range:
+    ends = record.get("pixel_range") or reader.dataset.pixel_range
+    if not ends:
+        raise DataError(
+            f"{reader.dataset.source}: {len(ranges):,} pictures are not of 8 bits, and the run "
+            "has no scale for such. Give the values that are black and white, as in  "
+            "pixel_range: [0, 65535]"
+        )
+    scale = depth.common_range(ranges, ends)
+    if clipped := sum(found.low < scale.low or found.high > scale.high for found in ranges):
+        reader.warnings.append(
+            f"{clipped:,} pictures have values outside the run's range, {scale.low:g} to "
+            f"{scale.high:g}. Those values are clipped."
+        )
+    return scale._replace(of_integers=record.get("pixel_range_of_integers", scale.of_integers))
+
+
 def _scale(reader: Reader, surveys: dict[str, _Survey]) -> depth.Range | None:
-    ranges = [survey.range for survey in surveys.values() if survey.range]
+    ranges, record = (
+        [survey.range for survey in surveys.values() if survey.range],
+        reader.trained_on,
+    )
+    if record and "pixel_range" in record and (plain := len(surveys) - len(ranges)):
+        reader.warnings.append(
+            f"{plain:,} pictures are of 8 bits, and are taken as they are. The run scaled its "
+            f"deeper ones from the range {record['pixel_range']}."
+        )
     if not ranges:
         return None
-    scale = depth.common_range(ranges, reader.dataset.pixel_range)
+    if record:
+        scale = _scale_as_trained(reader, record, ranges)
+    else:
+        scale = depth.common_range(ranges, reader.dataset.pixel_range)
     reader.facts["pixel_range"] = [scale.low, scale.high]
+    reader.facts["pixel_range_of_integers"] = scale.of_integers
     span = f"{scale.low:g} to {scale.high:g}"
     say(f"scaling {len(ranges):,} pictures from {span} to 8 bits (pixel_range)")
     if flat := depth.count_flattened(ranges, scale):
@@ -123,7 +153,7 @@ def _warn_of_pages(reader: Reader, surveys: dict[str, _Survey]) -> None:
 
 
 def _warn_of_folders(reader: Reader, folders: ClassFolders, classes: list[str]) -> None:
-    if len(classes) == 1:
+    if len(classes) == 1 and not reader.trained_on:
         reader.warnings.append(
             f"all pictures are in the folder '{classes[0]}'. If a table lists their classes, "
             "name it with  labels: labels.csv"
@@ -152,7 +182,9 @@ def open_pictures(reader: Reader, files: dict[str, Path]) -> Source:
     labels = listed or ClassFolders(list(pictures))
 
     def survey(name: str) -> _Survey:
-        return _survey(pictures[name], labels.of(name), dataset.limits)
+        return _survey(
+            pictures[name], labels.of(name) if reader.needs_labels else "", dataset.limits
+        )
 
     results = list(reader.map(lambda name: or_rejected(name, partial(survey, name)), pictures))
     surveys = {n: s for n, s in zip(pictures, results, strict=True) if isinstance(s, _Survey)}
@@ -160,12 +192,12 @@ def open_pictures(reader: Reader, files: dict[str, Path]) -> Source:
     rejected += listed.rejected if listed else []
     found = {survey.label for survey in surveys.values()}
     classes = in_class_order(found) if listed else sorted(found)
-    if isinstance(labels, ClassFolders):
+    if isinstance(labels, ClassFolders) and reader.needs_labels:
         _warn_of_folders(reader, labels, classes)
-    elif labels.by_folder:
+    elif listed and listed.by_folder:
         reader.warnings.append(
-            f"{len(labels.by_folder):,} pictures are not in the labels file, and take their class "
-            f"from their folder: {some(labels.by_folder)}."
+            f"{len(listed.by_folder):,} pictures are not in the labels file, and take their class "
+            f"from their folder: {some(listed.by_folder)}."
         )
     _warn_of_pages(reader, surveys)
     places, scale = {name: place for place, name in enumerate(classes)}, _scale(reader, surveys)
@@ -175,7 +207,7 @@ def open_pictures(reader: Reader, files: dict[str, Path]) -> Source:
         say(f"scaling and cropping {resized:,} pictures to {size[1]} x {size[0]} (image_size)")
 
     def read(name: str, path: Path) -> Sample:
-        image = _fitted(_in_bytes(path, dataset.limits, scale), size, channels)
+        image = fitted(_in_bytes(path, dataset.limits, scale), size, channels)
         return {"image": image, "label": places[surveys[name].label]}
 
     def items() -> Iterator[Item | Rejected]:

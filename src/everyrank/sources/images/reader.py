@@ -1,18 +1,21 @@
 """Reads `kind: images`."""
 
 import gzip
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib.resources import files as package_files
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
+from everyrank.errors import DataError
 from everyrank.panels import Panel, Picture
 from everyrank.shards.codec import Sample
 from everyrank.shards.reader import ShardDataset
 from everyrank.sources.base import Item, Reader, Source
 from everyrank.sources.images import binary, pictures
+from everyrank.sources.images.label_file import files_called
 from everyrank.sources.images.settings import Images
 
 
@@ -30,10 +33,42 @@ class ImagesReader(Reader):
         return Source(digits(), 5000, {"classes": [str(digit) for digit in range(10)]})
 
     def open_files(self, files: dict[str, Path]) -> Source:
+        if self.trained_on:
+            self.dataset = self._as_trained(self.trained_on, files)
         if self.dataset.labels:
             return pictures.open_pictures(self, files)
-        records = binary.open_records(self.dataset, files, self.texts)
+        records = binary.open_records(self.dataset, files, self.texts, self.needs_labels)
         return records or pictures.open_pictures(self, files)
+
+    def _as_trained(self, record: dict[str, Any], files: dict[str, Path]) -> Images:
+        """The run's own label files count only where the new source has them too."""
+        height, width, channels = record["info"]["shape"]
+        labels = self.dataset.labels if self.needs_labels else None
+        if labels and self.dataset.model_dump(mode="json")["labels"] == record["settings"].get(
+            "labels"
+        ):
+            names = [labels] if isinstance(labels, str) else labels
+            labels = tuple(name for name in names if files_called(name, files)) or None
+        fixed = {"image_size": (height, width), "channels": channels, "labels": labels}
+        return self.dataset.model_copy(update=fixed)
+
+    def fitted_before(self, info: dict[str, Any]) -> Callable[[Sample], Sample]:
+        """Pictures have the run's shape by now, but IDX and CIFAR records may not."""
+        height, width, channels = shape = tuple(info["shape"])
+
+        def fit(sample: Sample) -> Sample:
+            pixels = sample["image"]
+            if pixels.shape == shape:
+                return sample
+            if not {pixels.shape[2], channels} <= {1, 3}:
+                raise DataError(
+                    f"{self.dataset.source}: its images are {pixels.shape}, and the run's are "
+                    f"{shape}. Give them that shape."
+                )
+            image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+            return sample | {"image": pictures.fitted(image, (width, height), channels)}
+
+        return fit
 
     def describe_training(self, train: ShardDataset) -> dict[str, Any]:
         """Return each channel's mean and deviation from 0 to 1, summed as exact integers."""

@@ -50,7 +50,18 @@ class OwnReader(Reader):
             yield from self.map(self._item, range(len(data)))
             torch.set_num_threads(threads)
 
-        return Source(items(), len(data), self._info(data))
+        info = self._info(data)
+        self._warn_of_other_info(info)
+        return Source(items(), len(data), info)
+
+    def _warn_of_other_info(self, info: dict[str, Any]) -> None:
+        trained = self.trained_on["info"] if self.trained_on else info
+        if changed := [key for key in info if key != "classes" and info[key] != trained.get(key)]:
+            self.warnings.append(
+                f"{self.dataset.kind} has other values of {', '.join(changed)} in its info than "
+                "in training. The task gets the old ones; if the class itself applies them to "
+                "its items, pass the old ones as options."
+            )
 
     def _data(self) -> Any:
         """Each process builds its own, since a forked one would share the open files."""

@@ -16,15 +16,17 @@ class Values(NamedTuple):
     categories: list[str]
     """Empty where a cell is missing."""
     label: str | float
+    ignored: dict[str, str]
 
 
 class Columns:
-    def __init__(self, sheet: Sheet, dataset: Table) -> None:
-        self.sheet, self._dataset = sheet, dataset
+    def __init__(self, sheet: Sheet, dataset: Table, labelled: bool = True) -> None:
+        self.sheet, self._dataset, self._labelled = sheet, dataset, labelled
         named = [name for name in sheet.header if name]
         if twice := {name for name in named if named.count(name) > 1}:
             raise DataError(f"{sheet.path}: two columns are called '{min(twice)}'. Rename one.")
-        self.label = self._named(dataset.label, "to predict")
+        is_absent = not labelled and find(dataset.label, sheet.header) is None
+        self.label = "" if is_absent else self._named(dataset.label, "to predict")
         ignored = {self._named(name, "to ignore") for name in dataset.ignore}
         categories = {self._named(name, "for categories") for name in dataset.categories}
         used = [name for name in named if name not in {self.label, *ignored}]
@@ -32,7 +34,8 @@ class Columns:
             raise DataError(f"{sheet.path}: has no column but the label. Add columns of numbers.")
         self.numbers = [name for name in used if name not in categories]
         self.categories = [name for name in used if name in categories]
-        self.decimal = "."
+        self.ignored = [name for name in named if name in ignored]
+        self.decimal, self.missing_fix = ".", "add  missing: mean  to fill it in"
         self._width = max(place for place, name in enumerate(sheet.header) if name) + 1
         self._missing = {"", *(marker.casefold() for marker in dataset.missing_values)}
 
@@ -66,12 +69,17 @@ class Columns:
         return Values(
             [self._number(name, row[name]) for name in self.numbers],
             [self._category(name, row[name]) for name in self.categories],
-            self._label(row[self.label]),
+            self._label(row[self.label]) if self._labelled else self._any_label,
+            {} if self._labelled else {name: row[name] for name in self.ignored},
         )
+
+    @property
+    def _any_label(self) -> str | float:
+        return 0.0 if self._dataset.label_type == "number" else ""
 
     def _allow_missing(self, name: str) -> None:
         if not self._dataset.missing:
-            raise BadFile(f"has no value in column '{name}'; add  missing: mean  to fill it in")
+            raise BadFile(f"has no value in column '{name}'; {self.missing_fix}")
 
     def _number(self, name: str, cell: str) -> float:
         if self.is_missing(cell):

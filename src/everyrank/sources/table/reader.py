@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from everyrank.errors import BadFile
+from everyrank.errors import BadFile, DataError
 from everyrank.panels import Panel
 from everyrank.shards.codec import Sample
 from everyrank.shards.reader import ShardDataset
 from everyrank.sources import records
-from everyrank.sources.base import Item, Reader, Rejected, Source
+from everyrank.sources.base import Item, Origin, Reader, Rejected, Source
 from everyrank.sources.causes import some
 from everyrank.sources.labels import in_class_order
-from everyrank.sources.table import survey
+from everyrank.sources.table import as_trained, survey
 from everyrank.sources.table.columns import Columns, Values
-from everyrank.sources.table.encoding import Encoding
+from everyrank.sources.table.encoding import Encoding, fit_encoding
 from everyrank.sources.table.settings import Table
 from everyrank.sources.table.sheet import open_sheet
 
@@ -55,18 +55,18 @@ class TableReader(Reader):
         return Source([Item({"features": row, "label": label}) for row, label in rows], None, info)
 
     def open_files(self, files: dict[str, Path]) -> Source:
+        if self.trained_on:
+            self.dataset = as_trained.settings_as_trained(self.dataset, self.trained_on)
         dataset = self.dataset
         tables = records.record_files(files, ".csv", ".tsv") if len(files) > 1 else files
         splits = records.splits_of(self, tables)
-        self._files = {
-            name: Columns(open_sheet(path, dataset, self.texts), dataset)
-            for name, path in tables.items()
-        }
+        self._files = {name: self._open(name, path) for name, path in tables.items()}
         if not self._files:
             return Source([], files_read=tables)
         first = next(iter(self._files.values()))
-        for columns in self._files.values():
-            columns.order_as(first)
+        if not self.trained_on:
+            for columns in self._files.values():
+                columns.order_as(first)
         decimal = survey.decimal_mark(self._files.values(), dataset)
         for columns in self._files.values():
             columns.decimal = columns.sheet.decimal or decimal
@@ -74,6 +74,17 @@ class TableReader(Reader):
         self._warn_of_long_rows()
         info = {"columns": first.numbers} | ({} if classes is None else {"classes": classes})
         return Source(self._items(splits, classes or []), None, info, tables)
+
+    def _open(self, name: str, path: Path) -> Columns:
+        if not self.trained_on:
+            return Columns(open_sheet(path, self.dataset, self.texts), self.dataset)
+        info = self.trained_on["info"]
+        columns, others = as_trained.open_columns(
+            path, self.dataset, self.texts, info, self.needs_labels
+        )
+        if others:
+            self.warnings.append(f"{name}: the run does not read the columns {some(others, 10)}.")
+        return columns
 
     def _parsed(self, columns: Columns) -> Iterator[tuple[int, Values | tuple[str, list[str]]]]:
         """Yield each row's line with its values, or with why it is bad and its cells."""
@@ -98,7 +109,8 @@ class TableReader(Reader):
                 text_columns.count_good_row()
                 if isinstance(row.label, str):
                     labels[row.label] += 1
-        text_columns.refuse(in_order)
+        if not self.trained_on:  # Its advice is about settings that a finished run has fixed.
+            text_columns.refuse(in_order)
         if self.dataset.label_type == "number":
             return None
         survey.check_classes(labels, self.dataset)
@@ -122,7 +134,7 @@ class TableReader(Reader):
     ) -> Iterator[Item | Rejected]:
         places = {name: place for place, name in enumerate(classes)}
         for name, columns in self._files.items():
-            for line, row in self._parsed(columns):
+            for number, (line, row) in enumerate(self._parsed(columns), 1):
                 if not isinstance(row, Values):
                     yield Rejected(f"{name}, {columns.sheet.place} {line}", row[0])
                     continue
@@ -130,12 +142,24 @@ class TableReader(Reader):
                 fields: Sample = {"features": np.array(row.numbers, np.float32), "label": label}
                 if self._needs_encoding:
                     fields["categories"] = row.categories
-                yield Item(fields, splits[name])
+                yield Item(fields, splits[name], origin=Origin(name, number, row.ignored))
 
     def fit_to_training(self, train: Iterable[Sample]) -> Callable[[Sample], Sample] | None:
         if self._needs_encoding:
-            self._encoding = Encoding(train, next(iter(self._files.values())), self.dataset)
+            self._encoding = fit_encoding(train, next(iter(self._files.values())), self.dataset)
         return self._encoding
+
+    def fitted_before(self, info: dict[str, Any]) -> Callable[[Sample], Sample] | None:
+        numbers = as_trained.numeric_columns(info)
+        if not self._files and [f"x{number}" for number in range(_DEMO_SIDE)] != info["columns"]:
+            raise DataError(f"{self.dataset.source}: has other columns than the run. Name a file.")
+        if self._needs_encoding:
+            fill = np.array(info.get("fill", [0.0] * len(numbers)))
+            self._encoding = Encoding(numbers, info["categories"], fill)
+        return self._encoding
+
+    def warnings_of_fit(self) -> list[str]:
+        return list(self._encoding.warnings()) if self._encoding else []
 
     def describe_training(self, train: ShardDataset) -> dict[str, Any]:
         mean, std = _mean_and_std(sample["features"] for sample in train)

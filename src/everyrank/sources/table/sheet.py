@@ -1,7 +1,7 @@
 """One file of a table, as a header and rows of text."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -44,12 +44,14 @@ class CsvSheet:
     place = "line"
     decimal: str | None = None
 
-    def __init__(self, path: Path, dataset: Table, texts: Texts) -> None:
+    def __init__(self, path: Path, dataset: Table, texts: Texts, features: Sequence[str]) -> None:
         self.path, self._file = path, Delimited(path, texts, dataset.quotes)
         self._header_line, self.long_rows = 0, self._file.long_rows
         if dataset.columns or dataset.header is False:
             self.delimiter = self._file.likeliest_delimiter()
             self.header = header_of(list(dataset.columns) or self._numbered())
+        elif features:
+            self.delimiter, self._header_line, self.header = self._header_naming(features)
         else:
             self.delimiter, self._header_line, self.header = self._find_header(dataset)
         self._folded_header = list(map(folded, self.header))
@@ -77,6 +79,24 @@ class CsvSheet:
             f"predict; {suggest(label, map(folded, widest[:30]))}\nIf this file has no header, "
             "add  columns: [...] . If it has no labels, name the labelled file as the source."
         )
+
+    def _header_naming(self, features: Sequence[str]) -> tuple[str, int, list[str]]:
+        """In a file that need not have labels, it is the first line that names most of these."""
+        wanted = set(map(folded, features))
+        lines = [(d, *row) for d in DELIMITERS for row in self._file.first_rows(d)]
+
+        def fit(place: tuple[str, int, list[str]]) -> tuple[int, int, bool]:
+            delimiter, line, cells = place
+            # In a lone column, a comma is a decimal mark.
+            return len(wanted.intersection(map(folded, cells))), -line, delimiter != ","
+
+        best = max(lines, key=fit, default=None)
+        if best is None or not fit(best)[0]:
+            raise DataError(
+                f"{self.path}: no header names the run's columns, such as '{features[0]}'. "
+                "Add a header, or give the names in order as  columns: [first, second, ...]"
+            )
+        return best[0], best[1], header_of(best[2])
 
     def _refuse_data_as_header(
         self, top: list[Row], line: int, cells: list[str], label: str
@@ -137,7 +157,8 @@ class ParquetSheet:
 Sheet = CsvSheet | ParquetSheet
 
 
-def open_sheet(path: Path, dataset: Table, texts: Texts) -> Sheet:
+def open_sheet(path: Path, dataset: Table, texts: Texts, features: Sequence[str] = ()) -> Sheet:
+    """The header is found by the label's name, or else by those of `features`."""
     if parquet.is_parquet(path):
         return ParquetSheet(path, dataset)
-    return CsvSheet(path, dataset, texts)
+    return CsvSheet(path, dataset, texts, features)

@@ -21,6 +21,7 @@ def _first_plain_number(columns: Columns, dataset: Table) -> tuple[str | None, s
     """
     sheet, doubtful = columns.sheet, ""
     names = columns.numbers + ([columns.label] if dataset.label_type == "number" else [])
+    names = list(filter(None, names))  # A file to predict for may have no label.
     for line, cells in sheet.rows():
         for cell in filter(None, map(columns.by_name(cells).get, names)):
             if len(marks := numbers.marks_that_fit(cell)) == 1:

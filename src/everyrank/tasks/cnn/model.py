@@ -56,6 +56,16 @@ class Normalise(nn.Module):
         return scaled.expand(-1, -1, -1, self._channels).permute(0, 3, 1, 2)
 
 
+class Resize(nn.Module):
+    def __init__(self, size: tuple[int, int]) -> None:
+        super().__init__()
+        self._size = size
+
+    def forward(self, images: Tensor) -> Tensor:
+        shrinks = self._size[0] < images.shape[2]
+        return nn.functional.interpolate(images, self._size, mode="bilinear", antialias=shrinks)
+
+
 class Dropout(nn.Dropout):
     """Draws uniform numbers, which on a CPU takes a third of the time of torch's Bernoulli draw."""
 
@@ -94,6 +104,11 @@ class SmallCnn(nn.Module):
         return self.classifier(pooled.flatten(1))
 
 
+def head_of(network: nn.Module) -> str:
+    """Return the name of the layer that scores the classes. SqueezeNet's is a convolution."""
+    return [n for n, m in network.named_modules() if isinstance(m, nn.Linear | nn.Conv2d)][-1]
+
+
 def torchvision_classifier(name: str, classes: int, height: int, width: int) -> nn.Module:
     from torchvision import models
 
@@ -113,6 +128,6 @@ def torchvision_classifier(name: str, classes: int, height: int, width: int) -> 
     except (AssertionError, RuntimeError) as error:
         raise StudyError(
             f"model.architecture: {name} cannot take images of {height} x {width} "
-            f"({describe(error)}). Choose another, or give pictures an image_size of 224."
+            f"({describe(error)}). Choose another, or add  resize: 224  to model."
         ) from error
     return model.train()

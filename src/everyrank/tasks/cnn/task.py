@@ -1,30 +1,38 @@
 """The batches, loss and evaluation of `cnn`."""
 
 from collections import OrderedDict
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional
 
 from everyrank.errors import StudyError
-from everyrank.shards.codec import KEY
+from everyrank.shards.codec import KEY, Sample
 from everyrank.shards.reader import ShardDataset
 from everyrank.tasks.base import Loss, Task
-from everyrank.tasks.classifying import refuse_wrong_labels
-from everyrank.tasks.cnn.model import Normalise, SmallCnn, torchvision_classifier
+from everyrank.tasks.classifying import predicted_classes, refuse_wrong_labels
+from everyrank.tasks.cnn.model import Normalise, Resize, SmallCnn, head_of, torchvision_classifier
+from everyrank.tasks.cnn.pretrained import load_pretrained
 
 _MISTAKES_KEPT = 12
 _MOST_CLASSES_IN_MATRIX = 100
 
 
 class CnnTask(Task):
+    buffers_from_data = ("normalise.mean", "normalise.std")
+
     def review_data(self, splits: dict[str, ShardDataset]) -> None:
         refuse_wrong_labels(splits)
 
     def build_model(self) -> nn.Module:
         wanted, classes = self.settings.model, len(self.info["classes"])
         height, width, channels = self.info["shape"]
+        if wanted.resize:
+            scale = wanted.resize / min(height, width)
+            height, width = round(height * scale), round(width * scale)
         if min(height, width) < 4:
             raise StudyError(f"cnn needs images of 4 x 4 or more; these are {height} x {width}")
         if wanted.architecture:
@@ -32,8 +40,32 @@ class CnnTask(Task):
             network = torchvision_classifier(wanted.architecture, classes, height, width)
         else:
             network = SmallCnn(channels, classes, wanted.dropout)
-        normalise = Normalise(self.info["mean"], self.info["std"], channels)
-        return nn.Sequential(OrderedDict(normalise=normalise, network=network))
+        mean, std = self.info["mean"], self.info["std"]
+        if wanted.pretrained and self.is_restoring:
+            mean, std = [0.0] * 3, [1.0] * 3  # The run's file has them, so nothing is fetched.
+        elif wanted.pretrained:
+            mean, std = load_pretrained(network, wanted, self.revisions)
+        normalise = Normalise(list(wanted.mean or mean), list(wanted.std or std), channels)
+        resize = {"resize": Resize((height, width))} if wanted.resize else {}
+        return nn.Sequential(OrderedDict(normalise=normalise, **resize, network=network))
+
+    def class_layer(self, model: nn.Module) -> str:
+        return head_of(model)
+
+    @cached_property
+    def _augment(self) -> Callable[[Tensor], Tensor]:
+        from everyrank.tasks.cnn.augment import Augmentation  # Late: torchvision takes seconds.
+
+        return Augmentation(self.settings.model.augment, self.info["shape"])
+
+    def make_batch(self, samples: list[Sample], training: bool) -> dict[str, Any]:
+        batch = super().make_batch(samples, training)
+        if training and self.settings.model.augment:
+            batch["image"] = self._augment(batch["image"])
+        return batch
+
+    def predict(self, model: nn.Module, batch: dict[str, Any]) -> list[dict[str, Any]]:
+        return predicted_classes(model(batch["image"]), self.info["classes"])
 
     def loss(self, model: nn.Module, batch: dict[str, Any]) -> Loss:
         logits = model(batch["image"]).float()

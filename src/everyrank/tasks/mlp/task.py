@@ -9,13 +9,15 @@ from torch.nn import functional
 from everyrank.errors import StudyError
 from everyrank.shards.reader import ShardDataset
 from everyrank.tasks.base import Loss, Task
-from everyrank.tasks.classifying import refuse_wrong_labels
+from everyrank.tasks.classifying import predicted_classes, refuse_wrong_labels
 from everyrank.tasks.mlp.model import Regressor, TwoLayers
 
 _ROUNDING = 1e-12
 
 
 class MlpTask(Task):
+    buffers_from_data = ("mean", "std", "label_mean", "label_std")
+
     @property
     def _is_regression(self) -> bool:
         return "classes" not in self.info
@@ -40,6 +42,17 @@ class MlpTask(Task):
             return Regressor(info["mean"], info["std"], wanted.hidden, wanted.activation, *scale)
         outputs = wanted.outputs or fitting[0]
         return TwoLayers(info["mean"], info["std"], wanted.hidden, outputs, wanted.activation)
+
+    def class_layer(self, model: nn.Module) -> str:
+        return "narrow"
+
+    def predict(self, model: nn.Module, batch: dict[str, Any]) -> list[dict[str, Any]]:
+        outputs = model(batch["features"])
+        if self._is_regression:
+            return [{"prediction": value} for value in outputs.tolist()]
+        if outputs.shape[1] == 1:  # It is the second class's logit, beside 0 for the first.
+            outputs = functional.pad(outputs, (1, 0))
+        return predicted_classes(outputs[:, : len(self.info["classes"])], self.info["classes"])
 
     def _standardised(self, labels: Tensor) -> Tensor:
         return (labels - self.info["label_mean"]) / self.info["label_std"]

@@ -1,0 +1,59 @@
+"""A finished run's metrics on other data: `everyrank evaluate`, and the job of `also_test_on`."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from everyrank.errors import DataError, StudyError
+from everyrank.progress import say
+from everyrank.storage import Record, write_record
+from everyrank.study.run_folder import ALSO_TESTED, OTHER_WEIGHTS
+from everyrank.study.schema import Run, Study
+from everyrank.study.state import StudyState, split_to_test_on
+from everyrank.tasks.settings import WEIGHTS
+from everyrank.training.evaluation import evaluate_alone
+from everyrank.training.history import numbers_of
+from everyrank.using import inference
+from everyrank.using.stored import opened
+
+
+def evaluate(
+    run_dir: Path, source: str, changes: Record, split: str | None = None, device: str | None = None
+) -> Record:
+    source = inference.from_here(source)
+    with opened(run_dir) as run:
+        dataset = inference.dataset_like(run, source, changes)
+        chosen = inference.device_for(run, device)
+        with inference.new_data(run, dataset, True, split, None) as data:
+            objective = inference.objective_of(run, chosen)
+            return numbers_of(evaluate_alone(objective, data.samples, chosen))
+
+
+def also_test(study: Study, run: Run) -> None:
+    """Score the final weights, and those in `best/` and `ema/`, where no current record stands."""
+    state = StudyState(study)
+    if not run.settings.also_test_on:
+        raise StudyError(f"{run.label} has no also_test_on. Add it, or use everyrank evaluate.")
+    if state.result(run) is None:
+        raise DataError(f"{run.folder}: has no result for the study as it stands. Train it first.")
+    for name in run.settings.also_test_on:
+        if state.further_test(run, name) is None:
+            record = {"digest": state.further_test_digest(run, name)} | _score(study, run, name)
+            write_record(run.folder / ALSO_TESTED / f"{name}.json", "follow-up", record)
+            shown = (f"{k} {v:.4f}" for k, v in record["metrics"].items() if type(v) is float)
+            say(f"{run.label}: {', '.join(shown)}")
+
+
+def _score(study: Study, run: Run, name: str) -> Record:
+    dataset, metrics = study.datasets[name], {}
+    with opened(run.folder) as stored:
+        device = inference.device_for(stored, None)
+        split = split_to_test_on(dataset)
+        with inference.new_data(stored, dataset, True, split, stored.folder) as data:
+            for kept in ("", *OTHER_WEIGHTS):
+                if (weights := stored.folder / kept / WEIGHTS).exists():
+                    objective = inference.objective_of(replace(stored, weights=weights), device)
+                    most = run.settings.max_test_samples
+                    scores = numbers_of(evaluate_alone(objective, data.samples, device, most))
+                    prefix = f"{kept}_test_{name}" if kept else f"test_{name}"
+                    metrics |= {f"{prefix}_{key}": value for key, value in scores.items()}
+            return {"metrics": metrics, "tally": data.tally, "warnings": data.warnings}
