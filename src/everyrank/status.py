@@ -89,6 +89,10 @@ def _line(layout: Layout, name: Name, result: Record | None) -> Line:
     # A log that looks fresh proves no job; a result that is in place does prove an end.
     if result and activity.state != "running":
         steps, numbers = f"{result['metrics']['steps']:,}", _numbers(result["metrics"])
+        if result["metrics"].get("stopped_early"):
+            numbers = f"stopped early; {numbers}"
+        if result.get("warnings"):
+            numbers = f"has WARNINGS, see the report; {numbers}"
         if failed := [check["check"] for check in result["checks"] if not check["passed"]]:
             numbers = f"FAILED the checks: {', '.join(failed)}; {numbers}"
         return Line(label, "finished", f"{steps}/{steps}", latest=numbers)

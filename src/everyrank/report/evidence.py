@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from everyrank.errors import EveryrankError, bullets
 from everyrank.installation import PACKAGE
 from everyrank.report.activity import Activity, activity_of
+from everyrank.sources.causes import some
 from everyrank.storage import Record, digest_of
 from everyrank.study.schema import Run, Study
 from everyrank.study.state import StudyState
@@ -21,6 +22,11 @@ def _with_applies(check: Record) -> Record:
     return check | {"applies": check.get("applies", not (idle and check["passed"]))}
 
 
+def _with_further_test(result: Record, dataset: str, record: Record) -> Record:
+    warnings = [*result.get("warnings", ()), *(f"on {dataset}, {w}" for w in record["warnings"])]
+    return result | {"metrics": result["metrics"] | record["metrics"], "warnings": warnings}
+
+
 @dataclass
 class Evidence:
     """Records made with other settings, data or code than the study's are left out."""
@@ -29,7 +35,7 @@ class Evidence:
     datasets: dict[str, Record]
     audits: dict[str, Record]
     results: dict[str, Record]
-    """By run label."""
+    """By run label, with the scores of `also_test_on` among the metrics."""
     digest: str
     """Of all that a report is made from."""
     failed_jobs: list[str] = field(default_factory=list)
@@ -51,6 +57,11 @@ class Evidence:
             if run.label in results
             for name in run.settings.follow_ups()
         }
+        for run in study.runs:
+            for name in run.settings.also_test_on if run.label in results else ():
+                follow_ups[f"the test on {name} for {run.label}"] = state.further_test(run, name)
+                if record := state.further_test(run, name):
+                    results[run.label] = _with_further_test(results[run.label], name, record)
         resume_digests = {
             run.label: provenance.resume_digest
             for run in study.runs
@@ -134,13 +145,16 @@ class Evidence:
             for use in result.get("kept", [])
         ]
 
+    def warnings(self) -> list[str]:
+        """Return what the runs' own records warn of, each sentence once with its runs."""
+        labels = defaultdict(list)
+        for run, result in self.finished:
+            for sentence in result.get("warnings", ()):
+                labels[sentence].append(run.label)
+        return [f"{some(named)}: {sentence}" for sentence, named in labels.items()]
+
     def closing_lines(self) -> str:
-        lines = []
-        for run, result in self.finished[:_MOST_LINES]:
-            metrics = result["metrics"]
-            shown = ("train_loss", "test_loss", "test_accuracy", "test_perplexity")
-            numbers = (f"{key} {metrics[key]:.4f}" for key in shown if key in metrics)
-            lines.append(f"{run.label}: {', '.join(numbers)}")
+        lines = [_closing_line(run, result) for run, result in self.finished[:_MOST_LINES]]
         lines += [f"{run.label}: failed" for run in self.study.runs if self.status(run) == "failed"]
         lines += self.kept()[:_MOST_LINES]
         for group in self.same_bits_groups()[:3]:
@@ -150,6 +164,10 @@ class Evidence:
             ]
         if any(run.variant is not None for run, _ in self.finished):
             lines.append(f"Comparison: {(self.study.layout.tables / 'summary.md').absolute()}")
+        warnings = self.warnings()
+        lines += [f"warning: {line}" for line in warnings[:_MOST_LINES]]
+        if warnings[_MOST_LINES:]:
+            lines.append(f"warning: the report has {len(warnings) - _MOST_LINES} more warnings")
         report = f"Report: {self.study.layout.report.absolute()}"
         if self.failed_jobs:
             undone = ", ".join(self.failed_jobs[:6]) + (", ..." if self.failed_jobs[6:] else "")
@@ -165,6 +183,22 @@ class Evidence:
         if waiting := len(self.study.runs) - len(self.results):
             line += f"; {waiting} of the study's {len(self.study.runs)} runs have no result yet"
         return line
+
+
+def _closing_line(run: Run, result: Record) -> str:
+    metrics = result["metrics"]
+
+    def first_of(prefix: str) -> list[str]:
+        names = (f"{prefix}_{kind}" for kind in ("accuracy", "perplexity", "loss"))
+        return [name for name in names if name in metrics][:1]
+
+    shown = ["train_loss", "test_loss", "test_accuracy", "test_perplexity"]
+    for prefix in ("best_test", "ema_test", *(f"test_{n}" for n in run.settings.also_test_on)):
+        shown += first_of(prefix)
+    numbers = [f"{key} {metrics[key]:.4f}" for key in shown if key in metrics]
+    if metrics.get("stopped_early"):
+        numbers.append(f"stopped early at step {metrics['steps']:,}")
+    return f"{run.label}: {', '.join(numbers)}"
 
 
 def _same_bits(results: list[Record]) -> Record:

@@ -37,12 +37,18 @@ class Group:
         found = {run.settings.seed: result["metrics"].get(metric) for run, result in self.finished}
         return {seed: value for seed, value in found.items() if value is not None}
 
+    def direction(self, metric: str) -> int:
+        """`best_is` can say it for a metric whose name does not."""
+        settings = self.runs[0].settings
+        is_named = settings.best_by in (metric, metric.removeprefix("best_"))
+        return settings.best_direction if is_named else metrics.direction(metric)
+
     def score(self, metric: str) -> float:
         """The mean over seeds, signed so that higher is better. A diverged group comes last."""
         values = list(self.by_seed(metric).values())
         if not values or not all(map(math.isfinite, values)):
             return -math.inf
-        return statistics.fmean(values) * metrics.direction(metric)
+        return statistics.fmean(values) * self.direction(metric)
 
 
 def groups_of(evidence: Evidence, experiment: str) -> list[Group]:
@@ -79,7 +85,19 @@ class Choice:
 
     @property
     def is_on_test(self) -> bool:
-        return bool(self.by and self.by.startswith("test_"))
+        return bool(
+            self.by and self.by.removeprefix("best_").removeprefix("ema_").startswith("test_")
+        )
+
+
+def named_by_experiment(groups: list[Group]) -> str | None:
+    """Return the metric that `best_by` names, at the best step, as those weights are the choice."""
+    named = {run.settings.best_by for group in groups for run in group.runs}
+    if len(named) != 1 or None in named:
+        return None
+    wanted = str(named.pop())
+    has = (name for name in (f"best_{wanted}", wanted) if all(g.by_seed(name) for g in groups))
+    return next(has, None)
 
 
 def choose(groups: list[Group]) -> Choice:
@@ -88,7 +106,7 @@ def choose(groups: list[Group]) -> Choice:
     ready = [group for group in groups if len(group.finished) == most]
     names = scores_of(ready)
     choices = (metrics.to_choose_by(names, split) for split in ("validation", "test", "train"))
-    metric = next(filter(None, choices), None)
+    metric = named_by_experiment(ready) or next(filter(None, choices), None)
     if metric is None or len(ready) == 1:
         return Choice(ready[0], groups, None)
     # Runs that differ in world size alone have one result, so nothing is chosen among them.

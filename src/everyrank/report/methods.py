@@ -59,8 +59,9 @@ def _training(results: list[Record], subject: str) -> str:
     optimizers, schedules = [s["optimizer"] for s in settings], [s["schedule"] for s in settings]
     model = settings_text(_shared([s["model"] for s in settings]))
     update = settings_text(_shared(list(map(_optimizer, optimizers))))
-    optional = ("clip_norm", "max_samples", "max_test_samples", "init_from")
-    others = _shared([{key: s[key] for key in optional} for s in settings])
+    optional: tuple[str, ...] = ("clip_norm", "max_samples", "max_test_samples", "init_from")
+    optional += ("freeze", "ema", "best_by", "early_stopping")
+    others = _shared([{key: s.get(key) for key in optional} for s in settings])
     if any(schedule["warmup_steps"] for schedule in schedules):
         others["warmup_steps"] = _either(schedules, "warmup_steps")
     return (

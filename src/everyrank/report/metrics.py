@@ -5,15 +5,17 @@ from collections.abc import Iterable
 from everyrank.metric_names import direction
 
 _BOOKKEEPING = ("_samples", "_count", "parameters", "steps", "_step", "_ci_low", "_ci_high")
+_OTHER_WEIGHTS = ("best_", "ema_")
 
 
 def is_bookkeeping(metric: str) -> bool:
-    return metric.endswith(_BOOKKEEPING)
+    return metric.endswith(_BOOKKEEPING) or metric == "stopped_early"
 
 
 def is_score(metric: str) -> bool:
-    """Is it a measure of the final model, and not a count, a speed or an earlier evaluation?"""
-    is_earlier = metric.startswith(("initial_", "best_"))
+    """Is it a measure of weights that the run kept, and not a count or a speed?"""
+    is_on_split = metric.startswith(("best_test_", "best_validation_"))
+    is_earlier = metric.startswith("initial_") or (metric.startswith("best_") and not is_on_split)
     return not (is_bookkeeping(metric) or is_earlier or metric.endswith("_per_s"))
 
 
@@ -24,7 +26,14 @@ def of_split(names: Iterable[str], split: str) -> list[str]:
 def headline(names: Iterable[str]) -> list[str]:
     """Return the scores to report: those on test, or else on the best split that there is."""
     known = list(names)
-    return of_split(known, "test") or of_split(known, "validation") or of_split(known, "train")
+    final = of_split(known, "test") or of_split(known, "validation") or of_split(known, "train")
+    return final + of_other_weights(known, final)
+
+
+def of_other_weights(names: Iterable[str], scores: list[str]) -> list[str]:
+    """Return those of the scores that the best and the averaged weights have too."""
+    known = set(names)
+    return [kept + name for kept in _OTHER_WEIGHTS for name in scores if kept + name in known]
 
 
 def to_choose_by(names: Iterable[str], split: str) -> str | None:

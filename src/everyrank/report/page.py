@@ -82,6 +82,7 @@ def _verdict(evidence: Evidence, tables: Tables) -> Record:
         "idle_checks": in_words[passed & ~applies].drop(columns=["value", "limit"]),
         "failed_jobs": evidence.failed_jobs,
         "kept": evidence.kept(),
+        "run_warnings": evidence.warnings(),
         "unfinished": unfinished[["experiment", "run", "status", "steps_done"]],
         "unfinished_counts": unfinished["status"].value_counts().to_dict(),
         "unaudited": [name for name in evidence.study.datasets if name not in evidence.audits],

@@ -5,7 +5,7 @@ import pandas as pd
 from everyrank.report import findings, metrics, plots, previews
 from everyrank.report.comparison import Comparison
 from everyrank.report.evidence import Evidence
-from everyrank.report.groups import Group, groups_of, scores_of, settings_text
+from everyrank.report.groups import Group, groups_of, named_by_experiment, scores_of, settings_text
 from everyrank.report.methods import command_to_reproduce, methods
 from everyrank.report.scoreboard import heading, scoreboard
 from everyrank.report.table_files import Tables, cell_text
@@ -17,19 +17,29 @@ _MOST_PAIRS = 3
 _RUN_HEADINGS = {"world_size": "ranks", "samples_per_s": "samples/s", "shared_gpus": "shared GPUs"}
 
 
-def _paired_scores(scores: list[str]) -> list[str]:
-    """Return the first few held-out scores, each on validation and then on test."""
+def _paired_scores(groups: list[Group]) -> list[str]:
+    """Return the first few held-out scores, each on validation and then on test.
+
+    The same on further test sets follow, and then those of the best and the averaged weights.
+    """
+    scores, runs = scores_of(groups), [run for group in groups for run in group.runs]
+    datasets = list(dict.fromkeys(name for run in runs for name in run.settings.also_test_on))
+    further = [name for dataset in datasets for name in metrics.of_split(scores, f"test_{dataset}")]
     held_out = metrics.of_split(scores, "test") + metrics.of_split(scores, "validation")
+    held_out = [name for name in held_out if name not in further]
     kinds = list(dict.fromkeys(name.partition("_")[2] for name in held_out))[:_MOST_PAIRS]
     wanted = (f"{split}_{kind}" for kind in kinds for split in ("validation", "test"))
-    return [name for name in wanted if name in scores]
+    final = [name for name in wanted if name in scores]
+    on_test = metrics.of_split(final, "test") or final
+    further = [name for name in further if name.endswith(tuple(kinds) or "")]
+    return [*final, *dict.fromkeys(further), *metrics.of_other_weights(scores, on_test)]
 
 
 def _board(groups: list[Group], comparison: Comparison | None) -> Record:
     if comparison:
         groups, scores = [c.group for c in comparison.choices], metrics.headline(comparison.scores)
     else:  # No best is marked: that would be choosing a swept setting on test.
-        scores = _paired_scores(scores_of(groups)) or metrics.headline(scores_of(groups))
+        scores = _paired_scores(groups) or metrics.headline(scores_of(groups))
     rows = scoreboard(groups, scores, marks_best=bool(comparison))
     return {
         "headings": list(map(heading, scores)),
@@ -48,7 +58,9 @@ def _coloured(groups: list[Group], comparison: Comparison | None) -> dict[str, G
     if comparison:
         return {choice.name: choice.group for choice in comparison.choices}
     names = scores_of(groups)
-    metric = metrics.to_choose_by(names, "validation") or "train_loss"
+    named = named_by_experiment([group for group in groups if group.finished])
+    on_validation = named if "validation_" in str(named) else None
+    metric = on_validation or metrics.to_choose_by(names, "validation") or "train_loss"
     best = sorted(groups, key=lambda group: -group.score(metric))[:_MOST_NAMED]
     return {group.label: group for group in groups if any(group is other for other in best)}
 
@@ -85,7 +97,11 @@ def _runs(runs: pd.DataFrame, scores: list[str]) -> Record:
     shared = [key for key in sharable if runs[key].nunique() == 1]
     wanted = ["run", "variant", "status", "steps_done", "world_size"]
     wanted += [key for key in sharable if key not in shared]
-    wanted += ["train_loss", "initial_test_accuracy", *_paired_scores(scores), "samples_per_s"]
+    wanted += ["train_loss", "initial_test_accuracy", *scores, "samples_per_s"]
+    if "stopped_early" in runs and runs["stopped_early"].any():
+        runs = runs.assign(stopped_early=runs["stopped_early"].map({0: "no", 1: "yes"}))
+        wanted.insert(wanted.index("train_loss"), "stopped_early")
+    wanted.insert(wanted.index("train_loss"), "best_step")
     wanted += ["speedup", "efficiency", "shared_hardware"]
     if "shared_gpus" in runs and runs["shared_gpus"].any():
         wanted.append("shared_gpus")
@@ -141,7 +157,7 @@ def experiment_section(
         "other_curves": {title: image for title, image in curves.items() if title not in leading},
         "has_bands": any(len(group.runs) > 1 for group in groups),
         "has_grey_curves": bool(grey),
-        "runs": _runs(own["runs"], scores_of(groups)),
+        "runs": _runs(own["runs"], _paired_scores(groups)),
         "details": _details(evidence, own, name),
         "methods": methods(evidence, name, comparison),
         "command": command_to_reproduce(evidence.study, name),

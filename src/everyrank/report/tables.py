@@ -33,7 +33,7 @@ COLUMNS = {
     "selected selected_on baseline pairs p_uncorrected note",
 }
 _SETTINGS_SHOWN = ("task", "strategy", "tensor_parallel", "device", "seed")
-_HELD_OUT = ("validation_", "test_")
+_HELD_OUT = ("validation_", "test_", "ema_")
 Rows = dict[str, list[Record]]
 
 
@@ -95,6 +95,7 @@ def _add_run(rows: Rows, evidence: Evidence, run: Run) -> None:
     row |= {key: result["settings"][key] for key in _SETTINGS_SHOWN}  # A kept run's may differ.
     row["shared_gpus"] = result.get("shared_gpus", False)
     row["kept"] = "; ".join(c for use in result.get("kept", []) for c in use["changes"]) or None
+    row["warnings"] = " ".join(result.get("warnings", ())) or None
     row |= {"precision": result["environment"]["precision"]} | result["metrics"]
     rows["steps"] += [named | s for s in read_record(run.folder / "steps.json", "steps")["steps"]]
     for evaluation in result["evaluations"]:
