@@ -154,7 +154,7 @@ def test_no_picture_is_dropped_in_silence(photos, tmp_path):
         scores(run, new, "--set", "on_bad_file=skip")
     (new / "cut.png").write_bytes((new / "dog/0.png").read_bytes()[:60])
     (new / "notes.txt").write_text("hello")
-    with pytest.raises(EveryrankError, match=r"cut\.png"):
+    with pytest.raises(EveryrankError, match=r"(?s)cut\.png.*--set KEY=VALUE"):
         predictions(run, new, out)
     assert not out.exists()
     said = command("predict", run, new, "--out", out, "--set", "on_bad_file=skip")
@@ -184,7 +184,7 @@ def test_deep_pictures_are_scaled_by_the_runs_range(photos, tmp_path):
 
 def test_a_tables_rows_get_the_runs_columns_categories_and_filling(prices, tmp_path):
     source, run, result = prices
-    assert scores(run, source, "--split", "test")["rmse"] == result["metrics"]["test_rmse"]
+    assert scores(run, source)["rmse"] == result["metrics"]["test_rmse"]
     whole = predictions(run, source, tmp_path / "all.csv")
     assert [(row["row"], row["id"]) for row in whole] == [
         (f"{n + 1}", f"{n:03}") for n in range(60)

@@ -155,7 +155,7 @@ _ARGUMENTS: dict[str, dict[str, Any]] = {
     },
     "--split": {
         "choices": ("all", "train", "validation", "test"),
-        "help": "default: the source's own test split if it has one, or else all",
+        "help": "default: test for the run's own source or one with a test split, else all",
     },
     "--device": {"choices": ("cpu", "cuda"), "help": "default: the run's, if this machine has it"},
     "--cores": {"type": int, "default": 1, "help": "processes that read the source"},

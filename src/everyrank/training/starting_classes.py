@@ -10,12 +10,14 @@ from everyrank.tasks.base import Task
 from everyrank.tasks.settings import WEIGHTS
 
 
-def info_of_starting_run(task: Task) -> Record:
-    """Return the facts about its dataset, or none if the weights are not those of a run."""
+def info_of_starting_run(task: Task) -> Record | None:
+    """Return the facts about its dataset: empty for a loose file, and None if they are lost."""
     path = task.starting_weights and task.starting_weights.resolve()
     folder = RunFolder.holding(path.parent) if path and path.name == WEIGHTS else None
-    record = folder.dataset() if folder else None
-    return record["info"] if record else {}
+    if folder is None:
+        return {}
+    record = folder.dataset()
+    return record["info"] if record else None
 
 
 def refuse_other_columns(task: Task, earlier: Record) -> None:

@@ -1,6 +1,7 @@
 """What predicting and scoring share: the run's arithmetic, its model, and new files."""
 
 import os
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from everyrank.errors import StudyError
+from everyrank.errors import DataError, StudyError
 from everyrank.problems import Problems
 from everyrank.progress import say, warn
 from everyrank.settings import expand_path, merged
@@ -22,6 +23,7 @@ from everyrank.using.loading import restore
 from everyrank.using.stored import StoredRun
 
 _OF_THE_OLD_SOURCE = ("sha256", "mirrors", "expect_samples")
+_ADVISES_A_KEY = re.compile(r"  \w+:|on_bad_file|the dataset")
 
 
 def device_for(run: StoredRun, wanted: str | None) -> torch.device:
@@ -62,6 +64,17 @@ def dataset_like(run: StoredRun, source: str, changes: Record) -> DatasetKind:
     problems.raise_any()
     assert dataset
     return dataset
+
+
+@contextmanager
+def explaining_keys() -> Iterator[None]:
+    """Readers word their advice for a study file, and a command has none."""
+    try:
+        yield
+    except DataError as error:
+        if not _ADVISES_A_KEY.search(str(error)):
+            raise
+        raise DataError(f"{error}\nHere, a dataset's key is given as --set KEY=VALUE") from error
 
 
 @contextmanager

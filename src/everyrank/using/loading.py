@@ -3,7 +3,6 @@
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 import numpy as np
@@ -73,11 +72,7 @@ def _load_weights(task: Task, model: nn.Module, path: Path) -> None:
     own = model.state_dict(keep_vars=True)
     filled = {id(own[name]) for name in stored if name in own}  # A tied weight has several names.
     if not task.saves_frozen_weights:
-        filled |= {
-            id(weight)
-            for name, weight in model.named_parameters()
-            if not weight.requires_grad or any(fnmatchcase(name, p) for p in task.settings.freeze)
-        }
+        filled |= {id(weight) for weight in model.parameters() if not weight.requires_grad}
     shaped = [name for name in stored if name in own and not is_lazy(own[name])]
     faults = {
         "missing": [name for name, tensor in own.items() if id(tensor) not in filled],

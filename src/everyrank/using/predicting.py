@@ -27,6 +27,7 @@ from everyrank.using.stored import opened
 
 # A number such as -1 is no formula, and a class of that name has to stay what it is.
 _FORMULA = re.compile(r"(?![-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\Z)[=+\-@\t\r']")
+_OUR_HEADER = re.compile(rb"(file,|row,)+prediction\b")
 
 
 def predict(
@@ -34,7 +35,7 @@ def predict(
 ) -> None:
     source, out = inference.from_here(source), out.expanduser().absolute()
     _refuse_to_overwrite(out, Path(source))
-    with opened(run_dir) as run:
+    with opened(run_dir) as run, inference.explaining_keys():
         dataset = inference.dataset_like(run, source, changes)
         chosen = inference.device_for(run, device)
         objective = inference.objective_of(run, chosen)
@@ -55,7 +56,11 @@ def predict(
 def _refuse_to_overwrite(out: Path, source: Path) -> None:
     if out.is_dir():
         raise DataError(f"{out}: is a folder. Give --out a file, such as predictions.csv")
-    if out.exists() and out.resolve().is_relative_to(source.resolve()):
+    if not (out.exists() and out.resolve().is_relative_to(source.resolve())):
+        return
+    with out.open("rb") as file:
+        is_ours = _OUR_HEADER.match(file.read(100))
+    if out.samefile(source) or not is_ours:
         raise DataError(
             f"{out}: is part of the source, and would be lost. Give --out another file."
         )

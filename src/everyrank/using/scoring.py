@@ -5,6 +5,8 @@ from pathlib import Path
 
 from everyrank.errors import DataError, StudyError
 from everyrank.progress import say
+from everyrank.settings import expand_path
+from everyrank.sources.settings import SPLITS
 from everyrank.storage import Record, write_record
 from everyrank.study.run_folder import ALSO_TESTED, OTHER_WEIGHTS
 from everyrank.study.schema import Run, Study
@@ -13,19 +15,26 @@ from everyrank.tasks.settings import WEIGHTS
 from everyrank.training.evaluation import evaluate_alone
 from everyrank.training.history import numbers_of
 from everyrank.using import inference
-from everyrank.using.stored import opened
+from everyrank.using.stored import StoredRun, opened
 
 
 def evaluate(
     run_dir: Path, source: str, changes: Record, split: str | None = None, device: str | None = None
 ) -> Record:
     source = inference.from_here(source)
-    with opened(run_dir) as run:
+    with opened(run_dir) as run, inference.explaining_keys():
         dataset = inference.dataset_like(run, source, changes)
         chosen = inference.device_for(run, device)
+        if split is None and _is_own_source(run, source):  # Most of it has been trained on.
+            split = next(name for name in SPLITS[::-1] if name in run.dataset["splits"])
         with inference.new_data(run, dataset, True, split, None) as data:
             objective = inference.objective_of(run, chosen)
             return numbers_of(evaluate_alone(objective, data.samples, chosen))
+
+
+def _is_own_source(run: StoredRun, source: str) -> bool:
+    own = run.dataset["settings"]["source"]
+    return expand_path(own).resolve() == expand_path(source).resolve()
 
 
 def also_test(study: Study, run: Run) -> None:

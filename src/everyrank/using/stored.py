@@ -45,6 +45,7 @@ class StoredRun:
 def opened(run_dir: str | Path) -> Iterator[StoredRun]:
     """Inside the block, the working directory is the one where the run's own paths begin."""
     given = expand_path(run_dir).resolve()
+    given = given.parent if given.name == WEIGHTS else given
     folder = RunFolder.holding(given)
     if folder is None or (result := folder.result()) is None:
         raise _no_run(given)
