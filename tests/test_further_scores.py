@@ -119,6 +119,7 @@ def test_warnings_and_the_scores_of_other_weights_are_shown(tmp_path, no_figures
         ({}, 1, "validation_loss"),
         ({"best_by": "validation_accuracy"}, 2, "best_validation_accuracy"),
         ({"best_by": "validation_cost", "best_is": "lowest"}, 3, "validation_cost"),
+        ({"best_by": "ema_validation_accuracy", "ema": 0.9}, 2, "best_validation_accuracy"),
         ({"best_by": "test_accuracy"}, 2, "best_test_accuracy"),
     ],
 )

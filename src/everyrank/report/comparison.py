@@ -110,13 +110,11 @@ def warnings_of(evidence: Evidence, comparisons: dict[str, Comparison]) -> list[
         run.experiment
         for run, result in evidence.finished
         if "best_step" in result["metrics"]
-        and (
-            not metrics.of_split(result["metrics"], "validation")
-            or "test_" in (run.settings.best_by or "")[: len("ema_test_")]
-        )
+        and not metrics.of_split(result["metrics"], "validation")
+        and not (run.settings.best_by or run.settings.early_stopping)  # Those warn for themselves.
     )
     return lines + [
-        f"{name}: the weights in best/ were chosen on the test split, so their test scores are too "
-        "good, as are all of a run that stopped early. Choose on a validation split"
+        f"{name}: the weights in best/ were chosen on the test split, for want of a validation "
+        "split, so their test scores are too good"
         for name in dict.fromkeys(kept_on_test)
     ]

@@ -21,6 +21,10 @@ def settings_text(values: Record) -> str:
     return ", ".join(f"{key}={as_written(value)}" for key, value in values.items())
 
 
+def _of_any_weights(metric: str) -> str:
+    return metric.removeprefix("best_").removeprefix("ema_")
+
+
 @dataclass
 class Group:
     variant: str | None
@@ -40,7 +44,7 @@ class Group:
     def direction(self, metric: str) -> int:
         """`best_is` can say it for a metric whose name does not."""
         settings = self.runs[0].settings
-        is_named = settings.best_by in (metric, metric.removeprefix("best_"))
+        is_named = _of_any_weights(metric) == _of_any_weights(settings.best_by or "")
         return settings.best_direction if is_named else metrics.direction(metric)
 
     def score(self, metric: str) -> float:
@@ -86,7 +90,7 @@ class Choice:
     @property
     def is_on_test(self) -> bool:
         return bool(
-            self.by and self.by.removeprefix("best_").removeprefix("ema_").startswith("test_")
+            self.by and _of_any_weights(self.by).startswith("test_")
         )
 
 
@@ -96,8 +100,8 @@ def named_by_experiment(groups: list[Group]) -> str | None:
     if len(named) != 1 or None in named:
         return None
     wanted = str(named.pop())
-    has = (name for name in (f"best_{wanted}", wanted) if all(g.by_seed(name) for g in groups))
-    return next(has, None)
+    choices = (f"best_{_of_any_weights(wanted)}", wanted)
+    return next((name for name in choices if all(g.by_seed(name) for g in groups)), None)
 
 
 def choose(groups: list[Group]) -> Choice:

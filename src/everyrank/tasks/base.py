@@ -139,6 +139,10 @@ class Task(ABC):
         """Derive more from one evaluation's means and joined lists. JSON has to hold the result."""
         return results
 
+    def lengths(self, split: ShardDataset, positions: Positions) -> Positions:
+        """Return the lengths of these samples, which `rows` gets."""
+        return split.index["length"][positions].astype("int64")
+
     def rows(self, order: Positions, lengths: Positions, training: bool) -> Rows:
         """Lay out the samples of an epoch as rows."""
         return WholeSamples(order, lengths)
