@@ -111,9 +111,10 @@ def warnings_of(evidence: Evidence, comparisons: dict[str, Comparison]) -> list[
         for run, result in evidence.finished
         if "best_step" in result["metrics"]
         and not metrics.of_split(result["metrics"], "validation")
+        and not (run.settings.best_by or run.settings.early_stopping)  # Those warn for themselves.
     )
     return lines + [
         f"{name}: the weights in best/ were chosen on the test split, for want of a validation "
-        "split. The test scores here are those of the last step"
+        "split, so their test scores are too good"
         for name in dict.fromkeys(kept_on_test)
     ]
