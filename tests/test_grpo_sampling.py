@@ -7,7 +7,7 @@ from scipy import stats
 
 from everyrank.errors import TrainingError
 from everyrank.tasks.grpo import objective
-from everyrank.tasks.grpo.task import wilson_interval
+from everyrank.tasks.language.accuracy import wilson_interval
 
 
 def test_completions_stop_at_either_end_token_and_carry_their_own_probabilities(tiny):
@@ -74,7 +74,7 @@ def test_greedy_answers_are_those_of_transformers(tiny):
 
 
 def test_a_model_that_ignores_its_cache_is_refused(tiny, monkeypatch):
-    monkeypatch.setattr("everyrank.tasks.language.cache._argument_name", lambda _: "unknown")
+    monkeypatch.setattr("everyrank.tasks.language.cache.argument_name", lambda _: "unknown")
     task = task_of(tiny)
     with pytest.raises(TrainingError, match="did not use the cache"):
         rolled_out(task, task.build_model())
@@ -96,6 +96,13 @@ def test_thinking_reaches_the_chat_template(tiny):
 def test_the_interval_is_wilsons():
     expected = stats.binomtest(7, 80).proportion_ci(method="wilson")
     assert wilson_interval(7 / 80, 80) == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize(("last", "is_flagged"), [(0.19, True), (0.2, False), (0.9, False)])
+def test_an_accuracy_below_the_starting_interval_is_flagged(tiny, last, is_flagged):
+    first = {"test_accuracy": 0.3, "test_accuracy_ci_low": 0.2, "test_accuracy_ci_high": 0.4}
+    warnings = task_of(tiny).review_result([first, {"test_accuracy": 0}, {"test_accuracy": last}])
+    assert ["fell from 0.300 to 0.190" in warning for warning in warnings] == [True] * is_flagged
 
 
 @pytest.mark.slow

@@ -6,26 +6,29 @@ import json
 import math
 from collections import Counter
 from contextlib import redirect_stdout
+from unittest.mock import patch
 
 import mido
 import numpy as np
 import pytest
 import torch
-from helpers import result_of, sharded_study, train_here, write_songs
+from helpers import result_of, sharded_study, train_here, write_songs, write_study
 from safetensors.torch import load_file, save_file
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AutoModelForCausalLM
 
-from everyrank import ShardDataset
+from everyrank import ShardDataset, load_study
 from everyrank.cli import main
 from everyrank.errors import StudyError
 from everyrank.sources.midi.reader import read_notes
 from everyrank.tasks.base import Excerpt
+from everyrank.tasks.language.packing import NO_TARGET
 from everyrank.tasks.piano.attention import IN_BLOCKS, attend_in_blocks
 from everyrank.tasks.piano.baselines import ngram_loss
 from everyrank.tasks.piano.settings import Piano
-from everyrank.tasks.piano.task import NO_TARGET, PianoTask
+from everyrank.tasks.piano.task import PianoTask
 from everyrank.training.batches import Timetable, read_rows
+from everyrank.training.checkpoints import load as load_checkpoint
 from everyrank.training.warm_start import warm_start
 
 MODEL = {"width": 32, "layers": 2, "heads": 2, "feed_forward": 48, "max_seq_len": 64}
@@ -101,6 +104,34 @@ def test_an_epoch_predicts_each_token_once_and_never_across_pieces(lab, pieces):
     assert len(rows) == math.ceil(sum(map(len, tokens)) / 64)
     announced = f"an epoch has {len(rows)} rows in {math.ceil(len(rows) / 4)} steps"
     assert announced in (lab.files[0].parent / "output").read_text()
+
+
+def test_rows_are_shuffled_anew_each_epoch_unless_that_is_turned_off(lab, pieces):
+    def places(epoch, **model):
+        timetable = Timetable(task_with(lab, max_seq_len=8, **model), pieces)
+        rows = timetable.step(epoch * timetable.plan.steps_per_epoch).rows
+        in_order = Timetable(task_with(lab, max_seq_len=8, shuffle_rows=False), pieces)
+        packed = in_order.step(epoch * timetable.plan.steps_per_epoch).rows
+        listed = [packed[row] for row in range(len(packed))]
+        return [listed.index(rows[row]) for row in range(len(rows))]
+
+    assert places(1) != places(2) != sorted(places(2)) == places(2, shuffle_rows=False)
+
+
+def test_a_checkpoint_from_before_shuffled_rows_says_how_to_go_on(lab, tmp_path):
+    songs, piano = {"songs": lab.document["datasets"]["songs"]}, PIANO | {"checkpoint_every": 1}
+    in_order = piano | {"steps": 2, "model": MODEL | {"shuffle_rows": False}}
+    study = sharded_study(tmp_path, songs, {"old": in_order})
+    expected = train_here(study, "old")["weights_sha256"]
+    folder = min((study.run("old").folder / "checkpoints").glob("step-*"))
+    checkpoint = load_checkpoint(folder)
+    del checkpoint.record["settings"]["model"]["shuffle_rows"]
+    with patch("everyrank.training.checkpoints.load", return_value=checkpoint):
+        again = {"e": in_order | {"resume_from": folder}, "new": piano | {"resume_from": folder}}
+        study = load_study(write_study(tmp_path, songs, again))
+        with pytest.raises(StudyError, match=r"To carry on, set model\.shuffle_rows: false"):
+            train_here(study, "new")
+        assert train_here(study)["weights_sha256"] == expected
 
 
 def test_transposition_moves_only_pitches_and_stays_on_the_keyboard(lab):

@@ -8,9 +8,10 @@ from helpers import DIGITS_REWARD, SHARED, in_source_order, needs_shared, shard
 
 from everyrank import accuracy_reward
 from everyrank.errors import TrainingError
-from everyrank.tasks.grpo import equivalence
-from everyrank.tasks.grpo.rewards import Rewards, review_references
+from everyrank.tasks.grpo.rewards import Rewards, steps_reward
 from everyrank.tasks.grpo.settings import GrpoModel
+from everyrank.tasks.language import equivalence
+from everyrank.tasks.language.accuracy import review_references
 
 
 @pytest.mark.parametrize(
@@ -107,3 +108,20 @@ def test_rewards_are_weighted_and_a_users_is_checked(tmp_path):
     assert rewards.total("q", "It is Paris.", "paris", 0) == 2
     with pytest.raises(TrainingError, match="returned None"):
         Rewards(GrpoModel(rewards={f"{tmp_path}/r.py:none": 1})).total("q", "c", "a", 1)
+
+
+@pytest.mark.parametrize(
+    ("completion", "thirds"),
+    [
+        ("#### 12", 0),
+        ("x = 12. It is 12.", 0),
+        ("1. a\n2. b\nStep 3:", 0),
+        ("3 + 4 = 7. 3+4 = 7.\n3 + 4 = 7", 1),
+        ("Step 1: add the apples\nStep 2: add the apples", 1),
+        (r"She has 1.5 * 4 = 6 left. So $6 \times 2 = 12$.", 2),
+        ("1. Count the red ones\n2) 8/2=4\n**Step 3:** take them away\n9 - 4 = 5", 3),
+    ],
+)
+def test_the_reward_for_steps_counts_different_calculations_and_numbered_lines(completion, thirds):
+    assert steps_reward(completion) == thirds / 3
+    assert Rewards(GrpoModel(rewards={"steps": 3})).total("q", completion, "1", 1) == thirds

@@ -24,7 +24,7 @@ EXPERIMENTS = {
 NAMES = [*EXPERIMENTS, "grpo"]
 # Shards and trains a whole study in one launch, with names that both versions have.
 WHOLE_STUDY = """
-import os, sys
+import json, sys
 import torch.distributed as dist
 from everyrank import load_study
 from everyrank.launch.rank import run_as_rank
@@ -33,7 +33,7 @@ from everyrank.sources.build import shard_dataset
 from everyrank.training.job import Job, train
 
 def main():
-    study = load_study("study.yaml", overrides={"results": sys.argv[1]})
+    study = load_study("study.yaml", overrides=json.loads(sys.argv[1]))
     if Ranks().leads:
         for name in study.datasets:
             shard_dataset(study, name)
@@ -78,8 +78,10 @@ def lab(release, tmp_path_factory, tiny):
     )
     (folder / "whole_study.py").write_text(WHOLE_STUDY)
     launch = [sys.executable, "scripts/launch.py", "--ranks", 2, "whole_study.py"]
-    run(*launch, "then", cwd=folder, env=release)
-    run(*launch, "now", cwd=folder)
+    run(*launch, json.dumps({"results": "then"}), cwd=folder, env=release)
+    # The release took packed rows in order, which is listed among the corrections.
+    in_order = {"piano": {"model": {"shuffle_rows": False}}}
+    run(*launch, json.dumps({"results": "now", "experiments": in_order}), cwd=folder)
     return folder
 
 
@@ -114,7 +116,8 @@ def test_the_old_folders_rules_and_scripts_work_and_keep_its_runs(lab, tmp_path)
         return run(*command, "--configfile", "study.yaml", cwd=folder).stdout
 
     assert "everyrank keep study.yaml --only piano" in snakemake("-n")
-    run(sys.executable, "-m", "everyrank", "keep", "study.yaml", cwd=folder)
+    kept = run(sys.executable, "-m", "everyrank", "keep", "study.yaml", cwd=folder).stdout
+    assert "model.shuffle_rows: False then, True now" in kept
     assert "piano/default: has already finished" in snakemake()
     assert load_tables(folder / "then")["runs"]["status"].tolist() == ["finished"] * 2
     assert (folder / "then/runs/piano/default/samples/notes.json").exists()

@@ -10,6 +10,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from everyrank.exact.order import permutation
+
 Positions = NDArray[np.int64]
 _ROWS_AT_ONCE = 1 << 16
 
@@ -81,6 +83,19 @@ class Windows:
         start = (row - self._first_rows.item(piece)) * self._width
         stop = min(start + self._width, self._lengths.item(piece))
         return [Span(self._order.item(piece), start, stop)]
+
+
+class Shuffled:
+    """The same rows in a seeded order, so that a step sees many pieces and not one long one."""
+
+    def __init__(self, rows: Rows, *seed_parts: object) -> None:
+        self._rows, self._places = rows, permutation(len(rows), *seed_parts)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, row: int) -> list[Span]:
+        return self._rows[self._places.item(row)]
 
 
 def first_spans(rows: Rows, count: int) -> Iterator[Positions]:

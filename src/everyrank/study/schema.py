@@ -76,10 +76,37 @@ class Study:
         if wanted is None:
             return None
         if str(wanted) in self.experiments:
-            return self.run(str(wanted))
+            return self._paired_with(run, str(wanted))
+        runs = self.experiments.get(str(wanted.parent))
+        # A folder of the user's may have an experiment's name.
+        if runs and (wanted.name in runs or not wanted.exists()):
+            return self.run(str(wanted.parent), wanted.name)
         if wanted.absolute() == self.layout.run(wanted.parent.name, wanted.name).absolute():
             return self.experiments.get(wanted.parent.name, {}).get(wanted.name)
         return None
+
+    def _paired_with(self, run: Run, experiment: str) -> Run:
+        """Return the experiment's only run, or else the one with the same swept seed."""
+        runs = self.runs_of(experiment)
+        if len(runs) == 1:
+            return runs[0]
+        if "seed" in run.swept and all("seed" in earlier.swept for earlier in runs):
+            paired = [earlier for earlier in runs if earlier.settings.seed == run.settings.seed]
+            if len(paired) == 1:
+                return paired[0]
+            if not paired:
+                raise StudyError(
+                    f"{experiment} has no run with seed {run.settings.seed}. Sweep the same seeds "
+                    f"in both, or name one run, as in init_from: {runs[0].label}"
+                )
+            raise StudyError(
+                f"{experiment} has several runs with seed {run.settings.seed}. Name one in "
+                f"init_from: {', '.join(earlier.label for earlier in paired)}"
+            )
+        raise StudyError(
+            f"{experiment} is a sweep. Sweep the seed in both experiments to pair their runs, or "
+            f"name one in init_from: {', '.join(earlier.label for earlier in runs)}"
+        )
 
     def starting_weights(self, run: Run) -> Path | None:
         """Return the safetensors file that `init_from` means."""

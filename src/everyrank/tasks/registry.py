@@ -9,6 +9,7 @@ TASKS = {
     "cnn": "everyrank.tasks.cnn.settings:Cnn",
     "mlp": "everyrank.tasks.mlp.settings:Mlp",
     "piano": "everyrank.tasks.piano.settings:Piano",
+    "lm": "everyrank.tasks.lm.settings:Lm",
     "grpo": "everyrank.tasks.grpo.settings:Grpo",
 }
 

@@ -1,5 +1,6 @@
 """Compares a checkpoint with the run that carries on from it; `resume_from` may name any."""
 
+import json
 from pathlib import Path
 
 from everyrank.errors import StudyError, bullets
@@ -24,9 +25,13 @@ def refuse_unfit(
     unfit += ["data"] if checkpoint.record["data_fingerprint"] != origin["data_fingerprint"] else []
     unfit += ["model"] if stored != needed else []
     if unfit:
+        restore = [
+            f"{key}: {json.dumps(then.settings[key])}" for key in unfit if key in then.settings
+        ]
+        advice = f" To carry on, set {', '.join(restore)}." if len(restore) == len(unfit) else ""
         raise StudyError(
             f"{folder}: was trained with another {', '.join(unfit)}, so this run cannot carry on "
-            f"from it. To start from a run's weights alone, use init_from. {_UNDO_KEEP}"
+            f"from it.{advice} To start from a run's weights alone, use init_from. " + _UNDO_KEEP
         )
     if checkpoint.history.step > steps:
         raise StudyError(

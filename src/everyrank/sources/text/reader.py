@@ -1,7 +1,7 @@
 """Reads `kind: text`."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +27,26 @@ _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?", re.IGNORECASE)
 _SEPARATORS = {"paragraph": re.compile(r"\n\s*\n"), "line": re.compile(r"\n")}
 
 
+def _source(items: Iterable[Item | Rejected], files_read: Collection[str] | None = None) -> Source:
+    """Note whether there is any chat, which a task may not cut into rows as it does a document."""
+    info = {"only_documents": True}
+
+    def noting_chats() -> Iterator[Item | Rejected]:
+        for item in items:
+            if isinstance(item, Item) and "messages" in item.fields:
+                info["only_documents"] = False
+            yield item
+
+    return Source(noting_chats(), info=info, files_read=files_read)
+
+
 class TextReader(Reader):
     dataset: Text
+
+    def open_bundled(self) -> Source:
+        from everyrank.sources.text.python_docs import documents
+
+        return _source(by_content({"text": text}, None, name) for name, text in documents())
 
     def open_files(self, files: dict[str, Path]) -> Source:
         extensions = self.dataset.extensions
@@ -44,9 +62,9 @@ class TextReader(Reader):
         chosen = chosen or (records.record_files(files, ".json") if may_be_json else {})
         if chosen and not extensions:
             items = records.one_sample_a_record(self, chosen, self._from_record)
-            return Source(items, files_read=chosen)
+            return _source(items, chosen)
         chosen = plain if len(files) > 1 else files
-        return Source(self._from_files(chosen), files_read=chosen)
+        return _source(self._from_files(chosen), chosen)
 
     def _from_record(self, record: dict[str, Any], split: str | None) -> Item:
         name = self.dataset.field or next((f for f in _FIELDS if record.get(f)), _FIELDS[0])

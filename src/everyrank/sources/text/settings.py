@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from everyrank.sources.origins import Bundled
 from everyrank.sources.settings import DatasetKind
 
 
@@ -9,6 +10,7 @@ class Text(DatasetKind):
     """`kind: text`: text files, or JSON Lines or Parquet with a text field or chat messages."""
 
     implementation = "everyrank.sources.text.reader:TextReader"
+    built_in = {"python-docs": Bundled()}
 
     field: str | None = None
     """Of JSON Lines or Parquet; by default `text`, `messages` or `conversations`."""

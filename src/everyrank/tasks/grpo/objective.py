@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from everyrank.tasks.grpo.groups import Groups
 from everyrank.tasks.grpo.settings import GrpoModel
+from everyrank.tasks.language.groups import Groups
 
 _SMALLEST_SPREAD = 1e-4
 

@@ -6,44 +6,30 @@ from collections.abc import Callable
 
 from everyrank.errors import TrainingError
 from everyrank.own_code import is_own, load_reference
-from everyrank.progress import warn
-from everyrank.shards.reader import ShardDataset
-from everyrank.sources.causes import some
-from everyrank.tasks.grpo import answers, equivalence
 from everyrank.tasks.grpo.settings import GrpoModel
-
-_CHARACTERS_SHOWN = 60
-
-
-def accuracy_reward(completion: str, answer: str) -> float:
-    """Return 1 if the completion's final answer is equivalent to the reference's, and else 0."""
-    expected = answers.of_reference(str(answer))
-    readings = answers.of_completion(completion, equivalence.as_number(expected) is not None)
-    if any(equivalence.same(reading, expected) for reading in readings):
-        return 1.0
-    # A reference in words may also be the last words of a completion that marks no answer.
-    if (words := equivalence.as_words(expected)) and answers.marked(completion) is None:
-        return float(re.findall(r"\w+", completion.casefold())[-len(words) :] == words)
-    return 0.0
-
+from everyrank.tasks.language import answers
+from everyrank.tasks.language.accuracy import accuracy_reward
 
 accuracy = accuracy_reward
 
+_STEPS_FOR_FULL_MARKS = 3
+_SENTENCE_END = re.compile(r"(?<=[.!?])\s")
+_LABEL = re.compile(r"[\s*#]*(?:step\s*\d+[.:)*]*|\d+[.)](?=\s))", re.IGNORECASE)
+_CALCULATION = re.compile(r"[\w)}%]\s*(?:[-+*/^x\u00d7\u00f7]|\\[a-z]+)[^=]*\d[^=]*=\s*[^\s=]")
+_LONGEST_STEP = 300
 
-def _matches_itself(reference: str) -> bool:
-    """Whether a model that gave just this answer, in a box, would get the reward."""
-    boxed = reference if answers.marked(reference) else f"\\boxed{{{reference}}}"
-    return bool(accuracy_reward(boxed, reference))
 
-
-def review_references(splits: dict[str, ShardDataset]) -> None:
-    for name, split in splits.items():
-        if odd := [s["answer"] for s in split if not _matches_itself(s["answer"])]:
-            warn(
-                f"{len(odd):,} of {len(split):,} {name} references do not match themselves, such "
-                f"as {some(repr(answer[:_CHARACTERS_SHOWN]) for answer in odd)}. Give each as a "
-                "bare answer or mark it with \\boxed{} or ####, or write a reward of your own."
-            )
+def steps_reward(completion: str) -> float:
+    """Return a third for each different calculation or numbered step, up to 1."""
+    steps = set()
+    for line in completion.splitlines():
+        if (label := _LABEL.match(line)) and len(line[label.end() :].split()) >= 3:
+            steps.add(line[label.end() :])
+            continue
+        sentences = _SENTENCE_END.split(line[label.end() if label else 0 :])
+        steps |= {s for s in sentences if _CALCULATION.search(s[-_LONGEST_STEP:])}
+    different = {"".join(step.casefold().split()).rstrip(".") for step in steps}
+    return min(1.0, len(different) / _STEPS_FOR_FULL_MARKS)
 
 
 class Rewards:
@@ -57,6 +43,7 @@ class Rewards:
         scores = {
             "accuracy": accuracy(completion, answer),
             "format": float(answers.marked(completion) is not None),
+            "steps": steps_reward(completion),
             "length": -tokens / self._longest,
         }
         for name, function in self._own.items():

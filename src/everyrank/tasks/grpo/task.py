@@ -1,121 +1,80 @@
 """The batches, loss and evaluation of `grpo`."""
 
-from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
-from scipy import stats
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, AutoTokenizer
-from transformers.utils import logging
 
-from everyrank.errors import StudyError, describe
+from everyrank.errors import TrainingError
 from everyrank.exact.order import derive_seed
-from everyrank.settings import expand_path
 from everyrank.shards.codec import KEY, Sample
 from everyrank.shards.reader import ShardDataset
 from everyrank.storage import Record
-from everyrank.tasks.base import Loss, Mean, Task
-from everyrank.tasks.grpo import objective, rewards, sampling
+from everyrank.tasks.base import Loss, Mean
+from everyrank.tasks.grpo import objective, rewards
+from everyrank.tasks.grpo.settings import DEFAULT_MODEL
+from everyrank.tasks.language import accuracy, device_sampling, sampling
+from everyrank.tasks.language.merging import merged_copy
+from everyrank.tasks.language.task import LanguageTask, left_padded
 from everyrank.tasks.settings import Experiment
 
-_EXAMPLES_KEPT = 8
 _STEPS_WITHOUT_SIGNAL = 3
+# In nats a token. Rounding to bf16 stays far below it, and a token without its context far above.
+_MOST_SAMPLER_ERROR = 0.2
 
 
-def wilson_interval(share: float, count: int) -> tuple[float, float]:
-    low, high = stats.binomtest(round(share * count), count).proportion_ci(method="wilson")
-    return float(low), float(high)
-
-
-class GrpoTask(Task):
+class GrpoTask(LanguageTask):
     headline = "reward"
     generates = True
     may_have_no_signal = True
-    evaluates_at_start = True
-    saves_frozen_weights = False
+    default_model = DEFAULT_MODEL
 
     def __init__(self, settings: Experiment, info: dict[str, Any]) -> None:
         super().__init__(settings, info)
-        logging.disable_progress_bar()
         self._rewards = rewards.Rewards(settings.model)
-
-    def _pretrained(self, kind: Any, **options: Any) -> Any:
-        name = self.settings.model.name
-        folder = expand_path(name)
-        try:
-            source = folder if folder.is_dir() else name
-            revision = self.revisions.get(name, self.settings.model.revision)
-            return kind.from_pretrained(
-                source, revision=revision, trust_remote_code=False, **options
-            )
-        except (OSError, ValueError) as error:
-            raise StudyError(
-                f"model.name: {name} cannot be loaded ({describe(error)}). Check the name, or "
-                "download the model elsewhere and give its folder."
-            ) from error
-
-    @cached_property
-    def tokenizer(self) -> Any:
-        return self._pretrained(AutoTokenizer)
-
-    def build_model(self) -> nn.Module:
-        model = self._pretrained(AutoModelForCausalLM, dtype=torch.float32, use_kernels=False)
-        lora = self.settings.model.lora
-        if lora.enabled:
-            from peft import LoraConfig, get_peft_model
-
-            targets = list(lora.targets) or "all-linear"
-            config = LoraConfig(
-                "CAUSAL_LM", r=lora.rank, lora_alpha=lora.alpha, target_modules=targets
-            )
-            model = get_peft_model(
-                model, config, revision=self.revisions.get(self.settings.model.name)
-            )
-        return model
+        self._has_compared_samplers = False
 
     def review_data(self, splits: dict[str, ShardDataset]) -> None:
-        rewards.review_references(splits)
-
-    def _stop_tokens(self, model: Any) -> list[int]:
-        """Chat models end a turn with one token and a text with another, and list them apart."""
-        configs = (self.tokenizer, model.generation_config, model.config)
-        named = [getattr(config, "eos_token_id", None) for config in configs]
-        listed = [ids if isinstance(ids, list) else [ids] for ids in named if ids is not None]
-        if not listed:
-            raise StudyError(f"model.name: {self.settings.model.name} names no end-of-text token")
-        return sorted({token for ids in listed for token in ids})
-
-    def _prompt(self, question: str) -> list[int]:
-        wanted, tokenizer = self.settings.model, self.tokenizer
-        turns = {"system": wanted.system_prompt, "user": question}
-        messages = [{"role": role, "content": text} for role, text in turns.items() if text]
-        if not tokenizer.chat_template:
-            return tokenizer("\n\n".join(m["content"] for m in messages) + "\n")["input_ids"]
-        text = tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=True, enable_thinking=wanted.thinking
-        )
-        return tokenizer(text, add_special_tokens=False)["input_ids"]
+        accuracy.review_references(splits)
 
     def make_batch(self, samples: list[Sample], training: bool) -> dict[str, Any]:
-        prompts = [self._prompt(sample["question"]) for sample in samples]
-        width = max(map(len, prompts))
-        return {
-            "prompts": torch.tensor([[0] * (width - len(ids)) + ids for ids in prompts]),
-            "prompt_mask": torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts]),
-            "samples": samples,
-        }
+        prompts = [self.chats.prompt(self.chats.asking(sample["question"])) for sample in samples]
+        return left_padded(prompts) | {"samples": samples}
+
+    def _sampler(self, batch: dict[str, Any]) -> str:
+        if (chosen := self.settings.model.sampler) != "auto":
+            return str(chosen)
+        return "plain" if batch["prompts"].is_cpu else "merged"
 
     def _complete(
         self, model: Any, batch: dict[str, Any], uniforms: Tensor | None
-    ) -> tuple[sampling.Completions, list[str]]:
-        prompts, stops = (batch["prompts"], batch["prompt_mask"]), self._stop_tokens(model)
-        made = sampling.complete(model, *prompts, uniforms, self.settings.model, stops)
-        lengths = (made.mask.sum(dim=1) - made.ended.long()).tolist()
-        said = [row[:length] for row, length in zip(made.tokens.tolist(), lengths, strict=True)]
-        return made, [self.tokenizer.decode(ids, skip_special_tokens=True) for ids in said]
+    ) -> sampling.Completions:
+        wanted, sampler = self.settings.model, self._sampler(batch)
+        how = sampling.Sampling(
+            wanted.max_new_tokens, self.stop_tokens, wanted.temperature, wanted.top_p
+        )
+        given = (batch["prompts"], batch["prompt_mask"], uniforms, how)
+        if sampler == "plain":
+            return sampling.complete(model, *given)
+        device = batch["prompts"].device.type
+        dtype = torch.bfloat16 if torch.is_autocast_enabled(device) else torch.float32
+        with torch.autocast(device, torch.bfloat16, enabled=False):
+            static = sampler == "cuda_graph"
+            return device_sampling.complete(merged_copy(model, dtype), *given, static=static)
+
+    def _compare_with_training_pass(self, model: Any, batch: dict[str, Any]) -> None:
+        """Once in a process: a faster sampler has to give the probabilities of the model itself."""
+        wanted, mask = self.settings.model, batch["mask"]
+        scored = objective.log_probabilities(
+            model, batch, wanted.temperature, wanted.completions_per_pass
+        )
+        error = float(((scored - batch["sampled"]).abs() * mask).sum() / mask.sum())
+        if (error := error * min(1, wanted.temperature)) > _MOST_SAMPLER_ERROR:
+            raise TrainingError(
+                f"the sampler {self._sampler(batch)} differs from the model's own pass by "
+                f"{error:.2f} nats a token. Set model.sampler: plain."
+            )
+        self._has_compared_samplers = True
 
     def roll_out(self, model: Any, batch: dict[str, Any], step: int) -> dict[str, Any]:
         wanted, samples = self.settings.model, batch["samples"]
@@ -128,18 +87,19 @@ class GrpoTask(Task):
             return torch.rand(shape, generator=generator, dtype=torch.float64)
 
         device = batch["prompts"].device
-        made, texts = self._complete(
-            model, batch, torch.cat(list(map(uniforms, samples))).to(device)
-        )
+        made = self._complete(model, batch, torch.cat(list(map(uniforms, samples))).to(device))
+        texts, lengths = self.read_out(made)
         asked = [sample for sample in samples for _ in range(wanted.group_size)]
         scores = [
             self._rewards.total(sample["question"], text, sample["answer"], length)
-            for sample, text, length in zip(asked, texts, made.mask.sum(1).tolist(), strict=True)
+            for sample, text, length in zip(asked, texts, lengths, strict=True)
         ]
         groups = torch.tensor(scores, dtype=torch.float64).view(len(samples), -1)
         batch = batch | {"tokens": made.tokens, "mask": made.mask, "ended": made.ended}
-        batch |= {"sampled": made.log_probabilities, "rewards": groups}
+        batch |= {"sampled": made.log_probabilities, "rewards": groups, "count": sum(lengths)}
         batch["advantages"] = objective.advantages(groups).float()
+        if self._sampler(batch) != "plain" and not self._has_compared_samplers:
+            self._compare_with_training_pass(model, batch)
         if wanted.kl:
             with model.disable_adapter():
                 batch["reference"] = objective.log_probabilities(
@@ -148,7 +108,7 @@ class GrpoTask(Task):
         return batch
 
     def count(self, batch: dict[str, Any], rows: int) -> int:
-        return int(batch["mask"].sum()) if "mask" in batch else rows
+        return batch.get("count", rows)
 
     def loss(self, model: nn.Module, batch: dict[str, Any]) -> Loss:
         model.eval()  # With dropout, this would not be the policy that was sampled.
@@ -156,7 +116,7 @@ class GrpoTask(Task):
         groups, completions = batch["rewards"], len(batch["tokens"])
         metrics = {
             "reward": Mean(groups.sum(), completions),
-            "completion_length": Mean(batch["mask"].sum(), completions),
+            "completion_length": Mean(batch["count"], completions),
             "cut_off": Mean((~batch["ended"]).sum(), completions),
             "no_signal": Mean((groups == groups[:, :1]).all(dim=1).sum(), len(groups)),
         }
@@ -177,36 +137,18 @@ class GrpoTask(Task):
             f"alike, so nothing is learnt. Most likely {cause}."
         )
 
+    def _answers(self, model: nn.Module, batch: dict[str, Any]) -> list[str]:
+        return self.read_out(self._complete(model, batch, None))[0]
+
     def evaluate(self, model: nn.Module, batch: dict[str, Any]) -> dict[str, Any]:
-        examples = [
-            {key: sample[key] for key in ("question", "answer")}
-            | {"completion": text, "correct": bool(rewards.accuracy_reward(text, sample["answer"]))}
-            for sample, text in zip(
-                batch["samples"], self._complete(model, batch, None)[1], strict=True
-            )
-        ]
-        return {"accuracy": sum(example["correct"] for example in examples), "examples": examples}
+        return accuracy.score(batch["samples"], self._answers(model, batch))
 
     def summarise(self, results: dict[str, Any]) -> dict[str, Any]:
-        low, high = wilson_interval(results["accuracy"], results["count"])
-        examples = results["examples"][:: max(1, results["count"] // _EXAMPLES_KEPT)]
-        interval = {"accuracy_ci_low": low, "accuracy_ci_high": high}
-        return results | interval | {"examples": examples[:_EXAMPLES_KEPT]}
+        return accuracy.with_interval(results)
 
-    def export(self, weights: dict[str, Tensor], folder: Path) -> None:
-        super().export(weights, folder)
-        model: Any = self.build_model()
-        self.tokenizer.save_pretrained(folder)
-        if not self.settings.model.lora.enabled:
-            model.config.save_pretrained(folder)
-            model.generation_config.save_pretrained(folder)
-            return
-        from peft import get_peft_model_state_dict
+    def review_result(self, evaluations: list[Record]) -> list[str]:
+        advice = "Lower optimizer.lr, set model.kl, or give the reward accuracy more weight."
+        return accuracy.warnings_of_a_fall(evaluations, advice)
 
-        model.load_state_dict(weights, strict=False)
-        adapter = get_peft_model_state_dict(model, save_embedding_layers=False)
-        save_file(adapter, folder / "adapter_model.safetensors", metadata={"format": "pt"})
-        model.peft_config["default"].save_pretrained(folder)
-        if self.settings.model.lora.merge:
-            model.merge_and_unload().save_pretrained(folder / "merged")
-            self.tokenizer.save_pretrained(folder / "merged")
+    def predict(self, model: nn.Module, batch: dict[str, Any]) -> list[dict[str, Any]]:
+        return [{"prediction": text} for text in self._answers(model, batch)]

@@ -25,6 +25,8 @@ def trials(folder: Path, device: str) -> tuple[dict[str, Any], dict[str, Any]]:
     model = {"name": str(folder), "group_size": 4, "completions_per_pass": 2, "kl": 0.1}
     model |= {"max_new_tokens": 8, "rewards": {"accuracy": 1, "length": 1}}
     grpo = {"task": "grpo", "global_batch": 4, "micro_batch": 2, "max_test_samples": 2}
-    return {"kind": "prompts", "source": "sums"}, {
-        "grpo": grpo | {"precision": "auto", "model": model}
-    }
+    experiments = {"grpo": grpo | {"precision": "auto", "model": model}}
+    for sampler in ("plain", "cuda_graph") if device == "cuda" else ():
+        changed = model | {"sampler": sampler}
+        experiments[f"grpo_{sampler}"] = experiments["grpo"] | {"model": changed}
+    return {"kind": "prompts", "source": "sums"}, experiments

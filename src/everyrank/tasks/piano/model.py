@@ -6,6 +6,7 @@ from torch import nn
 from torch.nn import functional
 from transformers import LlamaConfig, LlamaForCausalLM
 
+from everyrank.tasks.language.models import checkpoint_activations
 from everyrank.tasks.piano.settings import PianoModel
 
 
@@ -40,8 +41,7 @@ def build_llama(config: LlamaConfig, wanted: PianoModel, attention: str) -> nn.M
     config._attn_implementation = attention
     model: Any = LlamaForCausalLM(config)
     if wanted.activation_checkpointing:
-        renamed = getattr(model, "activation_checkpointing_enable", None)
-        (renamed or model.gradient_checkpointing_enable)()
+        checkpoint_activations(model)
     for layer in model.model.layers if wanted.dropout else ():
         for block in (layer.self_attn, layer.mlp):
             block.register_forward_hook(_after_dropout(wanted.dropout))

@@ -14,6 +14,7 @@ from everyrank.settings import (
     Whole,
     expand_path,
 )
+from everyrank.tasks.language.settings import refuse_unfit_attention
 from everyrank.tasks.settings import ALL_STRATEGIES, Experiment, FollowUp, Footprint
 
 
@@ -58,12 +59,14 @@ class PianoModel(Settings):
     """The feed-forward size."""
     max_seq_len: Count = 0
     """Tokens in a row."""
+    shuffle_rows: bool = True
+    """Take each epoch's packed rows in a random order, so that a step sees many pieces."""
     dropout: Probability = 0.0
     """On the output of each attention and feed-forward block."""
     tie_embeddings: bool = False
     """Share one matrix between the input and the output."""
-    attention: Literal["auto", "sdpa", "eager", "flash_attention_2"] = "auto"
-    """`auto` takes the fastest that is installed and fits the device."""
+    attention: Literal["auto", "sdpa", "eager", "flash_attention_2", "varlen"] = "auto"
+    """`auto` takes the fastest that is installed and fits the device, but never `varlen`."""
     activation_checkpointing: bool = False
     """Recompute each layer in the backward pass, to save memory."""
     transpose: Whole = 0
@@ -94,7 +97,8 @@ class Piano(Experiment):
     panels = "everyrank.tasks.piano.panels:panels"
     commands = "everyrank.tasks.piano.commands:add_commands"
     follow_up_keys = ("generate",)
-    keys_that_lay_out_rows = ("max_seq_len",)
+    keys_that_lay_out_rows = ("max_seq_len", "shuffle_rows")
+    before_it_was_a_key = {"model": {"shuffle_rows": False}}
     trials = "everyrank.tasks.piano.trials:trials"
     memory_keys = ("model.activation_checkpointing: true", "lower model.max_seq_len")
     run_files = ("samples",)
@@ -116,12 +120,8 @@ class Piano(Experiment):
         return {"heads": self.model.heads, "feed_forward": self.model.feed_forward}
 
     @model_validator(mode="after")
-    def _flash_attention_can_run(self) -> Self:
-        fits = self.device == "cuda" and self.precision != "fp32"
-        if self.model.attention == "flash_attention_2" and not fits:
-            raise ValueError(
-                "flash_attention_2 needs device cuda and precision bf16; use attention: auto"
-            )
+    def _attention_can_run(self) -> Self:
+        refuse_unfit_attention(self)
         return self
 
     def libraries(self) -> list[str]:

@@ -1,22 +1,21 @@
 """The batches, loss and evaluation of `piano`."""
 
-import math
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from transformers import LlamaConfig
 from transformers.utils import is_flash_attn_2_available
 
-from everyrank.shards.rows import Packed, Positions, Rows, Windows
-from everyrank.tasks.base import Row, Task
+from everyrank.shards.rows import Positions, Rows, Windows
+from everyrank.tasks.base import Excerpt, Row, Task
+from everyrank.tasks.language import packing
+from everyrank.tasks.language.attention import packed_logits
 from everyrank.tasks.piano.attention import IN_BLOCKS, ROW_LENGTHS
 from everyrank.tasks.piano.model import build_llama, llama_config
 
-NO_TARGET = -100
 _FLASH_CAPABILITY = (8, 0)
 
 
@@ -47,7 +46,11 @@ class PianoTask(Task):
         return plan()
 
     def rows(self, order: Positions, lengths: Positions, training: bool) -> Rows:
-        return (Packed if training else Windows)(order, lengths, self.settings.model.max_seq_len)
+        wanted = self.settings.model
+        if not training:
+            return Windows(order, lengths, wanted.max_seq_len)
+        seed = self.settings.seed if wanted.shuffle_rows else None
+        return packing.packed_rows(order, lengths, wanted.max_seq_len, seed)
 
     def _transposed(self, tokens: np.ndarray) -> np.ndarray:
         """Shift the pitches by a random interval that keeps them all on the keyboard."""
@@ -58,45 +61,29 @@ class PianoTask(Task):
         up = min(most, highest - tokens[is_pitch].max(initial=lowest))
         return tokens + is_pitch * int(torch.randint(-down, up + 1, ()))
 
-    def prepare(self, rows: list[Row], training: bool) -> dict[str, Tensor]:
-        """Positions restart with each excerpt, which is how transformers keeps them apart."""
-        shape = (len(rows), self.settings.model.max_seq_len)
-        inputs, positions = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
-        targets = np.full(shape, NO_TARGET)
-        for number, row in enumerate(rows):
-            at = 0
-            for sample, start, stop in row:
-                # One token more, so that a piece cut between rows loses no target.
-                tokens = sample["tokens"][start : stop + 1].astype(np.int64)
-                if training and self.settings.model.transpose:
-                    tokens = self._transposed(tokens)
-                length = stop - start
-                inputs[number, at : at + length] = tokens[:length]
-                targets[number, at : at + len(tokens) - 1] = tokens[1:]
-                positions[number, at:] = np.arange(shape[1] - at)
-                at += length
-        named = {"inputs": inputs, "positions": positions, "targets": targets}
-        return {name: torch.from_numpy(values) for name, values in named.items()}
+    def prepare(self, rows: list[Row], training: bool) -> packing.Batch:
+        def stretch(excerpt: Excerpt) -> packing.Stretch:
+            sample, start, stop = excerpt
+            # One token more, so that a piece cut between rows loses no target.
+            tokens = sample["tokens"][start : stop + 1].astype(np.int64)
+            if training and self.settings.model.transpose:
+                tokens = self._transposed(tokens)
+            return packing.Stretch(tokens[: stop - start], tokens[1:])
 
-    def count(self, batch: dict[str, Tensor], rows: int) -> int:
-        return int((batch["targets"] != NO_TARGET).sum())
+        stretches = [list(map(stretch, row)) for row in rows]
+        return packing.pack(stretches, self.settings.model.max_seq_len)
 
-    def logits(self, model: nn.Module, batch: dict[str, Tensor]) -> Tensor:
-        inputs, positions = batch["inputs"], batch["positions"]
-        if self._attention() == "flash_attention_2":
-            # transformers finds the boundaries for this kernel only in a batch of one row.
-            inputs, positions = inputs.view(1, -1), positions.view(1, -1)
-        logits = model(input_ids=inputs, position_ids=positions, use_cache=False).logits
-        return logits.view(*batch["inputs"].shape, -1)
+    def count(self, batch: packing.Batch, rows: int) -> int:
+        return batch["count"]
 
-    def loss(self, model: nn.Module, batch: dict[str, Tensor]) -> Tensor:
-        logits, targets = self.logits(model, batch).flatten(0, 1), batch["targets"].flatten()
-        return functional.cross_entropy(
-            logits.float(), targets, ignore_index=NO_TARGET, reduction="sum"
-        )
+    def logits(self, model: nn.Module, batch: packing.Batch) -> Tensor:
+        return packed_logits(model, batch)
+
+    def loss(self, model: nn.Module, batch: packing.Batch) -> Tensor:
+        return packing.summed_loss(self.logits(model, batch), batch["targets"])
 
     def summarise(self, results: dict[str, Any]) -> dict[str, Any]:
-        return results | {"perplexity": math.exp(min(results["loss"], 700))}
+        return packing.with_perplexity(results)
 
     def export(self, weights: dict[str, Tensor], folder: Path) -> None:
         from everyrank.sources.midi.tokens import new_tokenizer

@@ -17,7 +17,7 @@ def trials(folder: Path, device: str) -> tuple[dict[str, Any], dict[str, Any]]:
     model = sizes | {"dropout": 0.1, "generate": {"samples": 0}}
     piano = {"task": "piano", "global_batch": 4, "micro_batch": 2, "precision": "auto"}
     experiments = {"piano": piano | {"model": model}}
-    for kernel in ("sdpa", "eager", *(["flash_attention_2"] if device == "cuda" else [])):
+    for kernel in ("sdpa", "eager", *(["flash_attention_2", "varlen"] if device == "cuda" else [])):
         experiments[f"piano_{kernel}"] = piano | {"model": model | {"attention": kernel}}
     for name, change in (("split", {"tensor_parallel": 2}), ("fsdp", {"strategy": "fsdp"})):
         experiments[f"piano_{name}"] = experiments["piano"] | change

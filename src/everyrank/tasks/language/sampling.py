@@ -1,4 +1,4 @@
-"""Samples completions. Those that have ended leave the batch."""
+"""The plain sampler. It draws on the host, and completions leave the batch as they end."""
 
 from typing import Any, NamedTuple
 
@@ -6,8 +6,14 @@ import torch
 from torch import Tensor
 from transformers import TopPLogitsWarper
 
-from everyrank.tasks.grpo.groups import Groups
-from everyrank.tasks.grpo.settings import GrpoModel
+from everyrank.tasks.language.groups import Groups
+
+
+class Sampling(NamedTuple):
+    max_new_tokens: int
+    stop_tokens: list[int]
+    temperature: float = 1.0
+    top_p: float = 1.0
 
 
 class Completions(NamedTuple):
@@ -18,6 +24,8 @@ class Completions(NamedTuple):
     """True up to and including the end-of-text token."""
     log_probabilities: Tensor
     ended: Tensor
+    passes: int
+    """How often the model was called."""
 
 
 def _draw(logits: Tensor, uniform: Tensor, top_p: float) -> Tensor:
@@ -35,13 +43,12 @@ def complete(
     prompts: Tensor,
     prompt_mask: Tensor,
     uniforms: Tensor | None,
-    settings: GrpoModel,
-    stop_tokens: list[int],
+    settings: Sampling,
 ) -> Completions:
     """Complete left-padded prompts: greedily, or once for each row of `uniforms`."""
     device, rows = prompts.device, len(prompts) if uniforms is None else len(uniforms)
     groups = Groups(model, prompts, prompt_mask, rows // len(prompts))
-    logits = groups.first_logits
+    logits, stop_tokens = groups.first_logits, settings.stop_tokens
     shape = (rows, settings.max_new_tokens)
     tokens = torch.full(shape, stop_tokens[0], device=device)
     mask = torch.zeros(shape, dtype=torch.bool, device=device)
@@ -64,4 +71,4 @@ def complete(
             active, chosen = active[going_on], chosen[going_on]
         logits = groups.extend(chosen[:, None])
     used = slice(place + 1)
-    return Completions(tokens[:, used], mask[:, used], log_probabilities[:, used], ended)
+    return Completions(tokens[:, used], mask[:, used], log_probabilities[:, used], ended, place + 1)

@@ -14,7 +14,7 @@ from typing import Any
 import sympy
 
 from everyrank.errors import require
-from everyrank.tasks.grpo.answers import NUMBER
+from everyrank.tasks.language.answers import NUMBER
 
 _LONGEST = 200
 _DEEPEST = 6

@@ -1,0 +1,81 @@
+"""Whether completions give their reference answers."""
+
+import re
+from typing import Any
+
+from scipy import stats
+
+from everyrank.progress import warn
+from everyrank.shards.codec import Sample
+from everyrank.shards.reader import ShardDataset
+from everyrank.sources.causes import some
+from everyrank.tasks.base import Mean
+from everyrank.tasks.language import answers, equivalence
+
+_EXAMPLES_KEPT = 8
+_CHARACTERS_SHOWN = 60
+
+
+def accuracy_reward(completion: str, answer: str) -> float:
+    """Return 1 if the completion's final answer is equivalent to the reference's, and else 0."""
+    expected = answers.of_reference(str(answer))
+    readings = answers.of_completion(completion, equivalence.as_number(expected) is not None)
+    if any(equivalence.same(reading, expected) for reading in readings):
+        return 1.0
+    # A reference in words may also be the last words of a completion that marks no answer.
+    if (words := equivalence.as_words(expected)) and answers.marked(completion) is None:
+        return float(re.findall(r"\w+", completion.casefold())[-len(words) :] == words)
+    return 0.0
+
+
+def _matches_itself(reference: str) -> bool:
+    """Whether a model that gave just this answer, in a box, would get the reward."""
+    boxed = reference if answers.marked(reference) else f"\\boxed{{{reference}}}"
+    return bool(accuracy_reward(boxed, reference))
+
+
+def review_references(splits: dict[str, ShardDataset]) -> None:
+    for name, split in splits.items():
+        if odd := [s["answer"] for s in split if not _matches_itself(s["answer"])]:
+            warn(
+                f"{len(odd):,} of {len(split):,} {name} references do not match themselves, such "
+                f"as {some(repr(answer[:_CHARACTERS_SHOWN]) for answer in odd)}. Give each as a "
+                "bare answer or mark it with \\boxed{} or ####, or write a reward of your own."
+            )
+
+
+def score(samples: list[Sample], completions: list[str]) -> dict[str, Any]:
+    examples = [
+        {key: sample[key] for key in ("question", "answer")}
+        | {"completion": text, "correct": bool(accuracy_reward(text, sample["answer"]))}
+        for sample, text in zip(samples, completions, strict=True)
+    ]
+    correct = sum(example["correct"] for example in examples)
+    return {"accuracy": Mean(correct, len(examples)), "examples": examples}
+
+
+def wilson_interval(share: float, count: int) -> tuple[float, float]:
+    low, high = stats.binomtest(round(share * count), count).proportion_ci(method="wilson")
+    return float(low), float(high)
+
+
+def with_interval(results: dict[str, Any]) -> dict[str, Any]:
+    """Also thin out the examples."""
+    count = len(results["examples"])
+    low, high = wilson_interval(results["accuracy"], count)
+    examples = results["examples"][:: max(1, count // _EXAMPLES_KEPT)]
+    interval = {"accuracy_ci_low": low, "accuracy_ci_high": high}
+    return results | interval | {"examples": examples[:_EXAMPLES_KEPT]}
+
+
+def warnings_of_a_fall(evaluations: list[dict[str, Any]], advice: str) -> list[str]:
+    """Name each split whose last accuracy lies below its interval from before training."""
+    if not evaluations:
+        return []
+    first, last = evaluations[0], evaluations[-1]
+    return [
+        f"{key} fell from {first[key]:.3f} to {last[key]:.3f}, below its starting 95% interval of "
+        f"{first[f'{key}_ci_low']:.3f} to {first[f'{key}_ci_high']:.3f}. {advice}"
+        for key in ("validation_accuracy", "test_accuracy")
+        if key in first and key in last and last[key] < first[f"{key}_ci_low"]
+    ]

@@ -1,0 +1,56 @@
+"""A copy of a model to sample from, which takes far fewer operations for each token."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from everyrank.tasks.language.models import unwrapped
+
+# These compute torch's `rms_norm` in eight steps. Others of the name, such as Gemma's, differ.
+_PLAIN_RMS_NORMS = {
+    f"{family}RMSNorm"
+    for family in ("Llama", "Mistral", "Mixtral", "Phi3", "Qwen2", "Qwen3", "Qwen3Moe", "SmolLM3")
+}
+
+
+class _RmsNorm(nn.Module):
+    def __init__(self, weight: Tensor, epsilon: float) -> None:
+        super().__init__()
+        self._weight, self._epsilon = weight, epsilon
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return functional.rms_norm(hidden, self._weight.shape, self._weight, self._epsilon)
+
+
+@torch.no_grad()
+def merged_copy(model: Any, dtype: torch.dtype) -> Any:
+    """Return the model with its adapter added in and its weights cast. It shares all else."""
+    cast = {id(weight): weight.detach() for weight in model.parameters()}
+
+    def cast_once(weight: Tensor) -> Tensor:
+        cast[id(weight)] = cast[id(weight)].to(dtype)  # A tied weight comes twice.
+        return cast[id(weight)]
+
+    def copy_of(module: Any, update: Tensor | None = None) -> nn.Module:
+        if hasattr(module, "get_delta_weight"):
+            (adapter,) = module.active_adapters
+            return copy_of(module.get_base_layer(), module.get_delta_weight(adapter))
+        if type(module).__name__ in _PLAIN_RMS_NORMS:
+            return _RmsNorm(cast_once(module.weight), module.variance_epsilon)
+        twin = copy.copy(module)
+        twin._modules = {
+            name: None if child is None else copy_of(child)
+            for name, child in module._modules.items()
+        }
+        twin._parameters = dict(module._parameters)
+        for name, weight in module.named_parameters(recurse=False):
+            is_adapted = name == "weight" and update is not None
+            twin._parameters[name] = (
+                (weight + update).to(dtype) if is_adapted else cast_once(weight)
+            )
+        return twin
+
+    return copy_of(unwrapped(model))

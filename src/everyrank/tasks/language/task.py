@@ -1,0 +1,182 @@
+"""Loads, adapts and exports a Hugging Face causal model, for `lm` and `grpo`."""
+
+import json
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers.utils import logging
+
+from everyrank.errors import StudyError, describe, require, suggest
+from everyrank.settings import expand_path
+from everyrank.tasks.base import Task
+from everyrank.tasks.language.chats import Chats
+from everyrank.tasks.language.sampling import Completions
+from everyrank.tasks.language.start import ORIGIN, Start, find_start
+from everyrank.tasks.settings import Experiment
+
+
+def load(kind: Any, name: str, revision: str | None, key: str = "name", **options: Any) -> Any:
+    folder = expand_path(name)
+    try:
+        source = folder if folder.is_dir() else name
+        return kind.from_pretrained(source, revision=revision, trust_remote_code=False, **options)
+    except (OSError, ValueError) as error:
+        raise StudyError(
+            f"model.{key}: {name} cannot be loaded ({describe(error)}). Check the name, or "
+            "download the model elsewhere and give its folder."
+        ) from error
+
+
+def refuse_unknown_keys(config: Any, changes: dict[str, Any]) -> None:
+    """transformers stores a misspelt key, and builds the model without it."""
+    for key in changes:
+        if not hasattr(config, key):
+            raise StudyError(
+                f"model.config: {config.model_type} has no key '{key}'; "
+                f"{suggest(key, config.to_dict())}"
+            )
+
+
+def left_padded(prompts: list[list[int]]) -> dict[str, Any]:
+    width = max(map(len, prompts))
+    return {
+        "prompts": torch.tensor([[0] * (width - len(ids)) + ids for ids in prompts]),
+        "prompt_mask": torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts]),
+    }
+
+
+class LanguageTask(Task):
+    evaluates_at_start = True
+    default_model: str | None = None
+    """For weights in `init_from` that do not say what model they are of."""
+
+    def __init__(self, settings: Experiment, info: dict[str, Any]) -> None:
+        super().__init__(settings, info)
+        logging.disable_progress_bar()
+        self.saves_frozen_weights = not settings.model.lora.enabled
+
+    @cached_property
+    def start(self) -> Start:
+        return find_start(self.settings, self.starting_weights, self.revisions, self.default_model)
+
+    @cached_property
+    def loads_starting_weights(self) -> bool:
+        """Weights of the same form, whole or an adapter, are loaded and reported as for any task."""
+        start = self.start
+        return start.run is not None and start.run_is_adapter != self.settings.model.lora.enabled
+
+    def _from_base(self, kind: Any, **options: Any) -> Any:
+        assert self.start.base
+        return load(kind, self.start.base, self.start.revision, **options)
+
+    def load_tokenizer(self) -> Any:
+        if self.start.run:
+            return load(AutoTokenizer, str(self.start.run), None)
+        return self._from_base(AutoTokenizer)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        tokenizer = self.load_tokenizer()
+        # Given a folder without a tokenizer's files, transformers makes an empty one.
+        if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+            raise StudyError(
+                f"model.name: {self.start.run or self.start.base} has no tokenizer. Save one there"
+            )
+        return tokenizer
+
+    def load_config(self) -> Any:
+        refuse_unknown_keys(self._from_base(AutoConfig), self.start.changes)
+        return self._from_base(AutoConfig, **self.start.changes)
+
+    @cached_property
+    def config(self) -> Any:
+        """Of the language model, which a model for several media has inside its own."""
+        return self.load_config().get_text_config()
+
+    @cached_property
+    def stop_tokens(self) -> list[int]:
+        """Chat models end a turn with one token and a text with another, and list them apart."""
+        configs, start = [self.tokenizer, self.config], self.start
+        if start.base:
+            folder = expand_path(start.base)
+            with suppress(OSError):  # The file is optional.
+                source = folder if folder.is_dir() else start.base
+                configs.append(GenerationConfig.from_pretrained(source, revision=start.revision))
+        named = [getattr(config, "eos_token_id", None) for config in configs]
+        listed = [ids if isinstance(ids, list) else [ids] for ids in named if ids is not None]
+        if not listed:
+            raise StudyError(f"model.name: {start.base} names no end-of-text token")
+        return sorted({token for ids in listed for token in ids})
+
+    @cached_property
+    def chats(self) -> Chats:
+        return Chats(self.tokenizer, self.settings.model, self.stop_tokens)
+
+    def base_model(self) -> Any:
+        options = {"config": self.load_config()} if self.start.changes else {}
+        return self._from_base(
+            AutoModelForCausalLM, dtype=torch.float32, use_kernels=False, **options
+        )
+
+    def adapted(self, model: Any) -> Any:
+        """Give the model a new adapter, or merge an earlier run's into it, as the settings ask."""
+        lora, start = self.settings.model.lora, self.start
+        if lora.enabled:
+            from peft import LoraConfig, get_peft_model
+
+            targets = list(lora.targets) or "all-linear"
+            config = LoraConfig(
+                "CAUSAL_LM", r=lora.rank, lora_alpha=lora.alpha, target_modules=targets
+            )
+            try:
+                return get_peft_model(model, config, revision=start.revision)
+            except ValueError as error:
+                raise StudyError(f"model.lora.targets: {describe(error)}") from error
+        if start.run_is_adapter:
+            require("peft", "grpo", "starting from an adapter")
+            from peft import PeftModel
+
+            trained = [weight for weight in model.parameters() if weight.requires_grad]
+            with_adapter: Any = PeftModel.from_pretrained(model, str(start.run), torch_device="cpu")
+            model = with_adapter.merge_and_unload()
+            for weight in trained:
+                weight.requires_grad_()
+        return model
+
+    def build_model(self) -> nn.Module:
+        return self.adapted(self.base_model())
+
+    def read_out(self, made: Completions) -> tuple[list[str], list[int]]:
+        """Return each completion's text, and its length in tokens with the one that ends it."""
+        facts = torch.stack([made.mask.sum(dim=1), made.ended.long()], dim=1)
+        texts, lengths = [], []
+        for length, has_ended, *tokens in torch.cat([facts, made.tokens], dim=1).tolist():
+            said = tokens[: length - has_ended]
+            texts.append(self.tokenizer.decode(said, skip_special_tokens=True))
+            lengths.append(length)
+        return texts, lengths
+
+    def export(self, weights: dict[str, Tensor], folder: Path) -> None:
+        super().export(weights, folder)
+        model: Any = self.build_model()
+        self.tokenizer.save_pretrained(folder)
+        (folder / ORIGIN).write_text(json.dumps(self.start.as_record(), indent=1) + "\n")
+        if not self.settings.model.lora.enabled:
+            model.config.save_pretrained(folder)
+            model.generation_config.save_pretrained(folder)
+            return
+        from peft import get_peft_model_state_dict
+
+        model.load_state_dict(weights, strict=False)
+        adapter = get_peft_model_state_dict(model, save_embedding_layers=False)
+        save_file(adapter, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+        model.peft_config["default"].save_pretrained(folder)
+        if self.settings.model.lora.merge:
+            model.merge_and_unload().save_pretrained(folder / "merged")
+            self.tokenizer.save_pretrained(folder / "merged")

@@ -1,0 +1,242 @@
+"""The model, batches, loss and evaluation of `lm`."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from everyrank.errors import DataError, StudyError, require
+from everyrank.progress import warn
+from everyrank.shards.codec import Sample
+from everyrank.shards.reader import ShardDataset
+from everyrank.shards.rows import Positions, Rows, WholeSamples, Windows
+from everyrank.sources.causes import some
+from everyrank.storage import Record
+from everyrank.tasks.base import Excerpt, Row
+from everyrank.tasks.language import accuracy, attention, device_sampling, packing, sampling
+from everyrank.tasks.language.models import checkpoint_activations
+from everyrank.tasks.language.task import LanguageTask, left_padded, load
+from everyrank.tasks.lm import scratch
+from everyrank.tasks.lm.encoding import Encoder, name_of
+from everyrank.tasks.lm.settings import BYTES, USUAL_LENGTH
+from everyrank.tasks.settings import Experiment
+
+
+class LmTask(LanguageTask):
+    def __init__(self, settings: Experiment, info: dict[str, Any]) -> None:
+        super().__init__(settings, info)
+        # A chat is never cut between rows, since its answer would lose the question.
+        self._packs = bool(info.get("only_documents"))
+        self.unit = "tokens" if self._packs else "samples"
+        self._lengths: dict[str, Positions] = {}
+        self._keeps_samples_apart: bool | None = None
+
+    @property
+    def _is_from_scratch(self) -> bool:
+        start = self.start
+        return start.run is None and not (start.base and self.settings.model.pretrained)
+
+    def load_tokenizer(self) -> Any:
+        name = self.settings.model.tokenizer
+        if self.start.run or (self.start.base and not name):
+            return super().load_tokenizer()
+        if name in (None, BYTES):
+            return scratch.byte_tokenizer()
+        return load(AutoTokenizer, name, self.revisions.get(name), key="tokenizer")
+
+    def load_config(self) -> Any:
+        if not self.start.base:
+            return scratch.bare_config(self.start.changes, self.tokenizer)
+        config = super().load_config()
+        if self._is_from_scratch and self.settings.model.tokenizer:
+            config.get_text_config().update(scratch.keys_from(self.tokenizer) | self.start.changes)
+        return config
+
+    def base_model(self) -> Any:
+        if not self._is_from_scratch:
+            return super().base_model()
+        if self.settings.model.lora.enabled:
+            raise StudyError("LoRA would leave random weights as they are. Remove model.lora")
+        model = AutoModelForCausalLM.from_config(self.load_config(), dtype=torch.float32)
+        model.config.architectures = [type(model).__name__]
+        return model
+
+    def build_model(self) -> nn.Module:
+        wanted, model = self.settings.model, self.base_model()
+        if len(self.tokenizer) > (known := model.get_input_embeddings().num_embeddings):
+            raise StudyError(
+                f"the tokenizer has {len(self.tokenizer):,} tokens, and the model only {known:,}. "
+                "Remove model.tokenizer, or the vocab_size in model.config"
+            )
+        if self._keeps_samples_apart is None:
+            self._keeps_samples_apart = attention.keeps_samples_apart(model.eval())
+        if wanted.attention != "auto":
+            self._set_attention(model, wanted.attention)
+        if wanted.activation_checkpointing:
+            checkpoint_activations(model)
+        return self.adapted(model).train()
+
+    def _set_attention(self, model: Any, kernel: str) -> None:
+        if self._keeps_samples_apart or kernel != "varlen":
+            model.set_attn_implementation(kernel)
+        if model.config._attn_implementation != kernel:
+            raise StudyError(f"{type(model).__name__} cannot use {kernel}. Remove model.attention")
+
+    @property
+    def _context(self) -> int | None:
+        return getattr(self.config, "max_position_embeddings", None)
+
+    @cached_property
+    def width(self) -> int:
+        wanted, limit = self.settings.model.max_seq_len, self._context
+        if wanted and limit and wanted > limit:
+            raise StudyError(f"model.max_seq_len: the model takes {limit:,} tokens. Set no more")
+        return wanted or min(USUAL_LENGTH, limit or USUAL_LENGTH)
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        return Encoder(self.tokenizer, self.chats, self.width)
+
+    def lengths(self, split: ShardDataset, positions: Positions) -> Positions:
+        """The index cannot hold a document's length, which depends on the model's tokenizer."""
+        if not self._packs:
+            return np.ones(len(positions), np.int64)
+        known = self._lengths.setdefault(split.manifest.fingerprint, np.zeros(len(split), np.int64))
+        for position in np.sort(positions[known[positions] == 0]).tolist():
+            known[position] = len(self.encoder.encode(split[position]).tokens)
+        return known[positions]
+
+    def rows(self, order: Positions, lengths: Positions, training: bool) -> Rows:
+        if not self._packs:
+            return WholeSamples(order, lengths)
+        assert (lengths > 1).all(), "these are the index's lengths, and not those of Task.lengths"
+        if not training:
+            return Windows(order, lengths, self.width)
+        seed = self.settings.seed if self.settings.model.shuffle_rows else None
+        return packing.packed_rows(order, lengths, self.width, seed)
+
+    def _too_long(self, found: str) -> DataError:
+        return DataError(
+            f"{self.settings.dataset}: {found}, and a row has {self.width:,}. Raise "
+            "model.max_seq_len, or set model.truncate: true to cut off their ends."
+        )
+
+    def _review_whole_samples(self, name: str, split: ShardDataset) -> None:
+        too_long, unscored, longest = [], [], 0
+        for sample in split:
+            encoded = self.encoder.encode(sample)
+            longest = max(longest, len(encoded.tokens))
+            if len(encoded.tokens) > self.width:
+                too_long.append(name_of(sample))
+            if (encoded.stretch(0, self.width).targets == packing.NO_TARGET).all():
+                unscored.append(name_of(sample))
+        found = f"{len(too_long):,} of {len(split):,} {name} samples, such as {some(too_long)},"
+        if too_long and not self.settings.model.truncate:
+            raise self._too_long(f"{found} have up to {longest:,} tokens")
+        if too_long:
+            warn(f"{found} are cut off after {self.width:,} of up to {longest:,} tokens")
+        lack = f"have no assistant's answer in their first {self.width:,} tokens"
+        if len(unscored) == len(split):
+            raise DataError(
+                f"{self.settings.dataset}: all {name} samples {lack}. Give the answers the role "
+                "assistant, or raise model.max_seq_len."
+            )
+        if unscored:
+            warn(
+                f"{len(unscored):,} {name} samples {lack}, and count for nothing: {some(unscored)}"
+            )
+
+    def _has_accuracy(self, sample: Sample) -> bool:
+        return "question" in sample and self.settings.model.max_new_tokens > 0
+
+    def review_data(self, splits: dict[str, ShardDataset]) -> None:
+        if self._packs:
+            return
+        for name, split in splits.items():
+            self._review_whole_samples(name, split)
+        held_out = {name: split for name, split in splits.items() if name != "train"}
+        if held_out and self._has_accuracy(splits["train"][0]):
+            require("math_verify", "grpo", "accuracy on prompts")
+            accuracy.review_references(held_out)
+
+    def _stretch(self, excerpt: Excerpt) -> packing.Stretch:
+        encoded = self.encoder.encode(excerpt.sample)
+        if self._packs:
+            return encoded.stretch(excerpt.start, excerpt.stop)
+        if (length := len(encoded.tokens)) > self.width and not self.settings.model.truncate:
+            raise self._too_long(f"the sample {name_of(excerpt.sample)} has {length:,} tokens")
+        return encoded.stretch(0, min(length - 1, self.width) or 1)
+
+    def _prompt(self, sample: Sample) -> list[int]:
+        """Of a prompt that leaves the completion no room in the model, the end is kept."""
+        prompt, limit = self.encoder.prompt(sample), self._context
+        if limit is None:
+            return prompt
+        return prompt[-(limit - self._new_tokens) :]
+
+    @property
+    def _new_tokens(self) -> int:
+        wanted = self.settings.model.max_new_tokens
+        return min(wanted, self._context // 2) if self._context else wanted
+
+    def prepare(self, rows: list[Row], training: bool) -> packing.Batch:
+        stretches = [list(map(self._stretch, row)) for row in rows]
+        batch = packing.pack(stretches, max(sum(len(s.inputs) for s in row) for row in stretches))
+        is_scored = (batch["targets"] != packing.NO_TARGET).any(dim=0)
+        batch["scored_places"] = len(is_scored) - int(is_scored.int().argmax())
+        if training:
+            return batch
+        # Of a sample's windows, the first stands for it.
+        return batch | {"samples": [row[0].sample for row in rows if row[0].start == 0]}
+
+    def count(self, batch: packing.Batch, rows: int) -> int:
+        return batch["count"]
+
+    def logits(self, model: nn.Module, batch: packing.Batch) -> Tensor:
+        """Leave out the first places if no row has a target there, as in a shared prompt."""
+        assert self._keeps_samples_apart is not None, "build_model finds this out"
+        if self._keeps_samples_apart:
+            return attention.packed_logits(model, batch, batch["scored_places"])
+        return attention.unpacked_logits(model, batch)[:, -batch["scored_places"] :]
+
+    def loss(self, model: nn.Module, batch: packing.Batch) -> Tensor:
+        targets = batch["targets"][:, -batch["scored_places"] :]
+        return packing.summed_loss(self.logits(model, batch), targets)
+
+    def _complete(self, model: nn.Module, batch: packing.Batch) -> sampling.Completions:
+        device, padded = batch["inputs"].device, left_padded([*map(self._prompt, batch["samples"])])
+        complete = sampling.complete if device.type == "cpu" else device_sampling.complete
+        prompts, mask = (padded[name].to(device) for name in ("prompts", "prompt_mask"))
+        return complete(
+            model, prompts, mask, None, sampling.Sampling(self._new_tokens, self.stop_tokens)
+        )
+
+    def evaluate(self, model: nn.Module, batch: packing.Batch) -> dict[str, Any]:
+        results, samples, settings = (
+            {"loss": self.loss(model, batch)},
+            batch["samples"],
+            self.settings,
+        )
+        if not (samples and self._has_accuracy(samples[0])):
+            return results
+        made = self._complete(model, batch)
+        if settings.shard_weights or settings.strategy in ("fsdp", "zero3"):
+            # Other ranks may still be writing, and need this one's weights for every pass.
+            for _ in range(self._new_tokens - made.passes):
+                model(input_ids=batch["inputs"][:1, :1], use_cache=False)
+        return results | accuracy.score(samples, self.read_out(made)[0])
+
+    def summarise(self, results: dict[str, Any]) -> dict[str, Any]:
+        results = packing.with_perplexity(results)
+        return accuracy.with_interval(results) if "accuracy" in results else results
+
+    def review_result(self, evaluations: list[Record]) -> list[str]:
+        return accuracy.warnings_of_a_fall(evaluations, "Lower optimizer.lr, or train for less.")
+
+    def predict(self, model: nn.Module, batch: packing.Batch) -> list[dict[str, Any]]:
+        if not self._new_tokens:
+            raise StudyError("this run has model.max_new_tokens: 0, and so completes nothing")
+        return [{"prediction": text} for text in self.read_out(self._complete(model, batch))[0]]
