@@ -60,7 +60,8 @@ class Chats:
         """Return the characters from where the model would begin to write to its words' end."""
         if turn == 0:
             raise BadFile("it begins with the assistant, and so has nothing to answer")
-        start = len(os.path.commonprefix([text, self._text(messages[:turn], as_prompt=True)]))
+        prompt = self._text(messages[:turn], as_prompt=True)
+        start = len(os.path.commonprefix([text, prompt]))  # noqa: RUF071
         # Some templates drop the thinking of earlier turns.
         asked, said = (
             m["content"].rpartition("</think>")[2].strip() for m in messages[turn - 1 : turn + 1]

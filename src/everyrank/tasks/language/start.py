@@ -111,8 +111,8 @@ def find_start(
     identity = wanted.identity()
     if settings.init_from and weights is None and (wanted.lora.enabled or not identity):
         raise StudyError(
-            f"this run's model builds on init_from: {settings.init_from}, whose weights are gone or "
-            "have changed. Restore them. A whole model also opens with transformers' from_pretrained."
+            f"this run builds on init_from: {settings.init_from}, whose weights are gone or have "
+            "changed. Restore them. A whole model also opens with transformers' from_pretrained."
         )
     if run and (run / _ADAPTER).exists() and wanted.lora.enabled:
         _refuse_another_adapter(run, wanted.lora)

@@ -67,7 +67,7 @@ class LanguageTask(Task):
 
     @cached_property
     def loads_starting_weights(self) -> bool:
-        """Weights of the same form, whole or an adapter, are loaded and reported as for any task."""
+        """Weights of the same form, whole or an adapter, are loaded as for any other task."""
         start = self.start
         return start.run is not None and start.run_is_adapter != self.settings.model.lora.enabled
 
