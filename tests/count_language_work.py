@@ -36,6 +36,18 @@ def counting(operation, args, kwargs):
     return result
 
 
+def as_one_kernel(rms_norm):
+    """CUDA has `_fused_rms_norm`. For other devices, torch spells it out."""
+
+    def fused(*given):
+        before = COUNTS["operations"]
+        result = rms_norm(*given)
+        COUNTS["operations"] = before + 1
+        return result
+
+    return fused
+
+
 def counted(work):
     COUNTS.clear()
     with Operations():
@@ -69,6 +81,7 @@ def loss(task, batch):
 
 def main(layers):
     pretend_device.compute = counting
+    torch.nn.functional.rms_norm = as_one_kernel(torch.nn.functional.rms_norm)
     with torch.device("cpu"):
         torch.empty(0)  # As in pretend_device.main.
     torch.tensor = pretend_device.made_on_cpu_first(torch.tensor)
