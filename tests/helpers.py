@@ -73,6 +73,13 @@ def launch_command(ranks, script, *arguments):
     return list(map(str, command))
 
 
+def torchrun(ranks, script, *arguments, **options):
+    """Start a user's script as a user would: one rank with plain Python, and more with torchrun."""
+    start = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    start = [*start, f"--nproc-per-node={ranks}"] if ranks > 1 else []
+    return run(sys.executable, *start, script, *arguments, **options).stdout
+
+
 def on_ranks(ranks, study, *jobs):
     """Run several experiments or audits in one torchrun job, as starting it is the slow part."""
     return run(*launch_command(ranks, ROOT / "tests/on_ranks.py", study.files[0], *jobs)).stdout

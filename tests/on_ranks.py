@@ -1,8 +1,12 @@
-"""Runs several jobs on the ranks of one launch. A job named after a fault has it planted."""
+"""Runs several jobs on the ranks of one launch. A job named after a fault has it planted.
+
+`name@5` stops after step 5, as a kill would, and `name+` trains it with `shard_weights`.
+"""
 
 import os
 import sys
 from contextlib import ExitStack
+from dataclasses import replace
 from unittest.mock import patch
 
 import torch
@@ -17,6 +21,7 @@ from everyrank.shards.rows import Packed, WholeSamples
 from everyrank.tasks.cnn.task import CnnTask
 from everyrank.training import batches
 from everyrank.training.job import Job, train
+from everyrank.training.step import Stepper
 
 RANK = int(os.environ["RANK"])
 
@@ -35,9 +40,9 @@ def repeat_a_stretch(lookup, rows, row):
     return [s._replace(start=0, stop=s.stop - s.start) for s in lookup(rows, row)]
 
 
-def skip_all_reduce(take, total, dtype):
+def skip_all_reduce(send, total):
     with patch.object(total, "_group", None):
-        return take(total, dtype)
+        send(total)
 
 
 def spoil_loss(factor):
@@ -47,19 +52,25 @@ def spoil_loss(factor):
     return altered(CnnTask, "loss", change)
 
 
-def drift(apply, changes, number):
-    apply(changes, number)
+def drift(apply, changes, *given):
+    apply(changes, *given)
     with torch.no_grad():
         list(changes.tracked().values())[-2].add_(RANK * 1e-3)
 
 
+def hope_as_on_a_gpu(make, stepper, *given):
+    make(stepper, *given)
+    stepper._sum.hope(True)
+
+
 FAULTS = {
+    "Prices_hopeful": lambda: altered(Stepper, "__init__", hope_as_on_a_gpu),
     "dropped_sample": lambda: altered(batches, "read_rows", drop_a_row),
     "repeated_sample": lambda: altered(
         WholeSamples, "__getitem__", lambda lookup, rows, row: lookup(rows, max(row, 1))
     ),
     "repeated_tokens": lambda: altered(Packed, "__getitem__", repeat_a_stretch),
-    "skipped_all_reduce": lambda: altered(FixedPointSum, "take", skip_all_reduce),
+    "skipped_all_reduce": lambda: altered(FixedPointSum, "send", skip_all_reduce),
     "sum_for_mean": lambda: altered(
         Ddp, "backward", lambda run, ddp, batch, weight, last: run(ddp, batch, weight * 2, last)
     ),
@@ -75,6 +86,14 @@ FAULTS = {
 }
 
 
+def job_of(study, name):
+    name, _, last_step = name.partition("@")
+    run = study.run(*name.removesuffix("+").split("/"))
+    if name.endswith("+"):
+        run = replace(run, settings=run.settings.model_copy(update={"shard_weights": True}))
+    return replace(Job.from_study(study, run), stop_after=int(last_step) if last_step else None)
+
+
 def main():
     study = load_study(sys.argv[1])
     for name in sys.argv[2:]:
@@ -85,7 +104,7 @@ def main():
                 if name in study.datasets:
                     audit(study, name)
                 else:
-                    train(Job.from_study(study, study.run(*name.split("/"))))
+                    train(job_of(study, name))
             except EveryrankError as error:
                 (study.layout.root / f"{name}.rank{RANK}.error").write_text(str(error))
 

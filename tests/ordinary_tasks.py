@@ -1,5 +1,7 @@
 """Tasks as users write them, each with one trait that everyrank has to bear or to point out."""
 
+from itertools import pairwise
+
 import numpy as np
 import torch
 from torch import nn
@@ -180,3 +182,30 @@ class WithPlan(Plain):
         from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
         return {"0": ColwiseParallel(), "2": RowwiseParallel()}
+
+
+class Wide(Plain):
+    def build_model(self):
+        sizes = [16, 1030, 1030, 1030, 2]
+        return nn.Sequential(*(nn.Sequential(nn.Linear(*n), nn.Tanh()) for n in pairwise(sizes)))
+
+
+class OwnOptimizer(Plain):
+    def build_optimizer(self, groups):
+        return torch.optim.RMSprop(groups, momentum=0.5)
+
+    def learning_rate(self, peak, step, steps):
+        return peak / step
+
+
+class CountingSgd(torch.optim.Optimizer):
+    def step(self):
+        for group in self.param_groups:
+            for weight in group["params"]:
+                self.state[weight]["calls"] = self.state[weight].get("calls", 0) + 1
+                weight -= group["lr"] * weight.grad / weight.norm() * self.state[weight]["calls"]
+
+
+class PlainOptimizerState(Plain):
+    def build_optimizer(self, groups):
+        return CountingSgd(groups, {})

@@ -10,13 +10,15 @@ import torch
 from helpers import run
 from torch import nn
 
-from everyrank.exact import GradientSum, Ledger, StepPlan
+from everyrank.errors import TrainingError
+from everyrank.exact import GradientSum, Ledger, StepPlan, buckets, fixed_point
 from everyrank.exact.fixed_point import FixedPointSum
+from everyrank.exact.overlap import Overlap
 from everyrank.shards import rows
 
 
 def fixed_point_sum(terms, **options):
-    total = FixedPointSum([terms[0]], 40, len(terms))
+    total = FixedPointSum([len(terms[0])], torch.device("cpu"), 40, len(terms))
     for term in terms:
         total.add([term], **options)
     return total.take(torch.float64)[0]
@@ -48,13 +50,58 @@ def test_the_largest_terms_of_a_level_do_not_overflow(edge):
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
 def test_a_term_that_is_not_finite_spoils_the_sum(bad):
-    assert fixed_point_sum([torch.ones(2), torch.tensor([1, bad])]).isnan().all()
+    assert fixed_point_sum([torch.ones(2), torch.tensor([1, bad])]).isnan().tolist() == [
+        False,
+        True,
+    ]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_sum_does_not_depend_on_how_its_tensors_are_cut(seed, monkeypatch):
+    monkeypatch.setattr(fixed_point, "_STRETCH", 64)
+    torch.manual_seed(seed)
+    terms = torch.randn(5, 500) * 10 ** torch.empty(500).uniform_(-14, 2)
+    terms[seed % 5, 77 * seed] = 10.0 ** (2 * seed)
+    cuts = sorted(random.Random(seed).choices(range(500), k=9))
+    total = FixedPointSum([len(p) for p in terms[0].tensor_split(cuts)], terms.device, 40, 5)
+    for term in terms:
+        total.add(term.tensor_split(cuts))
+    assert torch.equal(torch.cat(total.take(torch.float64)), fixed_point_sum(terms))
+
+
+def test_ties_round_to_even_and_a_hopeful_sum_tells_when_it_is_wrong():
+    ties = torch.tensor([0.5, 1.5, -2.5]) * 2.0**-40
+    assert (fixed_point_sum([ties]) * 2**40).tolist() == [0, 2, -2]
+    for value, is_right in ((1023.0, True), (1024.0, False), (math.nan, False)):
+        total = FixedPointSum([1], ties.device, 40, 1)
+        total.add([torch.tensor([value])], hopeful=True)
+        assert bool(total.strain() < 1) == is_right
 
 
 def test_a_weight_that_no_pass_used_gets_no_gradient():
-    total = FixedPointSum([torch.ones(1)] * 2, 40, 1)
-    total.add([None, torch.zeros(1)])
-    assert total.take(torch.float32) == [None, 0]
+    unused, used = nn.Parameter(torch.ones(1)), nn.Parameter(torch.ones(1))
+    total = GradientSum([unused, used], None, 1)
+    used.grad = torch.zeros(1)
+    total.collect()
+    total.finish()
+    assert [unused.grad, used.grad] == [None, 0]
+
+
+def test_buckets_leave_during_the_last_pass_and_a_late_gradient_is_refused(monkeypatch):
+    monkeypatch.setattr(buckets, "_SMALLEST", 1)
+    first, last = (nn.Linear(2, 2, bias=False) for _ in range(2))
+    total, inputs, sent = GradientSum([first.weight, last.weight], None, 2), torch.ones(2), []
+    overlap = Overlap(total)
+    first.weight.register_hook(lambda _: sent.append(total.buckets[0].sum._arrival is not None))
+    for is_last in (False, True):
+        with overlap.backward(is_last):
+            last(first(inputs)).sum().backward()
+        total.collect()
+    total.finish()
+    assert sent == [False, True]
+    with pytest.raises(TrainingError, match="second gradient in one pass"), overlap.backward(True):
+        for _ in range(2):
+            last(inputs).sum().backward()
 
 
 @pytest.mark.parametrize(
@@ -107,6 +154,6 @@ def test_the_ledger_takes_a_partial_epochs_plan_a_few_rows_at_a_time(layout, mon
 
 
 def test_it_imports_nothing_of_the_pipeline():
-    code = "import sys; from everyrank.exact import *; print(*sys.modules)"
+    code = "from everyrank import Steps; import sys; print(*sys.modules)"
     loaded = set(run(sys.executable, "-c", code).stdout.split())
     assert not loaded & {"pydantic", "snakemake", "yaml", "safetensors", "zstandard", "pandas"}

@@ -34,6 +34,7 @@ SPLIT = {"tensor_parallel": 2}
 RECOMPUTED = {"model": PIANO["model"] | {"activation_checkpointing": True}}
 LONG_ROWS = PIANO | {"steps": 3, "model": RECOMPUTED["model"] | {"max_seq_len": 256}}
 PLAIN_SGD = {"optimizer": {"name": "sgd", "lr": 0.1, "weight_decay": 0}, "clip_norm": 0.3}
+THREE_SPLITS = {"train": 0.6, "validation": 0.2, "test": 0.2}
 WORLD_SIZES = (1, 2, 3, 4)
 
 JOBS = {
@@ -94,7 +95,49 @@ for name in ("SharedGradients", "Prices"):
     JOBS[2][f"{name}_ddp"] = ORDINARY[name] | {"strategy": "ddp"}
 OWN_PLAN = MLP | {"task": f"{ROOT}/tests/ordinary_tasks.py:WithPlan", "epochs": 2}
 JOBS[1]["own_plan_whole"], JOBS[2]["own_plan_split"] = OWN_PLAN, OWN_PLAN | SPLIT
-HEALTHY = [name for jobs in JOBS.values() for name in jobs]
+JOBS[2]["Prices_hopeful"] = ORDINARY["Prices"]
+# Wide enough for several buckets, which are sent during the last backward pass.
+WIDE = ORDINARY["Lazy"] | {"task": f"{ROOT}/tests/ordinary_tasks.py:Wide", "global_batch": 16}
+JOBS[1]["wide_1"], JOBS[2]["wide_2"] = WIDE, WIDE
+CONTROLLED = CNN | {
+    "dataset": "validated",
+    "epochs": 12,
+    "evaluate_every": 2,
+    "freeze": "network.features.0.*",
+    "ema": 0.7,
+    "best_by": "ema_validation_accuracy",
+    "early_stopping": {"patience": 2},
+    "schedule": {"name": "linear", "warmup_steps": 2},
+    "optimizer": {"groups": [{"match": "*.bias", "lr": 0.01}]},
+    "model": {"augment": ["crop", "flip", "rotate"]},
+}
+MOMENTUM = MLP | {"optimizer": {"name": "sgd", "lr": 0.1, "momentum": 0.9, "weight_decay": 0.01}}
+MOMENTUM |= {"epochs": 3, "clip_norm": 0.1}
+OWN_OPTIMIZER = ORDINARY["Lazy"] | {"task": f"{ROOT}/tests/ordinary_tasks.py:OwnOptimizer"}
+JOBS[1] |= {"controlled_1": CONTROLLED, "momentum_1": MOMENTUM, "own_optimizer_1": OWN_OPTIMIZER}
+JOBS[2] |= {"controlled_workers": CONTROLLED | {"workers": 2}}
+
+SHARDED = {
+    1: ["piano_1"],
+    2: ["cnn_1", "piano_1", "awkward_exact", "own_optimizer_1", "wide_1"]
+    + [f"{name}_1" for name in ORDINARY if name not in ("IteratesASet", "DrawsInInit", "Unscaled")],
+    3: ["piano_1", "mlp_1", "momentum_1", "controlled_1", "own_exact", "long_rows_1"],
+    4: ["cnn_1", "piano_tp", "mlp_tp"],
+}
+"""The runs that are trained again with `shard_weights`, on each number of ranks."""
+for size, names in SHARDED.items():
+    for name in names:
+        (whole,) = (jobs[name] for jobs in JOBS.values() if name in jobs)
+        JOBS[size][f"{name}_sharded_{size}"] = whole | {"shard_weights": True, "parity_steps": 1}
+# These are stopped on each number of ranks, and carry on with the next, sharded or not.
+RELAYS = {"piano_relay": PIANO, "controlled_relay": CONTROLLED}
+LEGS = {
+    1: ["piano_relay@4", "controlled_relay+@1"],
+    2: ["piano_relay+@9", "controlled_relay@3"],
+    3: ["piano_relay+@14", "controlled_relay+@5"],
+    4: ["piano_relay", "controlled_relay+"],
+}
+HEALTHY = [*RELAYS] + [name for jobs in JOBS.values() for name in jobs]
 JOBS[2] |= {
     "dropped_sample": CNN,
     "repeated_sample": CNN,
@@ -118,14 +161,15 @@ def training(tmp_path_factory):
     write_idx(folder / "images")
     datasets = {
         "images": {"kind": "images", "source": folder / "images", "shard_samples": 50},
+        "validated": {"kind": "images", "source": folder / "images", "split": THREE_SPLITS},
         "songs": {"kind": "midi", "source": write_songs(folder / "songs")},
         "rows": {"kind": "table", "source": "demo-table"},
         "shapes": {"kind": "meshes", "source": "demo-meshes"},
     }
     experiments = {name: job for jobs in JOBS.values() for name, job in jobs.items()}
-    study = sharded_study(folder, datasets, experiments)
+    study = sharded_study(folder, datasets, experiments | RELAYS)
     for size, jobs in JOBS.items():
-        (folder / f"{size}.log").write_text(on_ranks(size, study, *jobs))
+        (folder / f"{size}.log").write_text(on_ranks(size, study, *jobs, *LEGS[size]))
     return study
 
 

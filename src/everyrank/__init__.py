@@ -9,6 +9,7 @@ _PUBLIC = {
     "Clip": "everyrank.panels",
     "DatasetKind": "everyrank.sources.settings",
     "EveryrankError": "everyrank.errors",
+    "ExactTrainer": "everyrank.trainer.exact_trainer",
     "Experiment": "everyrank.tasks.settings",
     "FollowUp": "everyrank.tasks.settings",
     "Item": "everyrank.sources.base",
@@ -23,12 +24,14 @@ _PUBLIC = {
     "ShardDataset": "everyrank.shards.reader",
     "ShardStream": "everyrank.shards.stream",
     "Source": "everyrank.sources.base",
+    "Steps": "everyrank.exact.steps",
     "Task": "everyrank.tasks.base",
     "accuracy_reward": "everyrank.tasks.grpo.rewards",
     "collate": "everyrank.shards.stream",
     "load_model": "everyrank.using.loading",
     "load_study": "everyrank.study.loading",
     "load_tables": "everyrank.report.table_files",
+    "weights_hash": "everyrank.exact.joining",
 }
 __all__ = list(_PUBLIC)
 __getattr__ = on_first_use(__name__, _PUBLIC)

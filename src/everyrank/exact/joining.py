@@ -9,9 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from everyrank.errors import TrainingError
 from everyrank.exact.peers import Group, carried, size_of
-from everyrank.exact.tensors import assign, checksum, is_distributed
+from everyrank.exact.tensors import assign, checksum
 
 
 def join(device: torch.device) -> Group:
@@ -24,32 +23,6 @@ def join(device: torch.device) -> Group:
             torch.cuda.set_device(device)
         dist.init_process_group("nccl" if has_own_gpu else "gloo")
     return dist.group.WORLD if dist.is_initialized() else None
-
-
-def _is_inside_ddp(model: nn.Module) -> bool:
-    return any(isinstance(m, nn.parallel.DistributedDataParallel) for m in model.modules())
-
-
-def refuse_wrapped(model: nn.Module) -> None:
-    is_parallel = any(isinstance(module, nn.DataParallel) for module in model.modules())
-    if is_parallel or _is_inside_ddp(model) or any(map(is_distributed, model.parameters())):
-        raise TrainingError(
-            "the model is wrapped in DDP, DataParallel or FSDP, which would add its gradients as "
-            "floats. Remove the wrapper, and use the plain model."
-        )
-    if any(map(nn.parameter.is_lazy, model.parameters())):
-        raise TrainingError("the model has lazy weights. Run one batch through it first.")
-    if not any(parameter.requires_grad for parameter in model.parameters()):
-        raise TrainingError("the model has no weight that requires a gradient.")
-
-
-def refuse_ddp_in_passes(model: nn.Module, _: Any) -> None:
-    """A forward hook, for a model that was wrapped and then handed over without its wrapper."""
-    if nn.parallel.DistributedDataParallel._active_ddp_module is not None:
-        raise TrainingError(
-            "the model runs inside DDP, which would add its gradients as floats. Remove the "
-            "wrapper, and call the plain model."
-        )
 
 
 def _tensors(model: nn.Module) -> Iterator[Tensor]:

@@ -1,16 +1,16 @@
 """`Steps`: the same weights on any number of ranks, in a user's own training loop."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
-from torch.utils.data import IterableDataset, default_collate
+from torch.utils.data import default_collate
 
 from everyrank.errors import TrainingError
-from everyrank.exact import joining
+from everyrank.exact import joining, misuse
 from everyrank.exact.buffers import BufferChanges
 from everyrank.exact.feed import feed
 from everyrank.exact.gradients import GradientSum
@@ -56,15 +56,11 @@ class Step:
             raise TrainingError(f"step {self.number}: its micro-batches can be run only once.")
         self._has_begun = True
         owner.begin_passes(self.number)
-        for self._slot, indices, batch in self._own:
-            seed_everything(owner.seed, self.number, self._slot, "loss")
-            versions = owner.versions()
-            yield batch
-            if owner.versions() != versions:
-                raise TrainingError(
-                    f"step {self.number}: a weight changed between two micro-batches. Call "
-                    "optimizer.step() after the inner loop, not inside it."
-                )
+        for slot, indices, batch in self._own:
+            self._slot = slot
+            seed_everything(owner.seed, self.number, slot, "loss")
+            with misuse.weights_left_alone(owner.trained, self.number):
+                yield batch
             total.collect(len(indices) / self.rows)
             owner.tally.record([(index, 0, 1) for index in indices])
         self._slot, totals = None, total.finish()
@@ -116,8 +112,10 @@ class Steps:
         workers: int = 0,
         threads: int = 1,
     ) -> None:
-        joining.refuse_wrapped(model)
-        _refuse_unfit(dataset, epochs, steps, global_batch=global_batch, micro_batch=micro_batch)
+        misuse.refuse_wrapped(model)
+        misuse.refuse_unfit(
+            dataset, epochs, steps, global_batch=global_batch, micro_batch=micro_batch
+        )
         self.plan = StepPlan(len(dataset), global_batch, micro_batch)
         self._last = steps or (epochs or 0) * self.plan.steps_per_epoch
         if not 0 <= start <= self._last:
@@ -139,7 +137,7 @@ class Steps:
                 "arguments and the whole dataset; Steps shares it out."
             )
         joining.copy_from_first_rank(model, group)
-        self._trained: list[nn.Parameter] = []
+        self.trained: list[nn.Parameter] = []
         self._follow_the_model()
         self.tally = Ledger(np.arange(len(dataset)), group)
         self.ledger: list[dict[str, Any]] = []
@@ -152,21 +150,18 @@ class Steps:
     def _follow_the_model(self) -> None:
         """Make the sums, and again whenever weights have been frozen or thawed."""
         trained = [parameter for parameter in self._model.parameters() if parameter.requires_grad]
-        if list(map(id, trained)) == list(map(id, self._trained)):
+        if list(map(id, trained)) == list(map(id, self.trained)):
             return
         group, slots = self._group, -(-self.plan.global_batch // self.plan.micro_batch)
-        self._trained, gradients = trained, GradientSum(trained, group, slots)
+        self.trained, gradients = trained, GradientSum(trained, group, slots)
         buffers = BufferChanges(self._model, group, caches=known_caches(self._model))
         self.sum = StepSum(gradients, buffers, MetricSums(slots, group, nullcontext), group)
-
-    def versions(self) -> list[int]:
-        return [parameter._version for parameter in self._trained]
 
     def begin_passes(self, step: int) -> None:
         self._follow_the_model()
         self.sum.buffers.start_from_here()
         self.sum.gradients.tiny = None  # Each step decides for itself, so `start` needs no state.
-        for parameter in self._trained:
+        for parameter in self.trained:
             parameter.grad = None  # It holds the last step's, if the script zeroes them later.
 
     def _indices(self, step: int, slot: int) -> list[int]:
@@ -184,13 +179,13 @@ class Steps:
         samples = all_at_once(indices) if all_at_once else [dataset[index] for index in indices]
         return _MicroBatch(slot, indices, self._collate(samples))
 
-    def __iter__(self) -> Iterator[Step]:
+    def __iter__(self) -> Generator[Step, None, None]:
         numbers, plan = range(self._start + 1, self._last + 1), self.plan
         mine = (self.rank, self.world_size)
         places = ((number, slot) for number in numbers for slot in plan.own_slots(number, *mine))
         prepared = feed(self._prepare, places, self._workers, len(plan.own_slots(1, *mine)))
         first = self._start + 1
-        with closing(prepared), self._model.register_forward_pre_hook(joining.refuse_ddp_in_passes):
+        with closing(prepared), self._model.register_forward_pre_hook(misuse.refuse_ddp_in_passes):
             for number in numbers:
                 own = [next(prepared) for _ in plan.own_slots(number, *mine)]
                 step = Step(self, number, own, self._count_all(own))
@@ -232,18 +227,3 @@ class Steps:
                 f"epoch {epoch}: the ranks' weights have drifted apart. After the inner loop, "
                 "every rank has to do the same; decide by step.sums, not by a rank's own loss."
             )
-
-
-def _refuse_unfit(dataset: Any, epochs: int | None, steps: int | None, **sizes: int) -> None:
-    is_map = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
-    if isinstance(dataset, IterableDataset) or not is_map:
-        raise TrainingError(
-            f"Steps needs a dataset with __len__ and __getitem__, not a {type(dataset).__name__}. "
-            "For a DataLoader, pass its dataset."
-        )
-    if (epochs is None) == (steps is None):
-        raise TrainingError("give Steps either epochs or steps.")
-    sizes |= {"the dataset's length": len(dataset), "epochs or steps": epochs or steps or 0}
-    for name, size in sizes.items():
-        if not isinstance(size, int | np.integer) or size < 1:
-            raise TrainingError(f"{name} has to be a whole number of 1 or more, not {size!r}.")

@@ -1,4 +1,4 @@
-"""`exact` with `shard_weights`: FSDP2 gathers the weights, and the gradients are added as integers."""
+"""`exact` with `shard_weights`: FSDP2 gathers the weights, and gradients are added as integers."""
 
 from collections import Counter
 from functools import partial

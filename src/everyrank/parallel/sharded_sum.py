@@ -63,7 +63,7 @@ class ShardedBucket(Bucket):
 def unsharded_norms(gradients: list[Tensor], ranks: Ranks) -> Tensor:
     """Return the norms that the unsharded tensors would have, to the bit.
 
-    A float sum depends on where it is cut, so each tensor goes whole to one rank, which measures it.
+    A float sum depends on where it is cut, so each tensor is measured whole, on one rank.
     """
     parts, norms = ranks.data_size, torch.zeros(len(gradients), dtype=torch.float64)
     # The ranks take one tensor each at a time, so those of one size should come together.

@@ -89,9 +89,7 @@ class Choice:
 
     @property
     def is_on_test(self) -> bool:
-        return bool(
-            self.by and _of_any_weights(self.by).startswith("test_")
-        )
+        return bool(self.by and _of_any_weights(self.by).startswith("test_"))
 
 
 def named_by_experiment(groups: list[Group]) -> str | None:

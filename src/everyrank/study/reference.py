@@ -1,7 +1,7 @@
 """The study file's keys as Markdown and as a JSON Schema, both made from the schema itself."""
 
 import json
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
@@ -55,12 +55,16 @@ def _rows(block: BaseModel, only: Any = None, prefix: str = "") -> list[str]:
     for key, field in type(block).model_fields.items():
         if only is not None and key not in only:
             continue
-        if isinstance(inner := getattr(block, key), BaseModel):
+        if isinstance(inner := getattr(block, key, None), BaseModel):
             rows += _rows(inner, prefix=f"{prefix}{key}.")
             continue
-        default = f"`{json.dumps(values[key]).strip(chr(34))}`" if values[key] is not None else ""
+        value = values.get(key)
+        default = "" if value is None else f"`{json.dumps(value).strip(chr(34))}`"
         default = "required" if field.is_required() else default
         rows.append(f"| `{prefix}{key}` | {default} | {field.description} |")
+        for kind in get_args(field.annotation):  # A block that is optional, or one of a list.
+            if isinstance(kind, type) and issubclass(kind, BaseModel):
+                rows += _rows(kind.model_construct(), prefix=f"{prefix}{key}.")
     return rows
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from everyrank import __version__
+from everyrank.exact.kernels import repeat_bits
 from everyrank.parallel.ranks import Ranks
 from everyrank.storage import Record
 from everyrank.tasks.settings import Experiment
@@ -43,11 +44,10 @@ def runs_bf16_natively(device: torch.device) -> bool:
 def set_up(settings: Experiment, ranks: Ranks) -> str:
     """Fix threads and kernels, and return the precision that the run will use."""
     kernels.pin(settings)
-    torch.set_num_threads(settings.threads)
-    if settings.strategy == "exact" and (ranks.device.type == "cuda" or settings.threads > 1):
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        os.environ["FLASH_ATTENTION_DETERMINISTIC"] = "1"  # torch's switch does not reach it.
-        torch.use_deterministic_algorithms(True)
+    if settings.strategy == "exact":
+        repeat_bits(settings.threads, ranks.device)
+    else:
+        torch.set_num_threads(settings.threads)
     if ranks.device.type == "cuda":
         torch.backends.cudnn.allow_tf32 = False  # fp32 has to mean fp32, for the parity limits.
     if settings.precision != "auto":

@@ -8,16 +8,16 @@ from everyrank.progress import say, warn
 from everyrank.storage import Record, differences
 from everyrank.study.provenance import Recipe
 from everyrank.tasks.objective import Objective
-from everyrank.training.checkpoints import Checkpoint, has_its_log
+from everyrank.training.checkpoints import Loaded, has_its_log
 
 _UNDO_KEEP = "To take back an `everyrank keep`, delete kept.json in the run's folder."
 _HARMLESS = ("world_size:", "nodes:", "git_commit:", "resume_from:", "checkpoint_every:")
 
 
 def refuse_unfit(
-    folder: Path, checkpoint: Checkpoint, origin: Record, objective: Objective, steps: int
+    folder: Path, checkpoint: Loaded, origin: Record, objective: Objective, steps: int
 ) -> None:
-    stored = {name: tensor.shape for name, tensor in checkpoint.tensors["model"].items()}
+    stored = checkpoint.tensors["model"].shapes
     own, settings = objective.model.state_dict(keep_vars=True), objective.task.settings
     needed = {name: t.shape for name, t in own.items() if t.requires_grad or name in stored}
     then, now = (Recipe.recorded(record, settings) for record in (checkpoint.record, origin))
@@ -44,11 +44,11 @@ def refuse_unfit(
         )
 
 
-def _log_name(checkpoint: Checkpoint) -> str:
+def _log_name(checkpoint: Loaded) -> str:
     return checkpoint.record["log"]["name"]
 
 
-def announce_resume(folder: Path, checkpoint: Checkpoint, origin: Record) -> None:
+def announce_resume(folder: Path, checkpoint: Loaded, origin: Record) -> None:
     say(f"resuming from step {checkpoint.history.step}: {folder}")
     if not has_its_log(folder, checkpoint.record):
         warn(f"{_log_name(checkpoint)} is not beside it, so the tables will lack the earlier steps")

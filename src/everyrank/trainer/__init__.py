@@ -1,0 +1,1 @@
+"""transformers' Trainer on `Steps`. It needs no study or shards."""
