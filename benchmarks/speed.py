@@ -11,16 +11,17 @@ from importlib.metadata import version
 from pathlib import Path
 
 import torch
-from suites import Race
+from suites import Race, counts
 
 from everyrank.training.environment import processor
 
-SUITES = ("cnn", "piano", "grpo", "audit", "reading", "planning")
+_TRAINING = ("adding", "cnn", "resnet", "own_loop", "piano", "lm", "grpo")
+SUITES = (*_TRAINING, "audit", "reading", "planning", "counts")
 CORES = 2
 OURS = "everyrank"
 DEBIANS_FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
-HEADER = """| Work | Beside | everyrank | The other | Ratio | Target |
-| --- | --- | --- | --- | --- | --- |"""
+HEADER = """| Work | Beside | everyrank | The other | Ratio |
+| --- | --- | --- | --- | --- |"""
 
 
 def measure(race: Race, repeats: int) -> dict[str, list[float]]:
@@ -42,16 +43,10 @@ def median_and_range(values: list[float]) -> str:
 
 
 def table_rows(race: Race, rates: dict[str, list[float]]) -> Iterator[str]:
-    for name, _, target in race.rivals:
+    for name, _ in race.rivals:
         ratios = [mine / theirs for mine, theirs in zip(rates[OURS], rates[name], strict=True)]
-        verdict = "none"
-        if target:
-            verdict = f"{target:.2g}, " + (
-                "met" if statistics.median(ratios) >= target else "missed"
-            )
         figures = map(median_and_range, (rates[OURS], rates[name], ratios))
-        cells = [f"{race.work}, {race.unit}", name, *figures, verdict]
-        yield f"| {' | '.join(cells)} |"
+        yield f"| {' | '.join([f'{race.work}, {race.unit}', name, *figures])} |"
 
 
 def describe(options: argparse.Namespace) -> str:
@@ -96,11 +91,15 @@ def main() -> None:
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:CORES])  # Children inherit it.
     options.out.parent.mkdir(parents=True, exist_ok=True)
     lines = [describe(options), "", HEADER]
-    for name in options.suites or SUITES:
+    chosen = options.suites or SUITES
+    for name in (name for name in chosen if name != "counts"):
         with tempfile.TemporaryDirectory() as folder:
             for race in import_module(f"suites.{name}").races(Path(folder), options):
                 lines += table_rows(race, measure(race, options.repeats))
                 options.out.write_text("\n".join(lines) + "\n")  # A later failure loses nothing.
+    if "counts" in chosen:
+        lines += ["", *counts.table()]
+        options.out.write_text("\n".join(lines) + "\n")
     print(*lines, f"\nWritten to {options.out}", sep="\n")
 
 

@@ -13,6 +13,7 @@ experiments:
     task: cnn
     dataset: digits
     world_size: 4
+    workers: 1
 
   mlp_tp:
     task: mlp

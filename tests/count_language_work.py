@@ -3,12 +3,12 @@
 import json
 import sys
 import tempfile
-from collections import Counter
 
 import pretend_device
 import torch
+from counting import COUNTS, count_from_now_on
 from lm_lab import lm_model, lm_task, packed_batch
-from pretend_device import DEVICE, INDEXING, OnDevice, Operations, aten
+from pretend_device import DEVICE, Operations
 
 from everyrank.tasks.base import Excerpt
 from everyrank.tasks.grpo.settings import Grpo
@@ -16,36 +16,6 @@ from everyrank.tasks.grpo.task import GrpoTask
 from everyrank.tasks.piano.settings import Piano
 from everyrank.tasks.piano.task import PianoTask
 from everyrank.training.batches import to_device
-
-READS = (aten._local_scalar_dense, aten.nonzero, aten.equal, aten.is_nonzero)
-COUNTS = Counter()
-compute = pretend_device.compute
-
-
-def counting(operation, args, kwargs):
-    """CUDA's host waits for a value, a blocking copy either way, and a mask used as an index."""
-    result = compute(operation, args, kwargs)
-    kind, on_device = operation.overloadpacket, bool(args) and isinstance(args[0], OnDevice)
-    is_copy = kind is aten._to_copy and on_device != isinstance(result, OnDevice)
-    is_masked = kind in INDEXING and any(i is not None and i.dtype == torch.bool for i in args[1])
-    if is_copy or (on_device and (kind in READS or is_masked)):
-        COUNTS["waits"] += 1
-        COUNTS["bytes"] += result.nbytes if is_copy and on_device else 0
-    elif isinstance(result, OnDevice) and not operation.is_view and kind is not aten._unsafe_view:
-        COUNTS["operations"] += 1
-    return result
-
-
-def as_one_kernel(rms_norm):
-    """CUDA has `_fused_rms_norm`. For other devices, torch spells it out."""
-
-    def fused(*given):
-        before = COUNTS["operations"]
-        result = rms_norm(*given)
-        COUNTS["operations"] = before + 1
-        return result
-
-    return fused
 
 
 def counted(work):
@@ -80,11 +50,8 @@ def loss(task, batch):
 
 
 def main(layers):
-    pretend_device.compute = counting
-    torch.nn.functional.rms_norm = as_one_kernel(torch.nn.functional.rms_norm)
-    with torch.device("cpu"):
-        torch.empty(0)  # As in pretend_device.main.
-    torch.tensor = pretend_device.made_on_cpu_first(torch.tensor)
+    pretend_device.install()
+    count_from_now_on()
     found = {}
     for kind in ("llama", "gpt2", "mistral"):
         task = lm_task(lm_model(kind), packs=True)

@@ -194,7 +194,7 @@ class OwnOptimizer(Plain):
     def build_optimizer(self, groups):
         return torch.optim.RMSprop(groups, momentum=0.5)
 
-    def learning_rate(self, peak, step, steps):
+    def rate_at_step(self, peak, step, steps):
         return peak / step
 
 

@@ -109,6 +109,14 @@ def made_on_cpu_first(make):
     return make_and_move
 
 
+def install():
+    with torch.device("cpu"):
+        torch.empty(0)  # This context lists torch's constructors once, and must get the real ones.
+    torch.tensor, torch.as_tensor = map(made_on_cpu_first, (torch.tensor, torch.as_tensor))
+    ranks._device = lambda kind: DEVICE
+    torch.autograd.set_multithreading_enabled(False)  # The mode holds for this thread alone.
+
+
 def main():
     connections = []
 
@@ -118,11 +126,7 @@ def main():
             raise ConnectionRefusedError("this test allows no network")
 
     sys.addaudithook(refuse_sockets)
-    with torch.device("cpu"):
-        torch.empty(0)  # This context lists torch's constructors once, and must get the real ones.
-    torch.tensor, torch.as_tensor = map(made_on_cpu_first, (torch.tensor, torch.as_tensor))
-    ranks._device = lambda kind: DEVICE
-    torch.autograd.set_multithreading_enabled(False)  # The mode holds for this thread alone.
+    install()
     study = load_study(sys.argv[1])
     for job in sys.argv[2:]:
         experiment, name = job.split("/")

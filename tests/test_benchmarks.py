@@ -18,14 +18,14 @@ def test_contenders_alternate_and_ratios_are_taken_within_a_repeat():
         return lambda: calls.append(name) or next(remaining)
 
     rivals = [
-        Rival("slow", contender("s", 1, 10, 1), 2),
-        Rival("fast", contender("f", 4, 40, 6), 1),
+        Rival("slow", contender("s", 1, 10, 1)),
+        Rival("fast", contender("f", 4, 40, 6)),
     ]
     race = Race("Work", "things/s", contender("e", 2, 20, 3), rivals)
     slow, fast = table_rows(race, measure(race, repeats=3))
     assert "".join(calls) == "esf" + "fse" + "esf"
-    assert slow.endswith("| 1.00 (1.00 to 10.00) | 2.00 (2.00 to 3.00) | 2, met |")
-    assert fast.endswith("| 0.50 (0.50 to 0.50) | 1, missed |")
+    assert slow.endswith("| 1.00 (1.00 to 10.00) | 2.00 (2.00 to 3.00) |")
+    assert fast.endswith("| 0.50 (0.50 to 0.50) |")
 
 
 def test_flops_are_torchs_count_less_the_masked_half_of_attention():

@@ -80,6 +80,24 @@ def test_two_ranks_on_the_one_device_get_that_hash_too(trials):
     assert [judge(trials.run(task), {}).outcome for task in TASKS] == ["held"] * len(TASKS)
 
 
+def counts_on(ranks):
+    output = run(*launch_command(ranks, ROOT / "tests/count_step_work.py")).stdout
+    return json.loads(output.splitlines()[-1])
+
+
+def test_a_step_gives_the_host_little_to_do():
+    found = counts_on(1)
+    assert 0 < found["cnn"]["operations"] <= 100
+    assert 0 < found["piano"]["operations"] <= 150
+    assert all(0 < work["waits"] <= 2 for work in found.values())
+
+
+@pytest.mark.slow
+def test_a_step_blocks_on_two_collectives_and_pickles_nothing():
+    assert {(work["blocking"], work["pickled"]) for work in counts_on(2).values()} == {(2, 0)}
+    assert not [path for path in ROOT.glob("src/**/*.py") if "synchronize(" in path.read_text()]
+
+
 def test_a_misplaced_tensor_fails(trials):
     assert error_of(trials, "Fine") == ""
     assert "got tensors on the device and on the CPU" in error_of(trials, "Misplaced")

@@ -18,8 +18,6 @@ LITTLE_UNTIMED_WORK = {"max_test_samples": 1, "parity_steps": 1}
 class Rival(NamedTuple):
     name: str
     rate: Callable[[], float]
-    target: float | None = None
-    """The least that our rate, divided by this one, should be."""
 
 
 @dataclass

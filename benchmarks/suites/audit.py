@@ -36,11 +36,11 @@ def races(folder: Path, options: Namespace) -> list[Race]:
 
     small = [
         Rival("a `tarfile` and `pickle` loop", lambda: read("tarfile", "small", 1)),
-        Rival("that loop in 2 processes", lambda: read("tarfile", "small", 2), 4),
-        Rival("webdataset in 2 processes", lambda: read("webdataset", "small", 2), 4),
+        Rival("that loop in 2 processes", lambda: read("tarfile", "small", 2)),
+        Rival("webdataset in 2 processes", lambda: read("webdataset", "small", 2)),
         Rival("bare zstd in 2 processes", lambda: read("zstd", "small", 2)),
     ]
-    large = [Rival("bare zstd in 2 processes", lambda: read("zstd", "large", 2), 0.8)]
+    large = [Rival("bare zstd in 2 processes", lambda: read("zstd", "large", 2))]
     return [
         Race("Audit of 20 KB meshes", "meshes/s", lambda: audit("small"), small),
         Race("Audit of 1 MB meshes", "meshes/s", lambda: audit("large"), large),

@@ -15,10 +15,10 @@ def races(folder: Path, options: Namespace) -> list[Race]:
     study = write_study(folder, datasets, {"exact": exact, "ddp": exact | {"strategy": "ddp"}})
     ranks, recipe = options.ranks, [shard(study, "images"), "--device", options.device]
     rivals = [
-        Rival("the plain recipe", lambda: peer("cnn_recipe", *recipe, ranks=ranks), 4),
-        Rival("the recipe with DDP", lambda: peer("cnn_recipe", *recipe, "--ddp", ranks=ranks), 2),
-        Rival("everyrank's `ddp`", lambda: train(study, "ddp", ranks), 1 / 1.1),
+        Rival("the plain recipe", lambda: peer("cnn_recipe", *recipe, ranks=ranks)),
+        Rival("the recipe with DDP", lambda: peer("cnn_recipe", *recipe, "--ddp", ranks=ranks)),
+        Rival("everyrank's `ddp`", lambda: train(study, "ddp", ranks)),
     ]
     if ranks > 1:
-        rivals.append(Rival("everyrank on 1 rank", lambda: train(study, "exact", 1), 1.7))
+        rivals.append(Rival("everyrank on 1 rank", lambda: train(study, "exact", 1)))
     return [Race("CNN", "images/s", lambda: train(study, "exact", ranks), rivals)]

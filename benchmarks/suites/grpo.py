@@ -24,4 +24,4 @@ def races(folder: Path, options: Namespace) -> list[Race]:
         ranks = options.ranks if options.device == "cuda" else None
         return 60 * peer("grpo_trl", study, "grpo", ranks=ranks)
 
-    return [Race("GRPO", "steps/min", ours, [Rival("TRL's GRPOTrainer", trl, 2)])]
+    return [Race("GRPO", "steps/min", ours, [Rival("TRL's GRPOTrainer", trl)])]

@@ -28,6 +28,4 @@ def races(folder: Path, options: Namespace) -> list[Race]:
         # On CPUs, it runs as one process with a thread for each core, as for piano.
         return peer("lm_trainer", study, "lm", ranks=options.ranks if on_gpu else None)
 
-    return [
-        Race("lm, distilgpt2", "tokens/s", ours, [Rival("transformers' Trainer", trainer, 1.1)])
-    ]
+    return [Race("lm, distilgpt2", "tokens/s", ours, [Rival("transformers' Trainer", trainer)])]

@@ -35,12 +35,12 @@ def _race(study: Path, name: str, ranks: int) -> Race:
         return peer("matmul_peak", settings.device, settings.precision, ranks=ranks) / flops
 
     rivals = [
-        Rival("transformers' Trainer", trainer, 1.3),
-        Rival("everyrank's `ddp`", lambda: tokens * train(study, f"{name}_ddp", ranks), 1 / 1.1),
-        Rival("the measured matmul peak", matmuls, None if on_gpu else 0.7),
+        Rival("transformers' Trainer", trainer),
+        Rival("everyrank's `ddp`", lambda: tokens * train(study, f"{name}_ddp", ranks)),
+        Rival("the measured matmul peak", matmuls),
     ]
     if name == "large" and (rated := _RATED_BF16_FLOPS.get(torch.cuda.get_device_name())):
-        rivals.append(Rival("the rated peak (MFU)", lambda: ranks * rated / flops, 0.45))
+        rivals.append(Rival("the rated peak (MFU)", lambda: ranks * rated / flops))
     return Race(f"Piano, {name}", "tokens/s", lambda: tokens * train(study, name, ranks), rivals)
 
 

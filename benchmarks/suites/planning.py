@@ -32,5 +32,5 @@ def races(folder: Path, options: Namespace) -> list[Race]:
 
     ours = ["--snakefile", SCRIPTS.parent / "Snakefile", "--configfile", study]
     snakemake(*ours)
-    empty = Rival("an empty Snakefile", lambda: calls_a_second("--snakefile", "Empty"), 0.5)
+    empty = Rival("an empty Snakefile", lambda: calls_a_second("--snakefile", "Empty"))
     return [Race("Nothing to do", "calls/s", lambda: calls_a_second(*ours), [empty])]

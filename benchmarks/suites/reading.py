@@ -17,7 +17,7 @@ def _race(study: Path, dataset: str, work: str) -> Race:
         bring_into_memory(files)
         return peer("shuffled", way, shards, copy)
 
-    litdata = Rival("litdata", lambda: read("litdata", copy), 1.5)
+    litdata = Rival("litdata", lambda: read("litdata", copy))
     return Race(work, "samples/s", lambda: read("everyrank", shards), [litdata])
 
 

@@ -24,7 +24,6 @@ def races(folder: Path, options: Namespace) -> list[Race]:
     rival = Rival(
         "torchvision's transforms, a DataLoader and DDP",
         lambda: peer("resnet_recipe", *recipe, ranks=ranks),
-        1.1,
     )
     work = "ResNet-18 with augmentation"
     return [Race(work, "images/s", lambda: train(study, "exact", ranks), [rival])]

@@ -114,7 +114,7 @@ class Task(ABC):
         """Return an optimizer of your own. Each group has `params`, `lr` and `weight_decay`."""
         return None
 
-    def learning_rate(self, peak: float, step: int, steps: int) -> float:
+    def rate_at_step(self, peak: float, step: int, steps: int) -> float:
         """Return a group's rate at a step, counted from 1. It may depend on nothing else."""
         return self.settings.schedule.rate(peak, step, steps)
 
@@ -139,7 +139,7 @@ class Task(ABC):
         """Derive more from one evaluation's means and joined lists. JSON has to hold the result."""
         return results
 
-    def lengths(self, split: ShardDataset, positions: Positions) -> Positions:
+    def sample_lengths(self, split: ShardDataset, positions: Positions) -> Positions:
         """Return the lengths of these samples, which `rows` gets."""
         return split.index["length"][positions].astype("int64")
 

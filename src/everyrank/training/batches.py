@@ -17,9 +17,8 @@ from everyrank.tasks.base import Excerpt, Row, Task
 def to_device(batch: Any, device: torch.device) -> Any:
     """Copy every tensor of a batch, also on the CPU: BLAS results depend on memory alignment."""
     if isinstance(batch, torch.Tensor):
-        if device.type == "cuda" and batch.is_cpu:
-            return batch.pin_memory().to(device, non_blocking=True)
-        return batch.to(device, copy=True)
+        staged = batch.pin_memory() if device.type == "cuda" and batch.is_cpu else batch
+        return staged.to(device, copy=True, non_blocking=device.type != "cpu")
     if isinstance(batch, Mapping):
         return {name: to_device(value, device) for name, value in batch.items()}
     if isinstance(batch, list | tuple):
@@ -35,7 +34,7 @@ def chosen_samples(split: ShardDataset, most: int | None) -> Positions:
 
 
 def lay_out(task: Task, split: ShardDataset, order: Positions, training: bool) -> Rows:
-    return task.rows(order, split.index["length"][order].astype(np.int64), training)
+    return task.rows(order, task.sample_lengths(split, order), training)
 
 
 def read_rows(split: ShardDataset, rows: Rows, numbers: range) -> list[Row]:
@@ -58,16 +57,16 @@ class Timetable:
     """Gives any step directly from its number."""
 
     def __init__(self, task: Task, split: ShardDataset) -> None:
-        self._task, self.split, settings = task, split, task.settings
+        self.task, self.split, settings = task, split, task.settings
         self.samples = chosen_samples(split, settings.max_samples)
         self._epoch, self._rows = 1, self._lay_out(1)
         self.plan = StepPlan(len(self._rows), settings.global_batch, settings.micro_batch)
         self.steps = settings.steps or (settings.epochs or 0) * self.plan.steps_per_epoch
 
     def _lay_out(self, epoch: int) -> Rows:
-        fingerprint, seed = self.split.manifest.fingerprint, self._task.settings.seed
+        fingerprint, seed = self.split.manifest.fingerprint, self.task.settings.seed
         order = self.samples[permutation(len(self.samples), fingerprint, seed, epoch)]
-        return lay_out(self._task, self.split, order, training=True)
+        return lay_out(self.task, self.split, order, training=True)
 
     def step(self, number: int) -> Step:
         plan, epoch = self.plan, self.plan.epoch_of(number)

@@ -1,7 +1,5 @@
 """`exactly_once`: compares what the ranks trained on with the index, epoch by epoch."""
 
-import numpy as np
-
 from everyrank.exact.ledger import Ledger
 from everyrank.shards.rows import WholeSamples, first_spans
 from everyrank.storage import Record
@@ -13,7 +11,7 @@ def close_epoch(ledger: Ledger, timetable: Timetable, last: Step) -> Record:
     """A run that ends within an epoch is compared with its plan. Every rank has to call this."""
     if last.ends_epoch:
         samples = timetable.samples
-        lengths = timetable.split.index["length"][samples].astype(np.int64)
+        lengths = timetable.task.sample_lengths(timetable.split, samples)
         expected = first_spans(WholeSamples(samples, lengths), len(samples))
     else:
         expected = first_spans(last.rows, last.micro_batches[-1].stop)

@@ -92,7 +92,7 @@ class Stepper:
         self._checks.make(step, {m.slot: m.batch for m in mine}, count, means["loss"], norm)
 
         def rate_for(peak: float) -> float:
-            return task.learning_rate(peak, step.number, self._timetable.steps)
+            return task.rate_at_step(peak, step.number, self._timetable.steps)
 
         seed_everything(self._settings.seed, step.number, "update")
         clip = self._settings.clip_norm

@@ -100,7 +100,7 @@ class LmTask(LanguageTask):
     def encoder(self) -> Encoder:
         return Encoder(self.tokenizer, self.chats, self.width)
 
-    def lengths(self, split: ShardDataset, positions: Positions) -> Positions:
+    def sample_lengths(self, split: ShardDataset, positions: Positions) -> Positions:
         """The index cannot hold a document's length, which depends on the model's tokenizer."""
         if not self._packs:
             return np.ones(len(positions), np.int64)
@@ -112,7 +112,6 @@ class LmTask(LanguageTask):
     def rows(self, order: Positions, lengths: Positions, training: bool) -> Rows:
         if not self._packs:
             return WholeSamples(order, lengths)
-        assert (lengths > 1).all(), "these are the index's lengths, and not those of Task.lengths"
         if not training:
             return Windows(order, lengths, self.width)
         seed = self.settings.seed if self.settings.model.shuffle_rows else None
