@@ -75,7 +75,7 @@ def test_ties_round_to_even_and_a_hopeful_sum_tells_when_it_is_wrong():
     for value, is_right in ((1023.0, True), (1024.0, False), (math.nan, False)):
         total = FixedPointSum([1], ties.device, 40, 1)
         total.add([torch.tensor([value])], hopeful=True)
-        assert bool(total.strain() < 1) == is_right
+        assert all(abs(extreme) < limit for extreme, limit in total.unchecked()) == is_right
 
 
 def test_a_weight_that_no_pass_used_gets_no_gradient():

@@ -1,6 +1,7 @@
 """Users' own tasks, written as people write them, keep the promise or are told."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -134,5 +135,6 @@ def test_a_part_of_a_pretrained_model_trains_unless_it_is_frozen(frozen):
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "vocab_size": 9}
     encoder = BertModel(BertConfig(**sizes)).eval().requires_grad_(not frozen).encoder
     model = torch.nn.Sequential(encoder, torch.nn.Linear(8, 2))
-    Objective(None, model, torch.device("cpu"), bf16=False).train()
+    task = SimpleNamespace(settings=SimpleNamespace(freeze=()))
+    Objective(task, model, torch.device("cpu"), bf16=False).train()
     assert {module.training for module in encoder.modules()} == {not frozen}

@@ -40,7 +40,7 @@ def feed(
     places: Iterable[Place],
     workers: int,
     ahead: int,
-    in_each_worker: Callable[[int], object] | None = None,
+    in_each_worker: Callable[[int], None] | None = None,
 ) -> Generator[T, None, None]:
     """Yield what `prepare` makes of each place. It has to seed the generators itself.
 

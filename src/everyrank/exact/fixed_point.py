@@ -86,7 +86,7 @@ class FixedPointSum:
 
         With `fine`, small entries go to levels below 0, and keep all of their precision. With
         `hopeful`, this does not wait for the device to tell the magnitude, and returns 0: the
-        sums are then right only if `strain` is below 1.
+        sums are then right only if all that is `unchecked` lies below its limit.
         """
         largest, start = 0.0, 0
         for values in self._stretches(tensors):
@@ -122,11 +122,9 @@ class FixedPointSum:
             self._other_levels[level][place] += integers(level)
         return integers(0) + self._offset_bits.item()
 
-    def strain(self) -> Tensor | float:
-        """Return how near the `hopeful` terms came to being too large, where 1 is too large."""
-        if not self._unchecked:
-            return 0.0
-        return torch.linalg.vector_norm(torch.stack(self._unchecked), math.inf) / self._quick_limit
+    def unchecked(self) -> list[tuple[Tensor, float]]:
+        """Return the extremes of the `hopeful` terms, each with the limit of its magnitude."""
+        return [(extreme, self._quick_limit) for extreme in self._unchecked]
 
     def send(self) -> None:
         """Begin to add up level 0 across the ranks, once this rank has no more terms."""

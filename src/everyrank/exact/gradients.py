@@ -74,8 +74,8 @@ class GradientSum:
         for bucket in self.buckets:
             bucket.sum.send()
 
-    def strains(self) -> list[Tensor | float]:
-        return [bucket.sum.strain() for bucket in self.buckets]
+    def unchecked(self) -> list[tuple[Tensor, float]]:
+        return [extreme for bucket in self.buckets for extreme in bucket.sum.unchecked()]
 
     def tally(self) -> list[bool]:
         flags = [self._largest >= _TINY, self._largest > 0]

@@ -49,10 +49,10 @@ class StepSum:
         gradients, buffers, metrics = self.gradients, self.buffers, self.metrics
         gradients.send()
         buffers.sum.send()
-        strains = [buffers.sum.strain(), *gradients.strains()]
-        numbers = as_numbers([*strains, *metrics.unread()])
-        metrics.read(numbers[len(strains) :])
-        in_vain = not all(strain < 1 for strain in numbers[: len(strains)])
+        extremes = buffers.sum.unchecked() + gradients.unchecked()
+        numbers = as_numbers([*(extreme for extreme, _ in extremes), *metrics.unread()])
+        metrics.read(numbers[len(extremes) :])
+        in_vain = not all(abs(n) < limit for n, (_, limit) in zip(numbers, extremes, strict=False))
         own = ([stop, in_vain], gradients.tally(), buffers.sum.tally(), metrics.tally())
         flags, of_gradients, of_buffers, of_metrics = add_up_tallies(
             own, self._everyone, self._waiting

@@ -56,6 +56,7 @@ class ExactSharded(Exact):
         for parameter in (p for p in whole if not is_distributed(p)):
             parameter.data = parameter.data.to(self.ranks.device)
         self._markers: list[Tensor] = []
+        self._strides: dict[nn.Module, dict[str, tuple[int, ...]]] = {}
         self._entered: set[nn.Module] = set()
         self._buckets: dict[nn.Module, tuple[list[str], ShardedBucket]] = {}
         for unit in (*blocks_of(self.objective, sequential_too=True), self.objective):
@@ -65,6 +66,9 @@ class ExactSharded(Exact):
 
     def _shard(self, unit: nn.Module, whole: set[nn.Parameter]) -> None:
         own = [(n, p) for n, p in unit.named_parameters() if p not in whole and not _is_sharded(p)]
+        self._strides[unit] = {
+            n: p.stride() for n, p in own if 1 in p.shape and not is_distributed(p)
+        }
         unit.register_forward_pre_hook(self._unseal, prepend=True, with_kwargs=True)
         sharded: Any = fully_shard(
             unit, mesh=self.ranks.mesh["data"], reshard_after_forward=True, ignored_params=whole
@@ -82,6 +86,10 @@ class ExactSharded(Exact):
 
     def _unseal(self, unit: nn.Module, args: Any, _: Any) -> tuple[Any, Any]:
         sealed, marker = args
+        # FSDP resets the strides of dimensions of size 1, by which a convolution picks its kernel.
+        for name, strides in self._strides[unit].items():
+            if (weight := unit.get_parameter(name)).stride() != strides:
+                weight.data = weight.data.as_strided(weight.shape, strides)
         if marker.grad_fn is not None:
             self._markers.append(marker)
         if unit in self._buckets:

@@ -43,10 +43,10 @@ def processor_flags() -> set[str]:
 
 def numpy_targets() -> dict[str, bool]:
     """Return NumPy's optional instruction sets, whose names vary, and whether it uses each."""
-    from numpy._core import _multiarray_umath
+    import numpy._core._multiarray_umath as kernels
 
-    in_use = _multiarray_umath.__cpu_features__
-    return {name: in_use[name] for name in _multiarray_umath.__cpu_dispatch__}
+    in_use = kernels.__cpu_features__
+    return {name: in_use[name] for name in kernels.__cpu_dispatch__}
 
 
 def with_pins(environment: Mapping[str, str]) -> dict[str, str]:

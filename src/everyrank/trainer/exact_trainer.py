@@ -30,6 +30,10 @@ class ExactTrainer(_AnyTrainer):
     The bits depend on both and on `threads`. The other arguments are the Trainer's.
     """
 
+    control: Any
+    lr_scheduler: Any
+    _created_lr_scheduler: bool
+
     def __init__(
         self,
         model: Any = None,

@@ -7,8 +7,8 @@ import ctypes
 import os
 from typing import Any
 
+import numpy._core._multiarray_umath as numpy_kernels
 import torch
-from numpy._core import _multiarray_umath
 
 from everyrank.errors import TrainingError, bullets
 from everyrank.study.portability import PINNED, numpy_targets, refuse_unportable, with_pins
@@ -31,7 +31,7 @@ def _mkl_is_pinned() -> bool:
 
 def _openblas_is_pinned() -> bool:
     names = ("scipy_openblas_get_corename64_", "openblas_get_corename64_", "openblas_get_corename")
-    core_name = _function_behind(_multiarray_umath, *names)
+    core_name = _function_behind(numpy_kernels, *names)
     if core_name is None:
         return False
     core_name.restype = ctypes.c_char_p

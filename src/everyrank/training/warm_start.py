@@ -66,7 +66,7 @@ def warm_start(
 def _adapt_to_data(task: Task, model: nn.Module, given: dict[str, Tensor]) -> dict[str, list[str]]:
     earlier = starting_classes.info_of_starting_run(task)
     if earlier is None:
-        lost = [key for key in ("classes", "columns") if key in task.info]
+        lost: list[str] = [key for key in ("classes", "columns") if key in task.info]
         return {"not_compared_as_that_run_has_lost_its_dataset.json": lost} if lost else {}
     starting_classes.refuse_other_columns(task, earlier)
     return starting_classes.match_classes(task, model, given, earlier)

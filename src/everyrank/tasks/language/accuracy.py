@@ -45,7 +45,7 @@ def review_references(splits: dict[str, ShardDataset]) -> None:
 
 
 def score(samples: list[Sample], completions: list[str]) -> dict[str, Any]:
-    examples = [
+    examples: list[dict[str, Any]] = [
         {key: sample[key] for key in ("question", "answer")}
         | {"completion": text, "correct": bool(accuracy_reward(text, sample["answer"]))}
         for sample, text in zip(samples, completions, strict=True)

@@ -86,8 +86,7 @@ def _find_base_run(run: Path, recorded: Path, sha256: str) -> Path:
 def _from_run(run: Path, origin: dict[str, Any]) -> Start:
     identity = origin.get("model", {})
     if not (run / _ADAPTER).exists():
-        sha256 = sha256_of(run / WEIGHTS)
-        return Start(str(run.absolute()), None, identity, run, base_sha256=sha256)
+        return Start(str(run.absolute()), None, identity, run, base_sha256=sha256_of(run / WEIGHTS))
     adapter, sha256 = _read(run / _ADAPTER), origin.get("base_sha256")
     base = adapter["base_model_name_or_path"]
     if sha256:

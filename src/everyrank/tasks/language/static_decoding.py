@@ -25,9 +25,11 @@ class StaticDecoder:
                 f"{type(model).__name__} does not have. Set model.sampler: auto"
             )
         self._model = model
-        self._cache = Cache(layers=[StaticLayer(length) for _ in groups.cache.layers])
-        for static, layer in zip(self._cache.layers, groups.cache.layers, strict=True):
+        grown: list[Any] = groups.cache.layers
+        fixed: list[Any] = [StaticLayer(length) for _ in grown]
+        for static, layer in zip(fixed, grown, strict=True):
             static.update(layer.keys, layer.values)
+        self._cache = Cache(layers=fixed)
         self._is_no_padding = functional.pad(seen, (0, max_new_tokens), value=1).bool()
         self._places_ahead = torch.arange(length, device=seen.device) - seen.shape[1]
         self._positions = seen.sum(dim=1, keepdim=True)

@@ -66,7 +66,7 @@ class LanguageTask(Task):
         return find_start(self.settings, self.starting_weights, self.revisions, self.default_model)
 
     @cached_property
-    def loads_starting_weights(self) -> bool:
+    def loads_starting_weights(self) -> bool:  # type: ignore[override]
         """Weights of the same form, whole or an adapter, are loaded as for any other task."""
         start = self.start
         return start.run is not None and start.run_is_adapter != self.settings.model.lora.enabled
@@ -104,10 +104,10 @@ class LanguageTask(Task):
         """Chat models end a turn with one token and a text with another, and list them apart."""
         configs, start = [self.tokenizer, self.config], self.start
         if start.base:
-            folder = expand_path(start.base)
+            folder, revision = expand_path(start.base), start.revision or "main"
             with suppress(OSError):  # The file is optional.
                 source = folder if folder.is_dir() else start.base
-                configs.append(GenerationConfig.from_pretrained(source, revision=start.revision))
+                configs.append(GenerationConfig.from_pretrained(source, revision=revision))
         named = [getattr(config, "eos_token_id", None) for config in configs]
         listed = [ids if isinstance(ids, list) else [ids] for ids in named if ids is not None]
         if not listed:

@@ -40,7 +40,8 @@ def _compare_with_sdpa(device: torch.device) -> None:
     with torch.enable_grad():
         inputs = [tensor.clone().requires_grad_() for tensor in given]
         pieces = zip(*(x.transpose(0, 1).split(_TRIAL_LENGTHS, 1) for x in inputs), strict=True)
-        plain = torch.cat([scaled_dot_product_attention(*p, is_causal=True) for p in pieces], 1)
+        alone = [scaled_dot_product_attention(q, k, v, is_causal=True) for q, k, v in pieces]
+        plain = torch.cat(alone, dim=1)
         ours = _kernel([x.to(device) for x in inputs], bounds, max(_TRIAL_LENGTHS), None, None)
         expected, found = (
             torch.stack([output.detach(), *torch.autograd.grad(output, inputs, upstream)])

@@ -19,7 +19,7 @@ def trials(folder: Path, device: str) -> tuple[dict[str, Any], dict[str, Any]]:
     experiments = {"piano": piano | {"model": model}}
     for kernel in ("sdpa", "eager", *(["flash_attention_2", "varlen"] if device == "cuda" else [])):
         experiments[f"piano_{kernel}"] = piano | {"model": model | {"attention": kernel}}
-    changes = {"split": {"tensor_parallel": 2}, "fsdp": {"strategy": "fsdp"}}
+    changes: dict[str, Any] = {"split": {"tensor_parallel": 2}, "fsdp": {"strategy": "fsdp"}}
     for name, change in (changes | {"sharded": {"shard_weights": True}}).items():
         experiments[f"piano_{name}"] = experiments["piano"] | change
     return {"kind": "midi", "source": str(folder)}, experiments
