@@ -97,7 +97,10 @@ def grpo(settings: Any) -> tuple[float, float]:
         batch = {"prompts": prompts, "prompt_mask": prompts, "tokens": completions}
         return objective.log_probabilities(model, batch, 1, wanted.completions_per_pass).sum()
 
-    return gigabytes(build, loss)
+    with torch.device("meta"):
+        samplers_copy = 2 * sum(weight.numel() for weight in build().parameters()) / 1e9
+    state, one_pass = gigabytes(build, loss)
+    return state + samplers_copy, one_pass
 
 
 def main() -> None:

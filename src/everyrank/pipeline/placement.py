@@ -15,14 +15,17 @@ _MINUTES, _LEAST_MB = 240, 4000
 _PYTHON_MB, _CUDA_MB = 1200, 2000  # What a rank takes before it has any model.
 
 
-def memory_mb(settings: Experiment, ranks_on_node: int) -> int:
+def memory_mb(settings: Experiment, ranks_on_node: int, nodes: int = 1) -> int:
     """Estimate a node's host memory."""
     weights, trained, activations = settings.footprint()
-    rank = _PYTHON_MB + 2 * settings.cache_mb + 4 * weights
+    rank = _PYTHON_MB * (1 + settings.workers) + 2 * settings.cache_mb
     # A trained weight also has a gradient, an integer sum, two moments and passing copies.
-    rank += _CUDA_MB if settings.device == "cuda" else 28 * trained + activations
+    state = 4 * weights + (0 if settings.device == "cuda" else 28 * trained)
     # The first rank holds a checkpoint, and the model and gradients of the parity check.
     first_rank = 4 * weights + 20 * trained
+    if settings.shard_weights:  # Each rank saves its part, and one at a time has the whole model.
+        state, first_rank = (state + 12 * trained) / (ranks_on_node * nodes), 8 * weights
+    rank += state + (_CUDA_MB if settings.device == "cuda" else activations)
     return 100 * math.ceil((_PYTHON_MB + ranks_on_node * rank + first_rank) / 100)
 
 
@@ -56,7 +59,7 @@ class Placement:
 
     def threads(self, run: Run) -> int:
         """Return the cores that the job needs on each node."""
-        return self.ranks(run) // self.nodes(run) * run.settings.threads
+        return self.ranks(run) // self.nodes(run) * (run.settings.threads + run.settings.workers)
 
     def requests(self, wanted: Resources, estimate_mb: int = 0) -> dict[str, str | int]:
         """Return a job's settings under the names of Snakemake's Slurm executor.
@@ -81,7 +84,7 @@ class Placement:
 
     def resources(self, run: Run) -> dict[str, str | int]:
         settings, ranks, nodes = run.settings, self.ranks(run), self.nodes(run)
-        resources = self.requests(settings.resources, memory_mb(settings, ranks // nodes))
+        resources = self.requests(settings.resources, memory_mb(settings, ranks // nodes, nodes))
         resources |= {"ranks": ranks, "machines": nodes, "device": settings.device}
         if self.on_cluster:
             resources["nodes"] = nodes
