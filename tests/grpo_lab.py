@@ -91,6 +91,8 @@ def grpo_runs(tmp_path_factory, tiny):
     }
     shared = {name: experiment(tiny, strategy=name) for name in ("exact", "ddp", "fsdp")}
     shared["in_parts"] = experiment(tiny, {"completions_per_pass": 3}, strategy="fsdp")
+    shared["sharded"] = experiment(tiny, shard_weights=True)
+    shared["full_sharded"] = alone["full"] | {"shard_weights": True}
     study = study_of(tmp_path_factory.mktemp("grpo"), alone | shared)
     with redirect_stdout(io.StringIO()) as output:
         for name in alone:

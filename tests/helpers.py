@@ -112,9 +112,9 @@ def killed_after(step):
         yield
 
 
-def own_task_study(folder, task, **settings):
-    """Return a sharded study whose experiment `e` has four steps of a task in ordinary_tasks.py."""
-    experiment = {"task": f"{ROOT}/tests/ordinary_tasks.py:{task}", "dataset": "rows", "steps": 4}
+def own_task_study(folder, task, file="ordinary_tasks.py", **settings):
+    """Return a sharded study whose experiment `e` has four steps of one of the tests' tasks."""
+    experiment = {"task": f"{ROOT}/tests/{file}:{task}", "dataset": "rows", "steps": 4}
     experiment |= {"global_batch": 8, "micro_batch": 4} | settings
     return sharded_study(
         folder, {"rows": {"kind": "table", "source": "demo-table"}}, {"e": experiment}

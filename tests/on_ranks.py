@@ -17,6 +17,7 @@ from everyrank.exact.buffers import BufferChanges
 from everyrank.exact.fixed_point import FixedPointSum
 from everyrank.launch.rank import run_as_rank
 from everyrank.parallel.ddp import Ddp
+from everyrank.parallel.route import Route
 from everyrank.shards.rows import Packed, WholeSamples
 from everyrank.tasks.cnn.task import CnnTask
 from everyrank.training import batches
@@ -65,6 +66,9 @@ def hope_as_on_a_gpu(make, stepper, *given):
 
 FAULTS = {
     "Prices_hopeful": lambda: altered(Stepper, "__init__", hope_as_on_a_gpu),
+    "blocks_by_rank": lambda: altered(
+        Route, "_go_to", lambda go_to, route, unit: go_to(route, RANK if unit == 0 else unit)
+    ),
     "dropped_sample": lambda: altered(batches, "read_rows", drop_a_row),
     "repeated_sample": lambda: altered(
         WholeSamples, "__getitem__", lambda lookup, rows, row: lookup(rows, max(row, 1))

@@ -53,6 +53,14 @@ def test_it_resumes_to_the_same_hash_and_only_with_the_same_plan(tmp_path):
         outcome(trainer_of(tmp_path), checkpoint)
 
 
+def test_a_checkpoint_at_an_epochs_end_has_that_epochs_evaluation_behind_it(tmp_path):
+    plateau = {"lr_scheduler_type": "reduce_lr_on_plateau", "eval_strategy": "epoch"}
+    plateau |= {"lr_scheduler_kwargs": {"patience": 0, "threshold": 0.5}}
+    plateau |= {"save_steps": 3, "num_train_epochs": 3}
+    whole = outcome(trainer_of(tmp_path, **plateau))
+    assert outcome(trainer_of(tmp_path / "again", **plateau), tmp_path / "checkpoint-3") == whole
+
+
 class OwnOrder(ExactTrainer):
     def _get_train_sampler(self, dataset=None):
         return range(3)

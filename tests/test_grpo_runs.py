@@ -24,6 +24,11 @@ def test_exact_gives_the_same_adapter_on_one_rank_and_two(grpo_runs):
     assert steps_of(grpo_runs, "one") == steps_of(grpo_runs, "exact")
 
 
+@pytest.mark.parametrize(("name", "whole"), [("sharded", "one"), ("full_sharded", "full")])
+def test_sharded_weights_change_no_bit(grpo_runs, name, whole):
+    assert len({result_of(grpo_runs, each)["weights_sha256"] for each in (name, whole)}) == 1
+
+
 @pytest.mark.parametrize("strategy", ["exact", "ddp", "fsdp", "in_parts"])
 def test_each_strategy_passes_parity_and_follows_one_process(grpo_runs, strategy):
     assert_follows(grpo_runs, strategy, grpo_runs, "one")

@@ -44,6 +44,8 @@ def lab(tmp_path_factory, tiny):
     named = {"name": str(tiny), "max_new_tokens": 4}
     experiments = dict.fromkeys(("text", "killed", "text_on_two"), ON_TEXT)
     experiments["full"] = experiments["full_on_two"] = ON_SUMS | {"model": named}
+    for name in ("text", "full"):
+        experiments[f"{name}_in_shards"] = experiments[name] | {"shard_weights": True}
     experiments["lora"] = ON_SUMS | {"model": named | {"lora": True}}
     experiments["sharded"] = ON_SUMS | {"model": named | {"max_new_tokens": 30}, "strategy": "fsdp"}
     for first, second in MIXES:
@@ -97,9 +99,10 @@ def test_a_kill_changes_no_bit(lab):
 
 @pytest.mark.slow
 def test_two_ranks_change_no_bit_and_sharded_ones_answer_in_step(lab):
-    on_ranks(2, lab, "text_on_two", "full_on_two", "sharded")
-    for name in ("text", "full"):
-        one, two = train_here(lab, name), result_of(lab, f"{name}_on_two")
+    others = ("text_on_two", "full_on_two", "text_in_shards", "full_in_shards")
+    on_ranks(2, lab, *others, "sharded")
+    for name in others:
+        one, two = train_here(lab, name.partition("_")[0]), result_of(lab, name)
         assert (one["weights_sha256"], two["world_size"]) == (two["weights_sha256"], 2)
         assert one["evaluations"] == two["evaluations"]
     assert len(result_of(lab, "sharded")["evaluations"][-1]["test_examples"]) == 3

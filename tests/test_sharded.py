@@ -7,6 +7,7 @@ from helpers import own_task_study, result_of, steps_of, train_here
 from training_lab import SHARDED
 
 from everyrank import EveryrankError
+from everyrank.parallel.exact_sharded import ExactSharded
 
 
 def assert_same_run(study, name, other):
@@ -67,3 +68,32 @@ def test_workers_early_sends_and_repeated_steps_change_no_bit(training, name, ot
 def test_an_optimizer_that_may_look_at_whole_weights_is_refused(tmp_path):
     with pytest.raises(EveryrankError, match="CountingSgd may look at a whole weight"):
         train_here(own_task_study(tmp_path, "PlainOptimizerState", shard_weights=True))
+
+
+def test_ranks_that_go_to_different_blocks_stop_before_gathering_them(training):
+    for rank in (0, 1):
+        error = (training.layout.root / f"blocks_by_rank.rank{rank}.error").read_text()
+        assert "do not all run the same blocks" in error
+
+
+@pytest.mark.parametrize(
+    ("task", "cause"),
+    [("Picks", "do not all run the same blocks"), ("ReadsWeights", "outside that block's call")],
+)
+def test_a_model_that_cannot_go_block_by_block_is_told_the_way(tmp_path, task, cause):
+    with pytest.raises(EveryrankError, match=f"{cause}.*needs_whole_weights = True"):
+        train_here(own_task_study(tmp_path, task, "block_tasks.py", shard_weights=True))
+
+
+def test_gradients_that_come_after_their_blocks_turn_are_caught(tmp_path, monkeypatch):
+    unseal = ExactSharded._unseal
+
+    def forgetful(strategy, *given):
+        strategy._entered.clear()
+        return unseal(strategy, *given)
+
+    monkeypatch.setattr(ExactSharded, "_unseal", forgetful)
+    with pytest.raises(EveryrankError, match="got gradients after its own had been sent"):
+        train_here(
+            own_task_study(tmp_path, "PartlyReentrant", "block_tasks.py", shard_weights=True)
+        )

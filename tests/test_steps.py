@@ -3,6 +3,7 @@
 import copy
 import json
 
+import numpy as np
 import pytest
 import torch
 from helpers import ROOT, torchrun
@@ -67,6 +68,7 @@ def test_the_gradient_is_that_of_the_whole_batch_also_after_a_thaw():
             torch.testing.assert_close(ours.grad, theirs.grad)
         assert (model.bias.grad is None) == (step.number == 1)
         model.bias.requires_grad_(True)
+        model.zero_grad()
 
 
 def leave_early(step, model, optimizer):
@@ -79,6 +81,28 @@ def update_inside(step, model, optimizer):
         optimizer.step()
 
 
+def update_through_data(step, model, optimizer):
+    for _ in step:
+        model[0].bias.data.mul_(0.9)
+
+
+def never_update(step, model, optimizer):
+    for features, _ in step:
+        model(features).sum().backward()
+
+
+def update_another_weight(step, model, optimizer):
+    scale = nn.Parameter(torch.ones(1))
+    for features, _ in step:
+        (scale * model(features)).sum().backward()
+    torch.optim.SGD([scale]).step()
+
+
+def leave_frozen(step, model, optimizer):
+    for _ in step:
+        model[0].requires_grad_(False)
+
+
 def update_by_hand(step, model, optimizer):
     for _ in step:
         nn.init.zeros_(model[0].bias)
@@ -89,8 +113,12 @@ def update_by_hand(step, model, optimizer):
     [
         (leave_early, "left early or not entered"),
         (lambda *_: None, "left early or not entered"),
-        (update_inside, "optimizer.step.. after the inner loop"),
+        (update_inside, "a weight changes between two micro-batches"),
         (update_by_hand, "a weight changes between two micro-batches"),
+        (update_through_data, "a weight changes between two micro-batches"),
+        (never_update, "neither used nor zeroed"),
+        (update_another_weight, "a weight of shape .1. outside the model"),
+        (leave_frozen, "frozen or thawed within the inner loop"),
         (lambda step, *_: [*step, *step], "only once"),
         (lambda step, *_: step.sums, "read it after the inner loop"),
         (lambda step, *_: step.add(loss=1), "call it inside the inner loop"),
@@ -104,12 +132,35 @@ def test_a_misused_step_is_refused(body, cause):
             body(step, model, optimizer)
 
 
-def test_the_ledger_catches_samples_that_a_broken_pass_has_counted():
-    steps = Steps(new_model(), Noisy(), **SIZES)
-    list(next(iter(steps)))
-    with pytest.raises(EveryrankError, match="0 samples were missed and 16 repeated"):
-        for step in steps:
+def test_the_ledger_catches_a_sample_that_takes_anothers_place(monkeypatch):
+    monkeypatch.setattr("everyrank.exact.steps.permutation", lambda n, *_: np.arange(n).clip(1))
+    with pytest.raises(EveryrankError, match="1 samples were missed and 1 repeated"):
+        for step in Steps(new_model(), Noisy(), **SIZES):
             list(step)
+
+
+def test_a_second_loop_over_the_same_steps_is_refused():
+    steps = Steps(new_model(), Noisy(), **SIZES)
+    with pytest.raises(EveryrankError, match="iterate over it once"):
+        for _ in range(2):
+            for step in steps:
+                list(step)
+
+
+def test_a_fused_optimizer_updates_channels_last_weights_as_in_a_plain_loop():
+    torch.manual_seed(0)
+    model, images = (
+        nn.Conv2d(3, 4, 3).to(memory_format=torch.channels_last),
+        torch.randn(2, 3, 5, 5),
+    )
+    plain = copy.deepcopy(model)
+    plain(images).square().sum().backward()
+    torch.optim.Adam(plain.parameters(), fused=True).step()
+    for step in Steps(model, images, global_batch=2, micro_batch=1, steps=1):
+        for batch in step:
+            model(batch).square().sum().backward()
+        torch.optim.Adam(model.parameters(), fused=True).step()
+    torch.testing.assert_close(model.weight, plain.weight)
 
 
 @pytest.mark.parametrize(

@@ -116,10 +116,15 @@ MOMENTUM |= {"epochs": 3, "clip_norm": 0.1}
 OWN_OPTIMIZER = ORDINARY["Lazy"] | {"task": f"{ROOT}/tests/ordinary_tasks.py:OwnOptimizer"}
 JOBS[1] |= {"controlled_1": CONTROLLED, "momentum_1": MOMENTUM, "own_optimizer_1": OWN_OPTIMIZER}
 JOBS[2] |= {"controlled_workers": CONTROLLED | {"workers": 2}}
+BLOCKS = {
+    name: ORDINARY["Lazy"] | {"task": f"{ROOT}/tests/block_tasks.py:{name}"}
+    for name in ("Blocks", "PartlyReentrant", "PicksWhole", "ReadsWeightsWhole")
+}
+JOBS[1] |= BLOCKS
 
 SHARDED = {
     1: ["piano_1"],
-    2: ["cnn_1", "piano_1", "awkward_exact", "own_optimizer_1", "wide_1"]
+    2: ["cnn_1", "piano_1", "awkward_exact", "own_optimizer_1", "wide_1", *BLOCKS]
     + [f"{name}_1" for name in ORDINARY if name not in ("IteratesASet", "DrawsInInit", "Unscaled")],
     3: ["piano_1", "mlp_1", "momentum_1", "controlled_1", "own_exact", "long_rows_1"],
     4: ["cnn_1", "piano_tp", "mlp_tp"],
@@ -149,6 +154,7 @@ JOBS[2] |= {
     "nan_ddp": CNN | {"strategy": "ddp"},
     "nan_fsdp": CNN | {"strategy": "fsdp"},
     "overflow": CNN,
+    "blocks_by_rank": BLOCKS["Blocks"] | {"shard_weights": True},
     "lone_row": CNN
     | {"global_batch": 17, "micro_batch": 17, "model": {"architecture": "resnet18"}},
     "small_images": CNN | {"model": {"architecture": "squeezenet1_1"}},

@@ -67,4 +67,6 @@ class Bucket:
             if is_used:
                 values = total.view(_held(parameter).shape)
                 values = torch.view_as_complex(values) if parameter.is_complex() else values
+                if not parameter.is_contiguous():  # Fused optimizers pair entries by their places.
+                    values = torch.empty_like(parameter).copy_(values)
                 parameter.grad = from_local_part(values.to(parameter.dtype), parameter)

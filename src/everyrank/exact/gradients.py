@@ -59,10 +59,13 @@ class GradientSum:
             if self.tiny is None and 0 < largest < _TINY:
                 self._finer_sum(bucket).add(term, fine=True)
 
-    def collect(self) -> None:
-        """Move each parameter's `grad` into the sum."""
+    def collect_the_rest(self) -> None:
         for bucket in self.buckets:
             self.collect_early(bucket)
+
+    def collect(self) -> None:
+        """Move each parameter's `grad` into the sum, and get ready for the next pass."""
+        self.collect_the_rest()
         self._collected.clear()
 
     def _finer_sum(self, bucket: Bucket) -> FixedPointSum:

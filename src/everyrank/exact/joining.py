@@ -15,12 +15,12 @@ from everyrank.exact.tensors import assign, checksum
 
 def join(device: torch.device) -> Group:
     """Return all ranks, after joining those that torchrun has started if nobody has."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # Seeds and NCCL's messages go to the current one.
     if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
         on_this_node = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         # NCCL refuses two ranks on one card.
         has_own_gpu = device.type == "cuda" and on_this_node <= torch.cuda.device_count()
-        if has_own_gpu:
-            torch.cuda.set_device(device)
         dist.init_process_group("nccl" if has_own_gpu else "gloo")
     return dist.group.WORLD if dist.is_initialized() else None
 

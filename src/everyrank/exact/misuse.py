@@ -6,11 +6,17 @@ from typing import Any
 
 import numpy as np
 from torch import nn
-from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+from torch.optim.optimizer import Optimizer
 from torch.utils.data import IterableDataset
 
 from everyrank.errors import TrainingError
-from everyrank.exact.tensors import is_distributed
+from everyrank.exact.tensors import as_numbers, as_real, is_distributed
+
+_STEPS_WITH_SUMS = 3
+_CHANGES_IN_A_PASS = (
+    "a weight changes between two micro-batches. Call optimizer.step(), and update any frozen "
+    "copy of the model, after the inner loop and not inside it."
+)
 
 
 def refuse_unfit(dataset: Any, epochs: int | None, steps: int | None, **sizes: int) -> None:
@@ -54,21 +60,64 @@ def refuse_ddp_in_passes(model: nn.Module, _: Any) -> None:
         )
 
 
-@contextmanager
-def weights_left_alone(weights: list[nn.Parameter], step: int) -> Iterator[None]:
-    def refuse() -> None:
-        raise TrainingError(
-            f"step {step}: a weight changes between two micro-batches. Call optimizer.step() "
-            "after the inner loop, not inside it."
-        )
+class Watch:
+    """Follows a model's weights through the passes and updates of a user's loop."""
 
-    def before_update(optimizer: Optimizer, *_: Any) -> None:
-        updated = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
-        if not updated.isdisjoint(map(id, weights)):
-            refuse()
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self._steps_begun = model, 0
+        self._weights = list(model.parameters())
+        self._is_in_a_pass = self._awaits_update = False
+        self._at_last_pass: list[int] = []
 
-    versions = [weight._version for weight in weights]
-    with register_optimizer_step_pre_hook(before_update):  # Fused ones leave the versions alone.
+    def _versions(self) -> list[int]:
+        return [weight._version for weight in self._weights]
+
+    def _checksums(self) -> list[str]:
+        """A write through `.data` leaves a weight's version alone."""
+        is_early = self._steps_begun <= _STEPS_WITH_SUMS
+        sums = [as_real(weight.detach()).sum() for weight in self._weights] if is_early else []
+        return list(map(str, as_numbers(sums)))
+
+    def before_update(self, optimizer: Optimizer, *_: Any) -> None:
+        """A hook for all optimizers. Fused ones leave the versions alone too."""
+        own = set(map(id, self._weights))
+        for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
+            if id(weight) in own:
+                self._awaits_update = False
+                if self._is_in_a_pass:
+                    raise TrainingError(_CHANGES_IN_A_PASS)
+            elif weight.grad is not None and not self._is_in_a_pass:
+                raise TrainingError(
+                    f"an optimizer updates a weight of shape {list(weight.shape)} outside the "
+                    "model, whose gradient no rank adds up. Give Steps all that you train, as in "
+                    "nn.ModuleList([model, head])."
+                )
+
+    def begin_step(self) -> None:
+        is_unused = self._awaits_update and self._versions() == self._at_last_pass
+        if is_unused and any(w.grad is not None and w.grad.any() for w in self._weights):
+            raise TrainingError(
+                "the last step's gradient was neither used nor zeroed, and steps do not add up. "
+                "For larger updates, raise global_batch; to skip one, call zero_grad()."
+            )
+        self._weights = list(self._model.parameters())
+        self._awaits_update, self._at_last_pass = True, self._versions()
+        self._steps_begun += 1
+
+    @contextmanager
+    def a_pass(self) -> Iterator[None]:
+        before = (self._versions(), self._checksums())
+        trained = [weight.requires_grad for weight in self._weights]
+        self._is_in_a_pass = True
         yield
-    if versions != [weight._version for weight in weights]:
-        refuse()
+        self._is_in_a_pass = False
+        if before != (self._versions(), self._checksums()):
+            raise TrainingError(_CHANGES_IN_A_PASS)
+        if any(
+            weight.requires_grad != was or (weight.grad is not None and not was)
+            for weight, was in zip(self._weights, trained, strict=True)
+        ):
+            raise TrainingError(
+                "weights were frozen or thawed within the inner loop. All that it trains has to "
+                "require a gradient before each micro-batch, and again after it."
+            )

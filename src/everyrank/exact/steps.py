@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import default_collate
 
 from everyrank.errors import TrainingError
@@ -55,11 +56,11 @@ class Step:
         if self._has_begun:
             raise TrainingError(f"step {self.number}: its micro-batches can be run only once.")
         self._has_begun = True
-        owner.begin_passes(self.number)
+        owner.begin_passes()
         for slot, indices, batch in self._own:
             self._slot = slot
             seed_everything(owner.seed, self.number, slot, "loss")
-            with misuse.weights_left_alone(owner.trained, self.number):
+            with owner.watch.a_pass():
                 yield batch
             total.collect(len(indices) / self.rows)
             owner.tally.record([(index, 0, 1) for index in indices])
@@ -137,8 +138,9 @@ class Steps:
                 "arguments and the whole dataset; Steps shares it out."
             )
         joining.copy_from_first_rank(model, group)
-        self.trained: list[nn.Parameter] = []
+        self._trained: list[nn.Parameter] = []
         self._follow_the_model()
+        self.watch, self._has_begun = misuse.Watch(model), False
         self.tally = Ledger(np.arange(len(dataset)), group)
         self.ledger: list[dict[str, Any]] = []
         """For each epoch so far: the samples `expected`, `used`, `missing` and `repeated`."""
@@ -150,18 +152,19 @@ class Steps:
     def _follow_the_model(self) -> None:
         """Make the sums, and again whenever weights have been frozen or thawed."""
         trained = [parameter for parameter in self._model.parameters() if parameter.requires_grad]
-        if list(map(id, trained)) == list(map(id, self.trained)):
+        if list(map(id, trained)) == list(map(id, self._trained)):
             return
         group, slots = self._group, -(-self.plan.global_batch // self.plan.micro_batch)
-        self.trained, gradients = trained, GradientSum(trained, group, slots)
+        self._trained, gradients = trained, GradientSum(trained, group, slots)
         buffers = BufferChanges(self._model, group, caches=known_caches(self._model))
         self.sum = StepSum(gradients, buffers, MetricSums(slots, group, nullcontext), group)
 
-    def begin_passes(self, step: int) -> None:
+    def begin_passes(self) -> None:
+        self.watch.begin_step()
         self._follow_the_model()
         self.sum.buffers.start_from_here()
         self.sum.gradients.tiny = None  # Each step decides for itself, so `start` needs no state.
-        for parameter in self.trained:
+        for parameter in self._model.parameters():
             parameter.grad = None  # It holds the last step's, if the script zeroes them later.
 
     def _indices(self, step: int, slot: int) -> list[int]:
@@ -180,12 +183,22 @@ class Steps:
         return _MicroBatch(slot, indices, self._collate(samples))
 
     def __iter__(self) -> Generator[Step, None, None]:
+        if self._has_begun:
+            raise TrainingError(
+                "these steps have been run, and would repeat their order and their random draws. "
+                "Give Steps all the epochs, and iterate over it once."
+            )
+        self._has_begun = True
         numbers, plan = range(self._start + 1, self._last + 1), self.plan
         mine = (self.rank, self.world_size)
         places = ((number, slot) for number in numbers for slot in plan.own_slots(number, *mine))
         prepared = feed(self._prepare, places, self._workers, len(plan.own_slots(1, *mine)))
         first = self._start + 1
-        with closing(prepared), self._model.register_forward_pre_hook(misuse.refuse_ddp_in_passes):
+        with (
+            closing(prepared),
+            self._model.register_forward_pre_hook(misuse.refuse_ddp_in_passes),
+            register_optimizer_step_pre_hook(self.watch.before_update),
+        ):
             for number in numbers:
                 own = [next(prepared) for _ in plan.own_slots(number, *mine)]
                 step = Step(self, number, own, self._count_all(own))
@@ -218,7 +231,7 @@ class Steps:
         if found["missing"] or found["repeated"]:
             raise TrainingError(
                 f"epoch {epoch}: {found['missing']:,} samples were missed and "
-                f"{found['repeated']:,} repeated. Iterate over one Steps once, on every rank."
+                f"{found['repeated']:,} repeated, so these weights cannot be trusted."
             )
         if self.world_size > 1 and joining.differing(
             {"weights": joining.weights_hash(self._model)}, self._group

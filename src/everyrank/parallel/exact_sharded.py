@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import fully_shard
 
-from everyrank.errors import StudyError
+from everyrank.errors import StudyError, describe
 from everyrank.exact.tensors import is_distributed
 from everyrank.parallel import tensors
 from everyrank.parallel.exact import Exact
+from everyrank.parallel.route import Route, cannot_go_by_block
 from everyrank.parallel.sharded_sum import ShardedBucket, unsharded_norms
 from everyrank.parallel.strategy import Tensors
 from everyrank.parallel.units import blocks_of
@@ -19,6 +20,7 @@ from everyrank.parallel.windows import Window
 from everyrank.tasks.base import Loss
 
 _BY_ENTRY = ("Adadelta", "Adagrad", "Adam", "Adamax", "AdamW", "NAdam", "RAdam", "RMSprop", "SGD")
+_NOT_GATHERED = ("mixed torch.Tensor and DTensor", "storage of size 0")
 
 
 class _Sealed:
@@ -59,7 +61,9 @@ class ExactSharded(Exact):
         self._strides: dict[nn.Module, dict[str, tuple[int, ...]]] = {}
         self._entered: set[nn.Module] = set()
         self._buckets: dict[nn.Module, tuple[list[str], ShardedBucket]] = {}
-        for unit in (*blocks_of(self.objective, sequential_too=True), self.objective):
+        self._units = [*blocks_of(self.objective, sequential_too=True), self.objective]
+        self._route = Route(self._units, self.ranks)
+        for unit in self._units:
             self._shard(unit, whole)
         buckets = [bucket for _, bucket in self._buckets.values()]
         self._add_up((p for p in self.model.parameters() if not _is_sharded(p)), buckets)
@@ -81,6 +85,7 @@ class ExactSharded(Exact):
             self._buckets[unit] = (names, bucket)
 
     def _seal(self, unit: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        self._route.enter(unit)
         marker = torch.empty((), device=self.ranks.device, requires_grad=True)
         return (_Sealed(args, kwargs), marker), {}
 
@@ -90,15 +95,16 @@ class ExactSharded(Exact):
         for name, strides in self._strides[unit].items():
             if (weight := unit.get_parameter(name)).stride() != strides:
                 weight.data = weight.data.as_strided(weight.shape, strides)
-        if marker.grad_fn is not None:
+        is_marked = marker.grad_fn is not None and unit is not self.objective
+        if is_marked:
             self._markers.append(marker)
         if unit in self._buckets:
             names, bucket = self._buckets[unit]
             bucket.gathered = [unit.get_parameter(name) for name in names]
             # A unit may run several times. Its gradients are complete once the first is undone.
-            if marker.grad_fn is not None and unit not in self._entered:
-                self._entered.add(unit)
+            if is_marked and unit not in self._entered:
                 marker.register_hook(partial(self._collect, bucket))
+        self._entered.add(unit)
         return sealed.content
 
     def _collect(self, bucket: ShardedBucket, _: Tensor) -> None:
@@ -107,8 +113,18 @@ class ExactSharded(Exact):
     def backward(self, batch: Any, weight: float, last: bool) -> Loss:
         self._markers.clear()
         self._entered.clear()
-        loss: Loss = self.objective(batch)
-        torch.autograd.backward([loss.total * weight, *self._markers])
+        try:
+            with self._route.forward():
+                loss: Loss = self.objective(batch)
+            torch.autograd.backward([loss.total * weight, *self._markers])
+        except RuntimeError as error:
+            if len(self._units) == 1 or not any(sign in str(error) for sign in _NOT_GATHERED):
+                raise
+            cause = f"it uses a block's weights outside that block's call ({describe(error)})"
+            raise cannot_go_by_block(cause) from error
+        self.gradient_sum.collect_the_rest()
+        if any(w.grad is not None for _, b in self._buckets.values() for w in b.gathered):
+            raise cannot_go_by_block("a block got gradients after its own had been sent")
         return loss
 
     def _norms(self, gradients: list[Tensor]) -> Tensor:

@@ -15,16 +15,22 @@ def _is_a_stack(module: nn.Module, sequential_too: bool) -> bool:
     return len(set(map(type, module))) == 1 and all(list(member.children()) for member in module)
 
 
+def _callable_parts(module: nn.Module) -> list[nn.Module]:
+    if not isinstance(module, nn.ModuleDict | nn.ModuleList):
+        return [module]
+    return [part for child in module.children() for part in _callable_parts(child)]
+
+
 def _blocks(module: nn.Module, sequential_too: bool) -> list[nn.Module]:
     """Return the members of the outermost stacks, such as a transformer's layers."""
     if _is_a_stack(module, sequential_too):
-        return list(module.children())
+        return [block for member in module.children() for block in _callable_parts(member)]
     return [block for child in module.children() for block in _blocks(child, sequential_too)]
 
 
 def blocks_of(objective: Objective, sequential_too: bool) -> list[nn.Module]:
     """Return the units beside the root, which takes the other weights, the tied ones among them."""
-    if objective.task.has_unused_parameters:
+    if objective.task.has_unused_parameters or objective.task.needs_whole_weights:
         return []  # A block that some ranks skip would leave the others waiting for its weights.
     uses = Counter(id(p) for _, p in objective.named_parameters(remove_duplicate=False))
     blocks = _blocks(objective.model, sequential_too)

@@ -58,6 +58,8 @@ class Task(ABC):
     """The column of the `steps` table that the progress line shows."""
     has_unused_parameters = False
     """Set this if some passes leave trainable weights out."""
+    needs_whole_weights = False
+    """Set this to have sharded weights gathered all at once for a pass, and not block by block."""
     generates = False
     """Set this to get `roll_out` called, and a model with whole weights there and in `evaluate`."""
     may_have_no_signal = False

@@ -264,6 +264,10 @@ class Experiment(Settings):
             raise ValueError(f"{self.task} cannot run under {self.strategy}; choose {choices}")
         if self.shard_weights and self.strategy != "exact":
             raise ValueError(f"shard_weights goes with strategy exact, not {self.strategy}")
+        if self.shard_weights and self.threads > 1 and self.device == "cpu":
+            raise ValueError(
+                "threads would round a shard otherwise than a whole; add ranks instead"
+            )
         if self.workers and self.threads > 1:
             raise ValueError("a worker has one thread, and could round otherwise; remove threads")
         if self.ema and self.strategy == "zero3":

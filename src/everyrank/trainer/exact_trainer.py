@@ -4,7 +4,9 @@ import copy
 import json
 import math
 import time
+from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -148,6 +150,22 @@ class ExactTrainer(_AnyTrainer):
         self.model.zero_grad()
         return norm, rate
 
+    def _end_step(self, step: Step, log_save_evaluate: Callable[[], None]) -> None:
+        self._tell("on_step_end")
+        # A run that resumes from an epoch's last step must not miss that epoch's evaluation.
+        saves_later = step.ends_epoch and self.control.should_save
+        self.control.should_save &= not saves_later
+        log_save_evaluate()
+        if self.control.should_epoch_stop and not step.ends_epoch:
+            raise TrainingError(
+                "a callback has asked to end the epoch, which would leave samples unused. "
+                "Let it set should_training_stop, or remove it."
+            )
+        if step.ends_epoch or self.control.should_training_stop:
+            self._tell("on_epoch_end")
+            self.control.should_save |= saves_later
+            log_save_evaluate()
+
     def _inner_training_loop(
         self,
         batch_size: int | None = None,
@@ -175,16 +193,7 @@ class ExactTrainer(_AnyTrainer):
                 self.state.global_step = step.number
                 self.state.epoch = step.number / steps.plan.steps_per_epoch
                 news = (self._tr_loss, norm, self.model, trial, epoch - 1, ignore_keys_for_eval)
-                self._tell("on_step_end")
-                self._maybe_log_save_evaluate(*news, started, learning_rate=rate)
-                if self.control.should_epoch_stop and not step.ends_epoch:
-                    raise TrainingError(
-                        "a callback has asked to end the epoch, which would leave samples unused. "
-                        "Let it set should_training_stop, or remove it."
-                    )
-                if step.ends_epoch or self.control.should_training_stop:
-                    self._tell("on_epoch_end")
-                    self._maybe_log_save_evaluate(*news, started, learning_rate=rate)
+                self._end_step(step, partial(self._maybe_log_save_evaluate, *news, started, rate))
                 if self.control.should_training_stop and step.number < len(steps):
                     break
         # The Trainer takes the whole run's samples, and scales them to the steps of this call.

@@ -17,6 +17,7 @@ _ADDS_FLOATS = "it would add gradients as floats"
 _TUNES_ITSELF = "its kernels need not repeat their bits"
 _HAS_TO_BE_OFF = {
     "auto_find_batch_size": "the bits depend on the batch size",
+    "batch_eval_metrics": "it needs accelerate's loader, which shares the samples out",
     "dataloader_drop_last": "every sample is used",
     "deepspeed": _ADDS_FLOATS,
     "enable_jit_checkpoint": "it saves in the middle of a step",
