@@ -7,10 +7,6 @@ import sys
 WAIVED = {
     # Jobs import the everyrank that planned them, and a run records its libraries' versions.
     "Specify a conda environment or container for each rule",
-    # As params, these paths would rerun every job when the checkout or the environment moves.
-    "Shell command directly uses variable PYTHON from outside of the rule",
-    "Shell command directly uses variable SCRIPTS from outside of the rule",
-    "Shell command directly uses variable STUDY from outside of the rule",
 }
 
 done = subprocess.run([sys.executable, "-m", "snakemake", "--lint"], capture_output=True, text=True)

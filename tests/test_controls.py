@@ -138,3 +138,33 @@ def test_a_control_that_cannot_work_is_refused_before_training(tmp_path, setting
     with pytest.raises(EveryrankError, match=cause):
         train_here(study_of(tmp_path, **settings))
     assert not list(tmp_path.glob("**/step-*"))
+
+
+def test_a_run_without_any_gradient_gets_a_warning(tmp_path):
+    (warning,) = train_here(study_of(tmp_path, "Scaled", model={"scale": 0}))["warnings"]
+    assert "nothing was learnt" in warning
+
+
+def test_a_later_stage_starts_from_the_best_weights_and_scales_its_own_label(tmp_path):
+    datasets = {}
+    for name, scale in (("small", 1), ("large", 1000)):
+        (tmp_path / f"{name}.csv").write_text(
+            "x,y\n" + "".join(f"{n},{scale * (n + n % 3)}\n" for n in range(40))
+        )
+        table = {"kind": "table", "label": "y", "label_type": "number", "split": THREE_SPLITS}
+        datasets[name] = table | {"source": tmp_path / f"{name}.csv"}
+    first = {"task": "mlp", "dataset": "small", "steps": 9, "early_stopping": 9}
+    first |= {"best_by": "validation_loss", "best_is": "highest"}
+    second = {"task": "mlp", "dataset": "large", "steps": 1, "optimizer": {"lr": 1e-12}}
+    study = sharded_study(tmp_path, datasets, {"a": first, "b": second | {"init_from": "a/best"}})
+    earlier, later = (train_here(study, name)["metrics"] for name in "ab")
+    best, started = (
+        load_file(study.run("a").folder / "best/model.safetensors"),
+        weights_of(study, "b"),
+    )
+    assert earlier["best_step"] < 9
+    torch.testing.assert_close(started["widen.weight"], best["widen.weight"])
+    assert 500 < started["label_std"] / best["label_std"] < 2000
+    assert later["test_loss"] < 5
+    with pytest.raises(EveryrankError, match="a/default writes no ema/"):
+        sharded_study(tmp_path, datasets, {"a": first, "b": second | {"init_from": "a/ema"}})

@@ -15,6 +15,8 @@ from torchvision.transforms import v2
 from using_lab import CLASSES, CNN, trained, write_pictures
 
 from everyrank import EveryrankError, Task, load_model
+from everyrank.report.evidence import Evidence
+from everyrank.report.methods import methods
 from everyrank.tasks.cnn.settings import AUGMENTATIONS, Cnn
 from everyrank.tasks.cnn.task import CnnTask
 from everyrank.tasks.mlp.settings import Mlp
@@ -242,3 +244,17 @@ def test_init_from_refuses_a_table_with_its_columns_in_another_order(tmp_path):
     task.starting_weights = run / "model.safetensors"
     with pytest.raises(EveryrankError, match="columns in the order x0, x1"):
         warm_start_task(task, task.build_model())
+
+
+def test_dropout_beside_an_architecture_is_called_idle_and_floats_are_refused(tmp_path):
+    write_idx(tmp_path / "images", count=20)
+    images = {"images": {"kind": "images", "source": tmp_path / "images"}}
+    cnn = {"task": "cnn", "dataset": "images", "steps": 1, "parity_steps": 0}
+    with pytest.raises(EveryrankError, match=r"augment: belongs under model"):
+        sharded_study(tmp_path, images, {"e": cnn | {"augment": ["flip"]}})
+    cnn["model"] = {"architecture": "shufflenet_v2_x0_5", "dropout": [0.9, 0.9]}
+    study = sharded_study(tmp_path, images, {"e": cnn})
+    assert "model.dropout has no effect" in train_here(study)["warnings"][0]
+    assert "dropout=" not in methods(Evidence.gather(study), "e", None)
+    with pytest.raises(EveryrankError, match=r"uint8 of shape \[batch, 12, 12, 1\]"):
+        load_model(study.run("e").folder)(torch.rand(2, 12, 12, 1))

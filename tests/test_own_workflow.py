@@ -21,6 +21,10 @@ def example(tmp_path):
     return shutil.copytree(ROOT / "examples/own_workflow", tmp_path / "example")
 
 
+def test_the_example_is_planned_with_its_commands(example):
+    assert "scripts/train.py" in snakemake_in(example, "--dry-run", "--printshellcmds")
+
+
 def test_a_missing_source_that_no_rule_makes_is_refused(example):
     config = example / "config.yaml"
     config.write_text(config.read_text().replace("points.csv", "pionts.csv"))

@@ -64,6 +64,13 @@ class Problems:
         except ValidationError as error:
             for fault in error.errors():
                 keys, siblings = _follow(schema, fault["loc"])
+                of_the_model = _follow(schema, ("model", *keys))[1]
+                if (
+                    fault["type"] == "extra_forbidden"
+                    and keys[1:] == ()
+                    and keys[0] in of_the_model
+                ):
+                    self.add((*at, *keys), f"belongs under model, as in model: {{{keys[0]}: ...}}")
                 self.add((*at, *keys), _explain(fault, siblings))
             return None
 

@@ -15,8 +15,9 @@ for dataset, settings in pipeline.study.datasets.items():
         resources:
             **pipeline.data_resources,
         params:
+            at=paths,
             dataset=dataset,
             ranks=settings.audit.world_size,
         shell:
-            "exec {PYTHON:q} {SCRIPTS:q}/launch.py --ranks {params.ranks} --log {log:q} "
-            "{SCRIPTS:q}/audit.py {STUDY:q} {params.dataset:q}"
+            "exec {params.at.python:q} {params.at.scripts:q}/launch.py --ranks {params.ranks} "
+            "--log {log:q} {params.at.scripts:q}/audit.py {params.at.study:q} {params.dataset:q}"

@@ -9,9 +9,11 @@ for dataset in filter(pipeline.is_downloaded, pipeline.study.datasets):
             pipeline.log("download", dataset),
         localrule: True
         params:
+            at=paths,
             dataset=dataset,
         shell:
-            "{PYTHON:q} {SCRIPTS:q}/download.py {STUDY:q} {params.dataset:q} 2>&1 | tee {log:q}"
+            "{params.at.python:q} {params.at.scripts:q}/download.py {params.at.study:q} "
+            "{params.dataset:q} 2>&1 | tee {log:q}"
 
 
 for dataset in filter(pipeline.is_sharded, pipeline.study.datasets):
@@ -30,7 +32,8 @@ for dataset in filter(pipeline.is_sharded, pipeline.study.datasets):
         resources:
             **pipeline.data_resources,
         params:
+            at=paths,
             dataset=dataset,
         shell:
-            "{PYTHON:q} {SCRIPTS:q}/shard.py {STUDY:q} {params.dataset:q} --cores {threads} "
-            "2>&1 | tee {log:q}"
+            "{params.at.python:q} {params.at.scripts:q}/shard.py {params.at.study:q} "
+            "{params.dataset:q} --cores {threads} 2>&1 | tee {log:q}"

@@ -10,5 +10,8 @@ rule report:
     log:
         pipeline.log("report"),
     localrule: True
+    params:
+        at=paths,
     shell:
-        "{PYTHON:q} {SCRIPTS:q}/report.py {STUDY:q} 2>&1 | tee {log:q}"
+        "{params.at.python:q} {params.at.scripts:q}/report.py {params.at.study:q} 2>&1 | tee "
+        "{log:q}"

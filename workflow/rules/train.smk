@@ -19,10 +19,13 @@ for experiment in pipeline.study.experiments:
             # Ranks are a resource: Snakemake lowers `threads` to --cores, and a param would
             # rerun `world_size: auto` whenever --cores changes.
             **pipeline.train_resources(experiment),
+        params:
+            at=paths,
         shell:
-            "exec {PYTHON:q} {SCRIPTS:q}/launch.py --ranks {resources.ranks} "
+            "exec {params.at.python:q} {params.at.scripts:q}/launch.py --ranks {resources.ranks} "
             "--device {resources.device} --nodes {resources.machines} --log {log:q} "
-            "{SCRIPTS:q}/train.py {STUDY:q} {wildcards.experiment:q} {wildcards.run:q}"
+            "{params.at.scripts:q}/train.py {params.at.study:q} {wildcards.experiment:q} "
+            "{wildcards.run:q}"
 
     for follow_up in pipeline.follow_ups(experiment):
 
@@ -40,10 +43,12 @@ for experiment in pipeline.study.experiments:
             resources:
                 **pipeline.data_resources,
             params:
+                at=paths,
                 follow_up=follow_up,
             shell:
-                "{PYTHON:q} {SCRIPTS:q}/follow_up.py {params.follow_up:q} {STUDY:q} "
-                "{wildcards.experiment:q} {wildcards.run:q} 2>&1 | tee {log:q}"
+                "{params.at.python:q} {params.at.scripts:q}/follow_up.py {params.follow_up:q} "
+                "{params.at.study:q} {wildcards.experiment:q} {wildcards.run:q} 2>&1 | tee "
+                "{log:q}"
 
     if pipeline.tests_further(experiment):
 
@@ -62,7 +67,9 @@ for experiment in pipeline.study.experiments:
             threads: pipeline.threads_of_one_rank
             resources:
                 **pipeline.resources_of_one_rank(experiment),
+            params:
+                at=paths,
             shell:
-                "exec {PYTHON:q} {SCRIPTS:q}/launch.py --ranks 1 --device {resources.device} "
-                "--log {log:q} {SCRIPTS:q}/also_test.py {STUDY:q} {wildcards.experiment:q} "
-                "{wildcards.run:q}"
+                "exec {params.at.python:q} {params.at.scripts:q}/launch.py --ranks 1 --device "
+                "{resources.device} --log {log:q} {params.at.scripts:q}/also_test.py "
+                "{params.at.study:q} {wildcards.experiment:q} {wildcards.run:q}"

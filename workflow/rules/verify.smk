@@ -7,8 +7,11 @@ rule verify:
     log:
         pipeline.log("verify"),
     localrule: True
+    params:
+        at=paths,
     shell:
-        "{PYTHON:q} {SCRIPTS:q}/verify.py {STUDY:q} 2>&1 | tee {log:q}"
+        "{params.at.python:q} {params.at.scripts:q}/verify.py {params.at.study:q} 2>&1 | tee "
+        "{log:q}"
 
 
 for experiment in pipeline.study.experiments:
@@ -22,6 +25,8 @@ for experiment in pipeline.study.experiments:
             pipeline.log("verify", experiment),
         localrule: True
         params:
+            at=paths,
             experiment=experiment,
         shell:
-            "{PYTHON:q} {SCRIPTS:q}/verify.py {STUDY:q} {params.experiment:q} 2>&1 | tee {log:q}"
+            "{params.at.python:q} {params.at.scripts:q}/verify.py {params.at.study:q} "
+            "{params.experiment:q} 2>&1 | tee {log:q}"

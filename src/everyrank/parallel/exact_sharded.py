@@ -12,6 +12,7 @@ from everyrank.errors import StudyError, describe
 from everyrank.exact.tensors import is_distributed
 from everyrank.parallel import tensors
 from everyrank.parallel.exact import Exact
+from everyrank.parallel.layouts import Layout
 from everyrank.parallel.route import Route, cannot_go_by_block
 from everyrank.parallel.sharded_sum import ShardedBucket, unsharded_norms
 from everyrank.parallel.strategy import Tensors
@@ -58,10 +59,10 @@ class ExactSharded(Exact):
         for parameter in (p for p in whole if not is_distributed(p)):
             parameter.data = parameter.data.to(self.ranks.device)
         self._markers: list[Tensor] = []
-        self._strides: dict[nn.Module, dict[str, tuple[int, ...]]] = {}
+        self._layouts: dict[nn.Module, dict[str, Layout]] = {}
         self._entered: set[nn.Module] = set()
         self._buckets: dict[nn.Module, tuple[list[str], ShardedBucket]] = {}
-        self._units = [*blocks_of(self.objective, sequential_too=True), self.objective]
+        self._units: list[Any] = [*blocks_of(self.objective, sequential_too=True), self.objective]
         self._route = Route(self._units, self.ranks)
         for unit in self._units:
             self._shard(unit, whole)
@@ -70,8 +71,8 @@ class ExactSharded(Exact):
 
     def _shard(self, unit: nn.Module, whole: set[nn.Parameter]) -> None:
         own = [(n, p) for n, p in unit.named_parameters() if p not in whole and not _is_sharded(p)]
-        self._strides[unit] = {
-            n: p.stride() for n, p in own if 1 in p.shape and not is_distributed(p)
+        self._layouts[unit] = {
+            n: Layout(p, self.ranks.device) for n, p in own if Layout.may_matter(p)
         }
         unit.register_forward_pre_hook(self._unseal, prepend=True, with_kwargs=True)
         sharded: Any = fully_shard(
@@ -91,10 +92,8 @@ class ExactSharded(Exact):
 
     def _unseal(self, unit: nn.Module, args: Any, _: Any) -> tuple[Any, Any]:
         sealed, marker = args
-        # FSDP resets the strides of dimensions of size 1, by which a convolution picks its kernel.
-        for name, strides in self._strides[unit].items():
-            if (weight := unit.get_parameter(name)).stride() != strides:
-                weight.data = weight.data.as_strided(weight.shape, strides)
+        for name, layout in self._layouts[unit].items():
+            layout.restore(unit.get_parameter(name))
         is_marked = marker.grad_fn is not None and unit is not self.objective
         if is_marked:
             self._markers.append(marker)
@@ -122,6 +121,8 @@ class ExactSharded(Exact):
                 raise
             cause = f"it uses a block's weights outside that block's call ({describe(error)})"
             raise cannot_go_by_block(cause) from error
+        for unit in self._units:
+            unit.reshard()  # One that was recomputed may be left whole, and would miss the update.
         self.gradient_sum.collect_the_rest()
         if any(w.grad is not None for _, b in self._buckets.values() for w in b.gathered):
             raise cannot_go_by_block("a block got gradients after its own had been sent")

@@ -54,24 +54,28 @@ def _optimizer(block: Record) -> Record:
     return {key: value for key, value in block.items() if key not in ("name", *unused)}
 
 
-def _training(results: list[Record], subject: str) -> str:
+def _training(results: list[Record], subject: str, idle: set[str]) -> str:
     settings, scores = [r["settings"] for r in results], [r["metrics"] for r in results]
     optimizers, schedules = [s["optimizer"] for s in settings], [s["schedule"] for s in settings]
-    model = settings_text(_shared([s["model"] for s in settings]))
+    used = _shared([s["model"] for s in settings])
+    model = settings_text({key: value for key, value in used.items() if key not in idle})
     update = settings_text(_shared(list(map(_optimizer, optimizers))))
     optional: tuple[str, ...] = ("clip_norm", "max_samples", "max_test_samples", "init_from")
     optional += ("freeze", "ema", "best_by", "early_stopping")
     others = _shared([{key: s.get(key) for key in optional} for s in settings])
-    if any(schedule["warmup_steps"] for schedule in schedules):
-        others["warmup_steps"] = _either(schedules, "warmup_steps")
+    others |= {"portable": True} if all(s.get("portable") for s in settings) else {}
+    warms_up = any(schedule["warmup_steps"] for schedule in schedules)
+    warm_up = f" after {_either(schedules, 'warmup_steps')} steps of warm-up" if warms_up else ""
+    stopped = any(score.get("stopped_early") for score in scores)
+    cut_short = ", which early stopping cut short" if stopped else ""
     return (
         f"{subject} the task {_either(settings, 'task')} "
         f"({_either(scores, 'parameters')} parameters{f'; {model}' if model else ''}) "
         f"for {_either(scores, 'steps')} steps of {_either(settings, 'global_batch')} rows, "
         f"in micro-batches of {_either(settings, 'micro_batch')}, "
         f"with {_either(optimizers, 'name')}{f' ({update})' if update else ''} "
-        f"and a {_either(schedules, 'name')} schedule"
-        f"{f' ({settings_text(others)})' if others else ''}."
+        f"and a {_either(schedules, 'name')} schedule{warm_up}{cut_short}."
+        f"{f' Further settings are {settings_text(others)}.' if others else ''}"
     )
 
 
@@ -138,9 +142,10 @@ def methods(evidence: Evidence, experiment: str, comparison: Comparison | None) 
     datasets = dict.fromkeys(run.settings.dataset for run in runs)
     sentences = [_data(name, evidence.datasets[name]) for name in datasets]
     baseline = [result for _, result in comparison.choices[0].group.finished] if comparison else []
-    sentences.append(
-        _training(baseline or results, "The baseline trains" if baseline else "We train")
-    )
+    described = [run for run, result in finished if result in (baseline or results)]
+    idle = set.intersection(*(set(run.settings.idle_model_keys()) for run in described))
+    subject = "The baseline trains" if baseline else "We train"
+    sentences.append(_training(baseline or results, subject, idle))
     if comparison:
         sentences += _variants(evidence.study, comparison)
     elif swept := _swept(runs):

@@ -71,7 +71,10 @@ def _check_dataset(settings: Experiment, study: Study, in_place: set[str]) -> No
     kind = study.datasets[name].kind
     wanted = settings.dataset_kind or kind
     if kind not in (kinds := (wanted,) if isinstance(wanted, str) else wanted):
-        raise StudyError(f"{settings.task} trains on {' or '.join(kinds)}, and {name} is {kind}")
+        raise StudyError(
+            f"{settings.task} trains on {' or '.join(kinds)}, and {name} is {kind}. Change the "
+            "dataset's kind, or write a task of your own"
+        )
     if name in in_place:
         raise StudyError(
             f"{name} holds existing shards, which are only audited. To train on them, add "
@@ -94,6 +97,10 @@ def _check_starting_weights(run: Run, study: Study) -> None:
     path = run.settings.init_from
     if path is not None and study.starting_run(run) is None and not path.exists():
         raise StudyError(f"{path} does not exist. Name a safetensors file, a run or an experiment")
+    if (earlier := study.starting_run(run)) and (other := study.other_weights(run)):
+        key = {"best": "keep_best", "ema": "ema"}[other]
+        if not getattr(earlier.settings, key):
+            raise StudyError(f"{earlier.label} writes no {other}/. Set {key} there")
     chain = [run]
     while earlier := study.starting_run(chain[-1]):
         if earlier in chain:

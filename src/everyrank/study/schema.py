@@ -8,6 +8,7 @@ from everyrank.errors import StudyError
 from everyrank.settings import Settings, UserPath
 from everyrank.sources.settings import DatasetKind
 from everyrank.study.layout import Layout
+from everyrank.study.run_folder import OTHER_WEIGHTS
 from everyrank.tasks.settings import WEIGHTS, Device, Experiment, Resources
 
 T = TypeVar("T")
@@ -75,6 +76,8 @@ class Study:
         wanted = run.settings.init_from
         if wanted is None:
             return None
+        if self.other_weights(run):
+            wanted = wanted.parent
         if str(wanted) in self.experiments:
             return self._paired_with(run, str(wanted))
         runs = self.experiments.get(str(wanted.parent))
@@ -84,6 +87,11 @@ class Study:
         if wanted.absolute() == self.layout.run(wanted.parent.name, wanted.name).absolute():
             return self.experiments.get(wanted.parent.name, {}).get(wanted.name)
         return None
+
+    def other_weights(self, run: Run) -> str:
+        """Return `best` or `ema` if `init_from` ends in that folder, and else nothing."""
+        parts = run.settings.init_from.parts if run.settings.init_from else ()
+        return parts[-1] if parts[1:] and parts[-1] in OTHER_WEIGHTS else ""
 
     def _paired_with(self, run: Run, experiment: str) -> Run:
         """Return the experiment's only run, or else the one with the same swept seed."""
@@ -111,7 +119,7 @@ class Study:
     def starting_weights(self, run: Run) -> Path | None:
         """Return the safetensors file that `init_from` means."""
         if earlier := self.starting_run(run):
-            return earlier.folder / WEIGHTS
+            return earlier.folder / self.other_weights(run) / WEIGHTS
         path = run.settings.init_from
         return path / WEIGHTS if path and path.is_dir() else path
 

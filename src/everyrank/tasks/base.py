@@ -72,6 +72,8 @@ class Task(ABC):
     """Set this if `build_model` itself reads `starting_weights`."""
     buffers_from_data: tuple[str, ...] = ()
     """Names of buffers that `build_model` fills from `info`. `init_from` need not have them."""
+    buffers_of_labels: tuple[str, ...] = ()
+    """Those of them that `init_from` leaves as they are, since they describe what is predicted."""
 
     def __init__(self, settings: Experiment, info: dict[str, Any]) -> None:
         self.settings = settings

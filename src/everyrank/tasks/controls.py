@@ -1,7 +1,7 @@
 """The blocks of an experiment that steer its updates."""
 
 import math
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
@@ -87,3 +87,8 @@ class EarlyStopping(Settings):
     """Evaluations in a row without a gain."""
     min_delta: NonNegative = 0.0
     """A gain has to be larger than this to count."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _may_be_the_patience(cls, given: Any) -> Any:
+        return {"patience": given} if type(given) is int else given

@@ -158,7 +158,7 @@ class Experiment(Settings):
     resume_from: UserPath | None = None
     """A checkpoint folder to carry on from."""
     init_from: UserPath | None = None
-    """First weights: a safetensors file, a run folder, an experiment, or `experiment/run`."""
+    """First weights: a safetensors file, a run folder, or `experiment[/run][/best]`."""
     init_partial: bool = False
     """Accept an `init_from` that covers only a part of the model."""
     inputs: tuple[UserPath, ...] = ()
@@ -208,6 +208,10 @@ class Experiment(Settings):
 
     def panels_reference(self) -> str | None:
         return self.panels and self.locate(self.panels)
+
+    def idle_model_keys(self) -> tuple[str, ...]:
+        """Return the keys of `model` that the others leave without effect."""
+        return ()
 
     def sizes_to_split(self) -> dict[str, int] | None:
         """Return the `model` sizes that tensor parallelism divides; None if there is no plan."""

@@ -55,6 +55,16 @@ def _metrics(loop: Loop) -> Record:
     return metrics | {f"best_{key}": value for key, value in (history.best or {}).items()}
 
 
+def _warnings(loop: Loop) -> list[str]:
+    history, task = loop.history, loop.strategy.objective.task
+    found = [*loop.selection.warnings(), *task.review_result(history.evaluations)]
+    if not any(step["grad_norm"] for step in history.steps):
+        found.append(
+            "no step had a gradient, so nothing was learnt. Check the loss or the rewards."
+        )
+    return found
+
+
 def _move_in(fresh: Path, folder: Path, patterns: tuple[str, ...]) -> None:
     """Swap the old run's files for the new. `result.json` leaves first and comes last."""
     make_ready(fresh)
@@ -151,7 +161,7 @@ def _store(
         "weights_sha256": sha256_of(fresh / WEIGHTS),
         **_placement(loop),
         "metrics": _metrics(loop),
-        "warnings": [*loop.selection.warnings(), *task.review_result(history.evaluations)],
+        "warnings": _warnings(loop),
         **found,
         "evaluations": history.all_evaluations(),
     }

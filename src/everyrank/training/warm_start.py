@@ -38,6 +38,7 @@ def warm_start(
         notes = _adapt_to_data(task, model, given) if task else {}
     except StudyError as error:
         raise StudyError(f"init_from: {path}: {error}") from error
+    given = {n: t for n, t in given.items() if not (task and n in task.buffers_of_labels)}
     loaded = {n: t for n, t in given.items() if n in own and own[n].shape == t.shape}
     filled = {id(own[name]) for name in loaded}  # A tied weight needs only one of its names.
     filled |= {id(own[name]) for name in (task.buffers_from_data if task else ()) if name in own}

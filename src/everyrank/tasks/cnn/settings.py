@@ -44,7 +44,7 @@ class CnnModel(Settings):
     augment: tuple[str | dict[str, dict[str, Any]], ...] = ()
     """Changes to training images, such as `crop`, `flip` or `{RandomRotation: {degrees: 5}}`."""
     dropout: tuple[Probability, Probability] = (0.5, 0.3)
-    """Before the first and the second linear layer."""
+    """Before the first and the second linear layer of the small built-in network."""
 
     @property
     def pretrained_on_hub(self) -> tuple[str, str | None] | None:
@@ -102,6 +102,9 @@ class Cnn(Experiment):
     task_defaults = {"optimizer": {"weight_decay": 1e-4}}
 
     model: CnnModel = CnnModel()
+
+    def idle_model_keys(self) -> tuple[str, ...]:
+        return ("dropout",) if self.model.architecture else ()
 
     def libraries(self) -> list[str]:
         return ["torchvision"]

@@ -2,23 +2,34 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from everyrank.errors import StudyError
+from everyrank.errors import DataError, StudyError
 from everyrank.shards.codec import KEY, Sample
 from everyrank.shards.reader import ShardDataset
 from everyrank.tasks.base import Loss, Task
 from everyrank.tasks.classifying import predicted_classes, refuse_wrong_labels
 from everyrank.tasks.cnn.model import Normalise, Resize, SmallCnn, head_of, torchvision_classifier
 from everyrank.tasks.cnn.pretrained import load_pretrained
+from everyrank.tasks.cnn.settings import CnnModel
 
 _MISTAKES_KEPT = 12
 _MOST_CLASSES_IN_MATRIX = 100
+
+
+def _refuse_other_images(shape: list[int], _: nn.Module, given: tuple[Tensor]) -> None:
+    (images,) = given
+    if images.dtype != torch.uint8 or images.ndim != 4 or images.shape[-1] != shape[-1]:
+        raise DataError(
+            f"this model normalises its images itself. Give it uint8 of shape [batch, "
+            f"{str(shape)[1:]}, not {images.dtype} of shape {list(images.shape)}."
+        )
 
 
 class CnnTask(Task):
@@ -46,8 +57,16 @@ class CnnTask(Task):
         elif wanted.pretrained:
             mean, std = load_pretrained(network, wanted, self.revisions)
         normalise = Normalise(list(wanted.mean or mean), list(wanted.std or std), channels)
+        if self.is_restoring:
+            normalise.register_forward_pre_hook(partial(_refuse_other_images, self.info["shape"]))
         resize = {"resize": Resize((height, width))} if wanted.resize else {}
         return nn.Sequential(OrderedDict(normalise=normalise, **resize, network=network))
+
+    def review_result(self, evaluations: list[dict[str, Any]]) -> list[str]:
+        wanted = self.settings.model
+        if not wanted.architecture or wanted.dropout == CnnModel().dropout:
+            return []
+        return [f"model.dropout has no effect on {wanted.architecture}. Remove it."]
 
     def class_layer(self, model: nn.Module) -> str:
         return head_of(model)

@@ -57,7 +57,10 @@ class LmTask(LanguageTask):
 
     def base_model(self) -> Any:
         if not self._is_from_scratch:
-            return super().base_model()
+            model = super().base_model()
+            for weight in model.parameters():  # Mapped from their file, they may be unaligned.
+                weight.data = weight.data.clone()
+            return model
         if self.settings.model.lora.enabled:
             raise StudyError("LoRA would leave random weights as they are. Remove model.lora")
         model = AutoModelForCausalLM.from_config(self.load_config(), dtype=torch.float32)

@@ -17,6 +17,7 @@ _ROUNDING = 1e-12
 
 class MlpTask(Task):
     buffers_from_data = ("mean", "std", "label_mean", "label_std")
+    buffers_of_labels = ("label_mean", "label_std")
 
     @property
     def _is_regression(self) -> bool:
