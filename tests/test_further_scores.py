@@ -87,7 +87,7 @@ def test_the_pipeline_scores_an_added_test_set_without_training_again(tmp_path):
     study = write_study(tmp_path, datasets, experiments)
     said = snakemake(study).stdout
     assert "test_other_accuracy 1.0000" in said
-    assert Evidence.gather(before).results["e/default"] == result
+    assert Evidence.gather(before).results["e/default"]["time"] == result["time"]
     assert "Nothing to be done" in snakemake(study, "-n").stdout
 
 

@@ -8,9 +8,12 @@ level follows from the entry alone, so it does not matter which rank has it, or 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
+from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from everyrank.exact.peers import Group, Tally, Waiting, add_up, add_up_tallies, start_adding
@@ -22,7 +25,18 @@ _TALLIED = range(_LEVELS.start, _NOT_FINITE + 1)
 # Kernels may round otherwise on memory that is not aligned as a new tensor's is.
 _ALIGNMENT = 16
 # On a CPU, the operations on a stretch of this length find it in the cache.
-_STRETCH = 1 << 16
+_STRETCH = 1 << 18
+
+
+@cache
+def _scratch() -> NDArray[np.float64]:
+    """New memory for each stretch could cost more than all the arithmetic."""
+    return np.empty(2 * _STRETCH)
+
+
+def _quickest(integers: Tensor) -> Any:
+    """On a CPU, torch multiplies each term by 1, which is slow for 64-bit integers."""
+    return integers.numpy() if integers.is_cpu else integers
 
 
 class FixedPointSum:
@@ -100,11 +114,26 @@ class FixedPointSum:
             if fine or magnitude >= self._quick_limit:
                 bits = self._sort_into_levels(values.double(), place, fine)
             else:
-                bits = (values + self._offset).view(torch.int64)
-            (self._flat[place].add_ if self._terms else self._flat[place].copy_)(bits)
+                bits = self._with_offset(values).view(torch.int64)
+            self._accumulate(_quickest(self._flat[place]), _quickest(bits))
             largest = max(largest, magnitude)
         self._terms += 1
         return largest
+
+    def _accumulate(self, sums: Any, bits: Any) -> None:
+        if self._terms:
+            sums += bits
+        else:
+            subtract: Any = torch.sub if isinstance(sums, Tensor) else np.subtract
+            subtract(bits, self._offset_bits.item(), out=sums)
+
+    def _with_offset(self, values: Tensor) -> Tensor:
+        if not values.is_cpu:
+            return values + self._offset
+        # NumPy widens and adds in one pass, where torch takes two.
+        floats = values.detach().to(torch.promote_types(values.dtype, torch.float32)).numpy()
+        wide = _scratch()[: len(floats)]
+        return torch.from_numpy(np.add(floats, self._offset.item(), out=wide, dtype=np.float64))
 
     def _sort_into_levels(self, values: Tensor, place: slice, fine: bool) -> Tensor:
         """Add the entries of other levels to their sums, and return the bits for level 0."""
@@ -129,9 +158,10 @@ class FixedPointSum:
     def send(self) -> None:
         """Begin to add up level 0 across the ranks, once this rank has no more terms."""
         if self._arrival is None:
-            if self._terms:
-                self._flat -= (self._offset_bits * self._terms).item()  # Both wrap around alike.
-            else:
+            if self._terms > 1:  # The later terms have their offsets. Both wrap around alike.
+                sums = _quickest(self._flat)
+                sums -= (self._offset_bits * (self._terms - 1)).item()
+            elif not self._terms:
                 self._flat.zero_()
             self._arrival = start_adding(self._flat, self._group)
 

@@ -126,6 +126,7 @@ class ExactTrainer(_AnyTrainer):
         items = torch.tensor(step.count, device=self.args.device) if step.count else None
         micro_batches = math.ceil(step.rows / self.args.per_device_train_batch_size)
         self.current_gradient_accumulation_steps = micro_batches
+        self.current_flos += 0.0  # Ranks exchange it, so an idle one's has to be a float too.
         for passes_so_far, batch in enumerate(step):
             if passes_so_far:
                 self._tell("on_substep_end")
