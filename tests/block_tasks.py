@@ -23,7 +23,8 @@ class Blocks(Task):
 
 class PartlyReentrant(Blocks):
     def hidden(self, first, second, features):
-        return first(checkpoint(first, second(features), use_reentrant=True).tanh())
+        hidden = second(features)
+        return first(checkpoint(first, hidden, use_reentrant=hidden.requires_grad).tanh())
 
 
 class Picks(Blocks):

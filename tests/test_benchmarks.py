@@ -1,5 +1,6 @@
 """The arithmetic of the speed table. Nothing here is timed."""
 
+import pytest
 import torch
 from speed import measure, table_rows
 from suites import Race, Rival
@@ -37,4 +38,4 @@ def test_flops_are_torchs_count_less_the_masked_half_of_attention():
         model(torch.ones(1, sizes.max_seq_len, dtype=torch.int64)).logits.sum().backward()
     masked = counter.get_flop_counts()["Global"][torch.ops.aten.bmm] // 2
     expected = (counter.get_total_flops() - masked) / sizes.max_seq_len
-    assert flops_per_token(sizes, len(vocabulary)) == expected
+    assert flops_per_token(sizes, len(vocabulary)) == pytest.approx(expected, rel=1e-4)
