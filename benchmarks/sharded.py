@@ -7,7 +7,7 @@ from pathlib import Path
 
 from common import result, run, run_folder, write_study
 
-WAYS = {"exact": {}, "shard_weights": {"shard_weights": True}, "fsdp": {"strategy": "fsdp"}}
+WAYS = {"unsharded": {}, "sharded": {"shard_weights": True}, "fsdp": {"strategy": "fsdp"}}
 
 
 def peaks_mb(study: Path, name: str) -> list[float]:
@@ -37,7 +37,7 @@ def main() -> None:
             found, peaks = result(study, name), peaks_mb(study, name)
             seconds = options.ranks / found["metrics"]["samples_per_s"]
             cells = (f"{min(peaks):,.0f} to {max(peaks):,.0f}", f"{seconds:.1f} s")
-            print(f"| `{name}` | {' | '.join(cells)} | {found['weights_sha256'][:8]} |", flush=True)
+            print(f"| {name} | {' | '.join(cells)} | {found['weights_sha256'][:8]} |", flush=True)
 
 
 if __name__ == "__main__":
