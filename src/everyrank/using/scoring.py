@@ -46,7 +46,8 @@ def also_test(study: Study, run: Run) -> None:
         raise DataError(f"{run.folder}: has no result for the study as it stands. Train it first.")
     for name in run.settings.also_test_on:
         if state.further_test(run, name) is None:
-            record = _score(study, run, name) | {"digest": state.further_test_digest(run, name)}
+            record = _score(study, run, name)
+            record["digest"] = state.further_test_digest(run, name)
             write_record(run.folder / ALSO_TESTED / f"{name}.json", "follow-up", record)
             shown = (f"{k} {v:.4f}" for k, v in record["metrics"].items() if type(v) is float)
             say(f"{run.label}: {', '.join(shown)}")
