@@ -206,6 +206,7 @@ def test_jobs_get_different_gpus_and_a_killed_one_frees_its_own(machine, monkeyp
             job.communicate()
 
 
+@pytest.mark.slow
 def test_the_doctor_fails_on_a_driver_that_torch_cannot_use(machine):
     if torch.cuda.is_available():
         pytest.skip("this machine's driver works")

@@ -155,6 +155,7 @@ def test_a_dry_run_writes_nothing_even_while_a_run_is_moved_aside(study):
     assert "Nothing to be done" in snakemake(study).stdout
 
 
+@pytest.mark.slow
 def test_a_typo_fails_loudly_and_undoing_it_trains_nothing(study):
     edit(study.with_name("mesh_task.py"), "nn.ReLU()", "nn.RelU()")
     done = snakemake(study, check=False)
@@ -178,6 +179,7 @@ def test_the_command_that_it_prints_keeps_a_changed_run(study):
     assert planned(study, *overrides) == REPORTING
 
 
+@pytest.mark.slow
 def test_two_studies_in_one_results_folder_have_their_own_copies(study):
     other = study.with_name("other.yaml")
     datasets = {"rows": {"kind": "table", "source": "demo-table"}}
@@ -216,6 +218,7 @@ def test_a_longer_sweep_runs_only_the_new_value(study):
     assert re.findall(r"wildcards: .*run=(.*)", snakemake(study, "-n").stdout) == ["world_size-3"]
 
 
+@pytest.mark.slow
 def test_snakemakes_own_graph_and_report_work(study):
     assert 'label = "train_cnn' in snakemake(study, "--dag", "dot").stdout
     snakemake(study, "--report", "theirs.zip")
@@ -235,6 +238,7 @@ def test_a_new_audit_or_a_deleted_run_reruns_only_that(study):
     assert planned(study) == {"audit_shapes", "train_cnn", *REPORTING}
 
 
+@pytest.mark.slow
 def test_a_shard_that_rots_fails_the_next_run_before_training(study):
     flip_byte(study.parent / "my results/data/shapes/test/shard_000000.tar.zst", 99)
     done = snakemake(study, "--forcerun", "train_my-own", check=False)

@@ -181,6 +181,7 @@ def test_a_stuck_rank_ends_the_job_and_is_named(tmp_path, fault, message):
     assert all(line.count("is stuck") <= 1 for line in output.splitlines())
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, unbroken):
     study = new_study(tmp_path)
     assert "Earlier checkpoints are whole" in train(study, 2, "full,0,8")
