@@ -1,4 +1,4 @@
-from everyrank.pipeline import Planner
+from everyrank.workflow import Planner
 
 # A default study applies only when no --configfile is given, so none of it leaks into another.
 pipeline = Planner(workflow, config)

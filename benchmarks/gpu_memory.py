@@ -17,8 +17,8 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM, Qwen3Config
 
 from everyrank import load_study
-from everyrank.sources.midi import tokens
-from everyrank.tasks.grpo import objective
+from everyrank.data.sources.midi import tokens
+from everyrank.tasks.grpo import losses
 from everyrank.tasks.piano import PianoTask
 
 STUDY = Path(__file__).parent.parent / "config/study.yaml"
@@ -95,7 +95,7 @@ def grpo(settings: Any) -> tuple[float, float]:
         prompts = torch.ones(settings.micro_batch, PROMPT_TOKENS, dtype=torch.int64)
         completions = prompts.new_ones(len(prompts) * wanted.group_size, wanted.max_new_tokens)
         batch = {"prompts": prompts, "prompt_mask": prompts, "tokens": completions}
-        return objective.log_probabilities(model, batch, 1, wanted.completions_per_pass).sum()
+        return losses.log_probabilities(model, batch, 1, wanted.completions_per_pass).sum()
 
     with torch.device("meta"):
         samplers_copy = 2 * sum(weight.numel() for weight in build().parameters()) / 1e9

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import zstandard
 
-from everyrank.shards import tar
+from everyrank.data.shards import tar
 
 
 def _sheet(side: int, frames: int, random: np.random.Generator) -> dict:

@@ -12,7 +12,7 @@ import torch
 
 from everyrank import load_study
 from everyrank.study.jobs import shard_dataset
-from everyrank.training.job import Job, train
+from everyrank.train.job import Job, train
 
 
 def main() -> None:

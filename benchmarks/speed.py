@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from suites import Race, counts
 
-from everyrank.training.environment import processor
+from everyrank.train.environment import processor
 
 _TRAINING = ("adding", "cnn", "resnet", "own_loop", "piano", "lm", "grpo")
 SUITES = (*_TRAINING, "audit", "reading", "planning", "counts")

@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from everyrank.errors import reported
-from everyrank.sources.downloads import fetch
-from everyrank.sources.images.settings import Images
+from everyrank.data.sources.downloads import fetch
+from everyrank.data.sources.images.settings import Images
+from everyrank.utils.errors import reported
 
 CLASSES = "t-shirt trouser pullover dress coat sandal shirt sneaker bag ankle-boot"
 FOR_EACH_CLASS = {"train": 20, "test": 50}

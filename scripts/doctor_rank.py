@@ -3,11 +3,11 @@
 import sys
 from pathlib import Path
 
-from everyrank.launch.rank import run_as_rank
+from everyrank.workflow.launch.rank import run_as_rank
 
 
 def main() -> None:
-    from everyrank.doctor.on_ranks import work  # Late: it imports torch.
+    from everyrank.cli.doctor.on_ranks import work  # Late: it imports torch.
 
     work(Path(sys.argv[1]), sys.argv[2:])
 

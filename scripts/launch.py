@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
-from everyrank.errors import reported
-from everyrank.launch.launcher import launch
+from everyrank.utils.errors import reported
+from everyrank.workflow.launch.launcher import launch
 
 
 def main() -> None:

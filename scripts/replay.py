@@ -3,8 +3,8 @@
 import sys
 from pathlib import Path
 
-from everyrank.launch.rank import run_as_rank
-from everyrank.launch.reproduce import train_again
+from everyrank.cli.reproduce.command import train_again
+from everyrank.workflow.launch.rank import run_as_rank
 
 
 def main() -> None:

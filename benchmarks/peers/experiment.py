@@ -11,7 +11,7 @@ from transformers import TrainerCallback
 from everyrank import ShardDataset, Task, load_study
 from everyrank.tasks.base import Row
 from everyrank.tasks.loading import load_task
-from everyrank.training.batches import Timetable, read_rows
+from everyrank.train.batches import BatchSampler, read_rows
 
 
 def load_experiment(study_file: str | Path, name: str) -> tuple[Task, ShardDataset]:
@@ -23,8 +23,8 @@ def load_experiment(study_file: str | Path, name: str) -> tuple[Task, ShardDatas
 
 
 def micro_batches(task: Task, split: ShardDataset) -> Iterator[list[Row]]:
-    timetable = Timetable(task, split)
-    for step in map(timetable.step, range(1, timetable.steps + 1)):
+    sampler = BatchSampler(task, split)
+    for step in map(sampler.step, range(1, sampler.steps + 1)):
         for numbers in step.micro_batches:
             yield read_rows(split, step.rows, numbers)
 

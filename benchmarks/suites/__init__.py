@@ -9,7 +9,7 @@ from typing import NamedTuple
 from common import output_of, result, run
 
 from everyrank import load_study
-from everyrank.sources.origins import Download
+from everyrank.data.sources.settings import Download
 
 PEERS = Path(__file__).parent.parent / "peers"
 LITTLE_UNTIMED_WORK = {"max_test_samples": 1, "parity_steps": 1}

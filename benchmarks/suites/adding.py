@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from everyrank.exact import GradientSum
+from everyrank.core import GradientSum
 from suites import Race, Rival
 
 # The weights of the medium piano model's layers.
@@ -20,7 +20,7 @@ def races(folder: Path, options: Namespace) -> list[Race]:
     gradients = [torch.randn(shape, device=options.device) / 100 for shape in _SHAPES]
     weights = [torch.nn.Parameter(torch.zeros_like(gradient)) for gradient in gradients]
     total, floats = GradientSum(weights, None, 1000), list(map(torch.zeros_like, gradients))
-    total.tiny, total.hopeful = False, options.device == "cuda"
+    total.tiny, total.defer_overflow_check = False, options.device == "cuda"
 
     def as_integers() -> None:
         for weight, gradient in zip(weights, gradients, strict=True):

@@ -1,38 +1,41 @@
 """Distributed PyTorch experiments with the same weights on any number of ranks."""
 
-from everyrank.exports import on_first_use
-from everyrank.released import names as _released_names
+from everyrank.compat import modules as _moved_modules
+from everyrank.utils.lazy import lazy_exports
 
 __version__ = "0.1.0"
 
 _PUBLIC = {
-    "Clip": "everyrank.panels",
-    "DatasetKind": "everyrank.sources.settings",
-    "EveryrankError": "everyrank.errors",
-    "ExactTrainer": "everyrank.trainer.exact_trainer",
+    "Clip": "everyrank.utils.panels",
+    "DatasetKind": "everyrank.data.sources.settings",
+    "EveryrankError": "everyrank.utils.errors",
+    "ExactTrainer": "everyrank.integrations.exact_trainer",
     "Experiment": "everyrank.tasks.settings",
+    "FineTuningTask": "everyrank.tasks.specialized",
     "FollowUp": "everyrank.tasks.settings",
-    "Item": "everyrank.sources.base",
+    "Item": "everyrank.data.sources.base",
     "Loss": "everyrank.tasks.base",
     "Mean": "everyrank.tasks.base",
-    "Panel": "everyrank.panels",
-    "Picture": "everyrank.panels",
-    "Reader": "everyrank.sources.base",
-    "Rejected": "everyrank.sources.base",
-    "SNAKEFILE": "everyrank.installation",
-    "Settings": "everyrank.settings",
-    "ShardDataset": "everyrank.shards.reader",
-    "ShardStream": "everyrank.shards.stream",
-    "Source": "everyrank.sources.base",
-    "Steps": "everyrank.exact.steps",
+    "PackedTask": "everyrank.tasks.specialized",
+    "Panel": "everyrank.utils.panels",
+    "Picture": "everyrank.utils.panels",
+    "Reader": "everyrank.data.sources.base",
+    "Rejected": "everyrank.data.sources.base",
+    "RolloutTask": "everyrank.tasks.specialized",
+    "SNAKEFILE": "everyrank.utils.installation",
+    "Settings": "everyrank.utils.settings",
+    "ShardDataset": "everyrank.data.shards.reader",
+    "ShardStream": "everyrank.data.shards.stream",
+    "Source": "everyrank.data.sources.base",
+    "Steps": "everyrank.core.steps",
     "Task": "everyrank.tasks.base",
     "accuracy_reward": "everyrank.tasks.grpo.rewards",
-    "collate": "everyrank.shards.stream",
-    "load_model": "everyrank.using.loading",
+    "collate": "everyrank.data.shards.stream",
+    "load_model": "everyrank.inference.loading",
     "load_study": "everyrank.study.loading",
     "load_tables": "everyrank.report.table_files",
-    "weights_hash": "everyrank.exact.joining",
+    "weights_hash": "everyrank.core.replicas",
 }
 __all__ = list(_PUBLIC)
-__getattr__ = on_first_use(__name__, _PUBLIC)
-_released_names.install()
+__getattr__ = lazy_exports(__name__, _PUBLIC)
+_moved_modules.install()

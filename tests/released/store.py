@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parent.parent))
+sys.path.insert(0, str(Path(__file__).parent.parent / "support"))
 from helpers import check_out, mesh, run, tar_of, write_idx, write_songs, zstd
 
 HERE = Path(__file__).parent.absolute()

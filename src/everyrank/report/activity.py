@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from everyrank.errors import DataError
-from everyrank.storage import Record, read_record
 from everyrank.study.layout import Layout
 from everyrank.study.run_folder import PROGRESS, RunFolder, tag_of
+from everyrank.utils.errors import DataError
+from everyrank.utils.storage import Record, read_record
 
 State = Literal["running", "starting", "stopped", "failed", "not run"]
 # A job on another host counts as alive for this long after its last sign of life.

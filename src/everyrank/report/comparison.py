@@ -7,7 +7,7 @@ from everyrank.report.evidence import Evidence
 from everyrank.report.groups import Choice, choose, groups_of, scores_of, settings_text
 from everyrank.report.significance import holm, paired
 from everyrank.report.summary import over_seeds
-from everyrank.storage import Record
+from everyrank.utils.storage import Record
 
 
 @dataclass(frozen=True)

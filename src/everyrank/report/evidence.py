@@ -3,14 +3,14 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from everyrank.errors import EveryrankError, bullets
-from everyrank.installation import PACKAGE
+from everyrank.data.sources.causes import abridged
 from everyrank.report.activity import Activity, activity_of
-from everyrank.sources.causes import some
-from everyrank.storage import Record, digest_of
 from everyrank.study.schema import Run, Study
 from everyrank.study.state import StudyState
-from everyrank.verdicts import verdict
+from everyrank.utils.checks import check_result
+from everyrank.utils.errors import EveryrankError, bullets
+from everyrank.utils.installation import PACKAGE
+from everyrank.utils.storage import Record, digest_of
 
 _NOT_ARITHMETIC = ("git_commit", "everyrank", "backend")
 _MOST_LINES = 20
@@ -99,7 +99,7 @@ class Evidence:
         """Return the sets of `exact` runs that differ in nothing that may change their weights."""
         groups = defaultdict(list)
         for run, result in self.finished:
-            if run.settings.strategy == "exact":
+            if run.settings.strategy_spec.is_exact:
                 machine = {
                     k: v for k, v in result["environment"].items() if k not in _NOT_ARITHMETIC
                 }
@@ -151,7 +151,7 @@ class Evidence:
         for run, result in self.finished:
             for sentence in result.get("warnings", ()):
                 labels[sentence].append(run.label)
-        return [f"{some(named)}: {sentence}" for sentence, named in labels.items()]
+        return [f"{abridged(named)}: {sentence}" for sentence, named in labels.items()]
 
     def closing_lines(self) -> str:
         lines = [_closing_line(run, result) for run, result in self.finished[:_MOST_LINES]]
@@ -209,4 +209,4 @@ def _same_bits(results: list[Record]) -> Record:
     detail = f"{found} at world sizes {sizes}"
     if len(histories) == 1:
         detail += "; the runs really had one world size, so there was nothing to compare"
-    return verdict("same_bits", len(hashes) - 1, 0, detail, applies=len(histories) > 1)
+    return check_result("same_bits", len(hashes) - 1, 0, detail, applies=len(histories) > 1)

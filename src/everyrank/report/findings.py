@@ -6,7 +6,7 @@ from everyrank.report import metrics
 from everyrank.report.comparison import Comparison
 from everyrank.report.scoreboard import decimals_for
 from everyrank.report.significance import LEVEL
-from everyrank.storage import Record
+from everyrank.utils.storage import Record
 
 
 def _main_score(scores: list[str]) -> str | None:

@@ -8,9 +8,9 @@ from typing import Any
 
 from everyrank.report import metrics
 from everyrank.report.evidence import Evidence
-from everyrank.storage import Record
 from everyrank.study.schema import Run
 from everyrank.study.sweeps import run_name
+from everyrank.utils.storage import Record
 
 
 def as_written(value: Any) -> str:

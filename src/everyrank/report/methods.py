@@ -9,9 +9,9 @@ from everyrank.report.comparison import Comparison
 from everyrank.report.evidence import Evidence
 from everyrank.report.groups import as_written, settings_text
 from everyrank.report.significance import FEWEST_SEEDS
-from everyrank.storage import Record
 from everyrank.study.schema import Run, Study
 from everyrank.study.sweeps import dotted
+from everyrank.utils.storage import Record
 
 _SOFTWARE = ("everyrank", "python", "torch", "numpy")
 _SHORT_HASH = 12

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from everyrank.metric_names import direction
+from everyrank.utils.metrics import direction
 
 _BOOKKEEPING = ("_samples", "_count", "parameters", "steps", "_step", "_ci_low", "_ci_high")
 _OTHER_WEIGHTS = ("best_", "ema_")

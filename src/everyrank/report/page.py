@@ -3,7 +3,6 @@
 import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from everyrank.progress import warn
 from everyrank.report import previews
 from everyrank.report.comparison import Comparison, comparisons_of, warnings_of
 from everyrank.report.evidence import Evidence
@@ -12,7 +11,8 @@ from everyrank.report.sections import experiment_section
 from everyrank.report.significance import FEWEST_SEEDS
 from everyrank.report.table_files import Tables, cell_text, write_tables
 from everyrank.report.tables import build_tables
-from everyrank.storage import Record, write_record, write_text
+from everyrank.utils.progress import warn
+from everyrank.utils.storage import Record, write_record, write_text
 
 
 def write_report(evidence: Evidence) -> None:

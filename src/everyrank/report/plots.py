@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from everyrank.figures import new_figure
-from everyrank.storage import write_text
+from everyrank.utils.figures import new_figure
+from everyrank.utils.storage import write_text
 
 _MOST_POINTS = 400
 _LEGEND_LETTERS = 60

@@ -8,15 +8,15 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from everyrank.own_code import load_reference
-from everyrank.panels import Panel
+from everyrank.data.shards.reader import ShardDataset
+from everyrank.data.sources.base import reader_of
 from everyrank.report import plots
 from everyrank.report.evidence import Evidence
-from everyrank.shards.reader import ShardDataset
-from everyrank.sources.base import reader_of
-from everyrank.storage import Record
 from everyrank.study.schema import Run
 from everyrank.tasks.finished import FinishedRun
+from everyrank.utils.panels import Panel
+from everyrank.utils.storage import Record
+from everyrank.utils.user_code import load_reference
 
 
 def _png(image: np.ndarray) -> str:

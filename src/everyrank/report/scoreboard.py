@@ -7,7 +7,7 @@ from everyrank.report import markup, metrics
 from everyrank.report.comparison import Comparison
 from everyrank.report.groups import Group
 from everyrank.report.summary import over_seeds
-from everyrank.storage import Record
+from everyrank.utils.storage import Record
 
 _MOST_DECIMALS = 8
 _ARROWS = {1: " ↑", -1: " ↓", 0: ""}

@@ -9,7 +9,7 @@ from everyrank.report.groups import Group, groups_of, named_by_experiment, score
 from everyrank.report.methods import command_to_reproduce, methods
 from everyrank.report.scoreboard import heading, scoreboard
 from everyrank.report.table_files import Tables, cell_text
-from everyrank.storage import Record
+from everyrank.utils.storage import Record
 
 _NOT_CURVES = ("experiment", "run", "group", "step", "epoch", "rows", "count", "lr")
 _MOST_NAMED = 6

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from scipy import stats
 
-from everyrank.storage import Record
+from everyrank.utils.storage import Record
 
 # With two seeds, Student's interval is 25 standard errors wide, and says nothing.
 FEWEST_SEEDS = 3

@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from contextlib import chdir, contextmanager
 from pathlib import Path
 
-from everyrank.errors import DataError, StudyError
-from everyrank.problems import Problems
 from everyrank.report.activity import activity_of
-from everyrank.storage import Record
 from everyrank.study.layout import STARTED_IN, Layout
 from everyrank.study.loading import load_study
 from everyrank.study.run_folder import PROGRESS, RunFolder
 from everyrank.study.schema import Study
 from everyrank.study.sweeps import variants_of
+from everyrank.utils.errors import DataError, StudyError
+from everyrank.utils.storage import Record
+from everyrank.utils.validation import Problems
 
 
 def snapshots_in(results: Path) -> list[Path]:

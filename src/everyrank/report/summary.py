@@ -9,9 +9,9 @@ from scipy import stats
 
 from everyrank.report.evidence import Evidence
 from everyrank.report.metrics import is_bookkeeping
-from everyrank.storage import Record
 from everyrank.study.schema import Run
 from everyrank.study.sweeps import run_name
+from everyrank.utils.storage import Record
 
 
 def over_seeds(values: list[float]) -> Record:

@@ -8,13 +8,13 @@ from typing import IO, Any
 import numpy as np
 import pandas as pd
 
-from everyrank.errors import DataError, StudyError
-from everyrank.progress import warn
 from everyrank.report import markup
 from everyrank.report.evidence import Evidence
 from everyrank.report.started import has_moved_on, snapshots_in, started_study
-from everyrank.storage import write_text
 from everyrank.study.layout import Layout
+from everyrank.utils.errors import DataError, StudyError
+from everyrank.utils.progress import warn
+from everyrank.utils.storage import write_text
 
 _LOOKS_LIKE_A_FORMULA = re.compile(r"[=+\-@\t\r']")
 _TEXT_COLUMNS = (

@@ -6,14 +6,14 @@ from typing import Any
 
 import pandas as pd
 
+from everyrank.data.shards.manifest import MANIFEST
 from everyrank.report.activity import history_so_far
 from everyrank.report.comparison import comparisons_of
 from everyrank.report.evidence import Evidence
 from everyrank.report.summary import scaling, summary_rows
-from everyrank.shards.manifest import MANIFEST
-from everyrank.storage import Record, read_record
 from everyrank.study.run_folder import RunFolder
 from everyrank.study.schema import Run
+from everyrank.utils.storage import Record, read_record
 
 # The columns that each table has even when it is empty. Tasks and sweeps add more.
 COLUMNS = {

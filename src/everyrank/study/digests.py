@@ -5,20 +5,20 @@ from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
-from everyrank.imports import PARSED, modules_behind
-from everyrank.own_code import is_own
-from everyrank.sources.listing import source_files
-from everyrank.storage import digest_of, sha256_of, write_text
+from everyrank.data.sources.listing import source_files
 from everyrank.study.schema import Study
+from everyrank.utils.import_graph import PARSED, modules_behind
+from everyrank.utils.storage import digest_of, sha256_of, write_text
+from everyrank.utils.user_code import is_user_code
 
 
 def code_digests(*references: str) -> dict[str, str]:
     """Return one digest for everyrank's modules behind the references, and one for each other."""
     modules = modules_behind(references)
-    ours = {module.name: module.digest for module in modules if not module.is_own}
+    ours = {module.name: module.digest for module in modules if not module.is_user_code}
     digests = {"everyrank": digest_of(ours)}
     for module in modules:
-        if module.is_own:  # Two folders may each have a module of one name.
+        if module.is_user_code:  # Two folders may each have a module of one name.
             digests[module.name] = digests.get(module.name, "") + module.digest
     return digests
 
@@ -81,9 +81,9 @@ class Digests:
         elif isinstance(origin, Path):
             files = source_files(origin).items()
             values["source"] = {relative: self._content(path) for relative, path in files}
-        code = [dataset.reader_reference, *([dataset.kind] if is_own(dataset.kind) else [])]
-        return digest_of([values, self.code("everyrank.sources.sharding", *code)])
+        code = [dataset.reader_reference, *([dataset.kind] if is_user_code(dataset.kind) else [])]
+        return digest_of([values, self.code("everyrank.data.sources.sharding", *code)])
 
     def audit(self, name: str) -> str:
         settings = self._study.datasets[name].audit.model_dump()
-        return digest_of([settings, self.dataset(name), self.code("everyrank.audit.job")])
+        return digest_of([settings, self.dataset(name), self.code("everyrank.data.audit.job")])

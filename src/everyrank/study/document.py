@@ -7,9 +7,9 @@ from typing import Any
 
 import yaml
 
-from everyrank.errors import BadFile, StudyError
-from everyrank.problems import KeyPath
-from everyrank.text import Texts
+from everyrank.utils.errors import BadFile, StudyError
+from everyrank.utils.text import Texts
+from everyrank.utils.validation import KeyPath
 
 _TAG = "tag:yaml.org,2002:"
 MOST_VALUES = 100_000

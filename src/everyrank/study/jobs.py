@@ -1,15 +1,15 @@
-"""The jobs of a study that need no ranks: sharding, and what follows training."""
+"""The jobs of a study that come before and after training: sharding, the audit, and follow-ups."""
 
 from pathlib import Path
 
-from everyrank.errors import DataError, StudyError, suggest
-from everyrank.own_code import load_reference
-from everyrank.progress import say
-from everyrank.sources.sharding import write_dataset
-from everyrank.storage import replacing_folder, write_record
+from everyrank.data.sources.sharding import write_dataset
 from everyrank.study.digests import Digests
 from everyrank.study.schema import Run, Study
 from everyrank.study.state import FOLLOW_UP, StudyState
+from everyrank.utils.errors import DataError, ShardError, StudyError, suggest
+from everyrank.utils.progress import echo
+from everyrank.utils.storage import Record, replacing_folder, write_record
+from everyrank.utils.user_code import load_reference
 
 
 def shard_dataset(study: Study, name: str, cores: int = 1) -> None:
@@ -19,9 +19,23 @@ def shard_dataset(study: Study, name: str, cores: int = 1) -> None:
             f"{dataset.origin.absolute()} does not exist. Correct the source of {name}."
         )
     if dataset.is_read_in_place:
-        say(f"{name}: existing shards are read in place; there is nothing to write")
+        echo(f"{name}: existing shards are read in place; there is nothing to write")
     else:
         write_dataset(dataset, study.layout.data(name), Digests(study).dataset(name), cores)
+
+
+def audit(study: Study, name: str) -> Record | None:
+    """Run this rank's part. Rank 0 stores and returns the record, or raises on any fault."""
+    from everyrank.data.audit.job import audit_dataset  # Late: it imports torch.
+
+    if (found := audit_dataset(study.dataset(name), study.layout.data(name))) is None:
+        return None
+    record, faults = found
+    record = {"digest": Digests(study).audit(name)} | record
+    write_record(study.layout.audit(name), "audit", record)
+    if faults:
+        raise ShardError(f"the audit of {name} failed:{faults}")
+    return record
 
 
 def follow_up(study: Study, run: Run, name: str) -> None:

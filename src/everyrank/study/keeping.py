@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from everyrank.errors import bullets
-from everyrank.progress import say
-from everyrank.storage import Record
 from everyrank.study.provenance import Recipe
 from everyrank.study.run_folder import RunFolder, tag_of
 from everyrank.study.schema import Run
 from everyrank.study.state import StudyState, is_whole, kept_use
+from everyrank.utils.errors import bullets
+from everyrank.utils.progress import echo
+from everyrank.utils.storage import Record
 
 
 @dataclass(frozen=True)
@@ -74,9 +74,9 @@ def keep(state: StudyState, runs: Sequence[Run]) -> None:
             }
         )
         what = "its result" if work.is_finished else f"its checkpoint of step {work.record['step']}"
-        say(f"{run.label}: keeping {what}, in spite of:{bullets(work.changes)}")
+        echo(f"{run.label}: keeping {what}, in spite of:{bullets(work.changes)}")
     if not outdated:
-        say("Nothing to keep: no stored run differs from the study in settings, code or inputs.")
+        echo("Nothing to keep: no stored run differs from the study in settings, code or inputs.")
 
 
 def keep_command(files: Sequence[object], overrides: Record, experiments: Sequence[str]) -> str:

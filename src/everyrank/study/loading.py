@@ -6,11 +6,8 @@ from functools import cache
 from pathlib import Path, PurePath
 from typing import Any
 
-from everyrank.errors import StudyError
-from everyrank.problems import KeyPath, Problems
-from everyrank.settings import merged
-from everyrank.sources.registry import kind_named
-from everyrank.sources.settings import DatasetKind
+from everyrank.data.sources.registry import kind_named
+from everyrank.data.sources.settings import DatasetKind
 from everyrank.study import sweeps
 from everyrank.study.document import read_document
 from everyrank.study.layout import Layout
@@ -18,6 +15,9 @@ from everyrank.study.references import check_references
 from everyrank.study.schema import Run, Study, TopLevel
 from everyrank.tasks.registry import task_named
 from everyrank.tasks.settings import Experiment
+from everyrank.utils.errors import StudyError
+from everyrank.utils.settings import merged
+from everyrank.utils.validation import KeyPath, Problems
 
 # Names become folders and Snakemake targets.
 _NAME = re.compile(r"\w[\w.-]{0,99}")

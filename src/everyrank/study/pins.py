@@ -4,10 +4,10 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from everyrank.errors import StudyError, describe
-from everyrank.progress import say
-from everyrank.storage import record_if_any, write_record
 from everyrank.tasks.settings import Experiment
+from everyrank.utils.errors import StudyError, describe
+from everyrank.utils.progress import echo
+from everyrank.utils.storage import record_if_any, write_record
 
 
 def _key(name: str, revision: str | None) -> str:
@@ -46,4 +46,4 @@ def pin(path: Path, settings: Experiment) -> None:
             if key not in commits:
                 commits[key] = _newest_commit(name, revision)
                 write_record(path, "pins", {"commits": commits})
-                say(f"pinned {key} to the commit {commits[key]}, in {path}")
+                echo(f"pinned {key} to the commit {commits[key]}, in {path}")

@@ -5,8 +5,8 @@ import platform
 from collections.abc import Mapping
 from pathlib import Path
 
-from everyrank.errors import StudyError
 from everyrank.tasks.settings import Experiment
+from everyrank.utils.errors import StudyError
 
 PINNED = "EVERYRANK_PORTABLE"
 """Marks a process that was started with the pins."""
@@ -69,7 +69,7 @@ def refuse_unportable(settings: Experiment) -> None:
             f"portable cannot go with precision {settings.precision}, as processors compute "
             "bf16 in different ways. Set precision: fp32, or remove portable"
         )
-    if settings.strategy.startswith("zero"):
+    if not settings.strategy_spec.can_be_portable:
         raise StudyError(
             f"portable cannot go with strategy {settings.strategy}, as DeepSpeed compiles its "
             "kernels for the processor at hand. Set strategy: exact, or remove portable"

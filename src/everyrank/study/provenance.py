@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from everyrank.storage import Record, differences, digest_of
 from everyrank.tasks.settings import Experiment
+from everyrank.utils.storage import Record, differences, digest_of
 
 # Settings that change neither the weights nor the records.
 _OPERATIONAL = {"resources", "stall_timeout", "cache_mb", "keep_checkpoints", "trackers"}

@@ -6,19 +6,19 @@ from typing import Any, get_args
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from everyrank.own_code import load_reference
-from everyrank.sources.registry import KINDS, OWN_DATASET, kind_named
-from everyrank.sources.settings import DatasetKind
+from everyrank.data.sources.registry import CUSTOM_DATASET, KINDS, kind_named
+from everyrank.data.sources.settings import DatasetKind
 from everyrank.study.schema import TopLevel
-from everyrank.tasks.own import OwnTask
+from everyrank.tasks.custom import CustomTask
 from everyrank.tasks.registry import TASKS, task_named
 from everyrank.tasks.settings import Experiment
+from everyrank.utils.user_code import load_reference
 
 _OWN_KIND = "file.py:ClassName"
 
 
 def _kinds() -> dict[str, Any]:
-    return {name: kind_named(name) for name in KINDS} | {_OWN_KIND: load_reference(OWN_DATASET)}
+    return {name: kind_named(name) for name in KINDS} | {_OWN_KIND: load_reference(CUSTOM_DATASET)}
 
 
 def _tasks() -> dict[str, Any]:
@@ -26,7 +26,7 @@ def _tasks() -> dict[str, Any]:
 
 
 def json_schema() -> str:
-    blocks: list[type[BaseModel]] = [*_kinds().values(), *_tasks().values(), OwnTask]
+    blocks: list[type[BaseModel]] = [*_kinds().values(), *_tasks().values(), CustomTask]
     definitions = models_json_schema([(block, "validation") for block in blocks])[1]["$defs"]
     schema = TopLevel.model_json_schema()
     for key, named in (("kind", _kinds()), ("task", _tasks())):

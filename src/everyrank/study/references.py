@@ -4,15 +4,14 @@ from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
-from everyrank.errors import StudyError, require, suggest
-from everyrank.own_code import definition_of, is_own
-from everyrank.problems import Problems
-from everyrank.sources.origins import Bundled
-from everyrank.sources.registry import KINDS, kind_named
-from everyrank.sources.settings import DatasetKind
+from everyrank.data.sources.registry import KINDS, kind_named
+from everyrank.data.sources.settings import Bundled, DatasetKind
 from everyrank.study.portability import refuse_unportable
 from everyrank.study.schema import Run, Study
 from everyrank.tasks.settings import Experiment
+from everyrank.utils.errors import StudyError, require, suggest
+from everyrank.utils.user_code import definition_of, is_user_code
+from everyrank.utils.validation import Problems
 
 
 def check_references(
@@ -38,7 +37,7 @@ def check_references(
                 _check_packages(run.settings)
                 refuse_unportable(run.settings)
                 run.settings.check()
-                for reference in filter(is_own, run.settings.code()):
+                for reference in filter(is_user_code, run.settings.code()):
                     check_code(reference)
 
 
@@ -120,7 +119,7 @@ def _check_files(settings: Experiment) -> None:
 
 
 def _check_packages(settings: Experiment) -> None:
-    if settings.strategy.startswith("zero"):
-        require("deepspeed", "deepspeed", f"strategy {settings.strategy}")
+    if package := settings.strategy_spec.package:
+        require(package, package, f"strategy {settings.strategy}")
     for tracker in settings.trackers:
         require(tracker, tracker, f"the tracker {tracker}")

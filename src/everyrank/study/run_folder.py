@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from everyrank.errors import DataError, Unreadable
-from everyrank.progress import warn
-from everyrank.shards.manifest import DATASET
-from everyrank.storage import Record, read_record, record_if_any, write_record, write_text
+from everyrank.data.shards.manifest import DATASET
+from everyrank.utils.errors import DataError, Unreadable
+from everyrank.utils.progress import warn
+from everyrank.utils.storage import Record, read_record, record_if_any, write_record, write_text
 
 PROGRESS = "progress.json"
 CHECKPOINT = "checkpoint.json"

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from everyrank.errors import StudyError
-from everyrank.settings import Settings, UserPath
-from everyrank.sources.settings import DatasetKind
+from everyrank.data.sources.settings import DatasetKind
 from everyrank.study.layout import Layout
 from everyrank.study.run_folder import OTHER_WEIGHTS
 from everyrank.tasks.settings import WEIGHTS, Device, Experiment, Resources
+from everyrank.utils.errors import StudyError
+from everyrank.utils.settings import Settings, UserPath
 
 T = TypeVar("T")
 

@@ -4,24 +4,23 @@ from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
-from everyrank.shards.manifest import DATASET, MANIFEST, Manifest, differences
-from everyrank.sources.listing import existing_shards
-from everyrank.sources.settings import DatasetKind
-from everyrank.storage import Record, digest_of, record_if_any
-from everyrank.strategies import STRATEGIES
+from everyrank.data.shards.manifest import DATASET, MANIFEST, Manifest, differences
+from everyrank.data.sources.listing import existing_shards
+from everyrank.data.sources.settings import DatasetKind
 from everyrank.study import pins
 from everyrank.study.digests import Digests
 from everyrank.study.provenance import Provenance, Recipe, starting_point
 from everyrank.study.run_folder import ALSO_TESTED, OTHER_WEIGHTS, RunFolder
 from everyrank.study.schema import Run, Study
 from everyrank.tasks.settings import WEIGHTS, Experiment
+from everyrank.utils.storage import Record, digest_of, record_if_any
 
 FOLLOW_UP = "follow_up.json"
 
 
 def code_of(settings: Experiment) -> list[str]:
     """Return references to the code that a run executes: the loop, its strategy and its task."""
-    return ["everyrank.training.job", STRATEGIES[settings.strategy], *settings.code()]
+    return ["everyrank.train.job", settings.strategy_reference, *settings.code()]
 
 
 def kept_use(folder: RunFolder, result: Record, recipe: Recipe) -> Record | None:
@@ -30,7 +29,7 @@ def kept_use(folder: RunFolder, result: Record, recipe: Recipe) -> Record | None
     return next((use for use in uses if use["result"] == result["digest"]), None)
 
 
-def stands_for(folder: RunFolder, result: Record, provenance: Provenance) -> bool:
+def is_up_to_date(folder: RunFolder, result: Record, provenance: Provenance) -> bool:
     if result["digest"] == provenance.digest:
         return True
     return provenance.has_materials_of(result) and bool(kept_use(folder, result, provenance.recipe))
@@ -115,7 +114,7 @@ class StudyState:
         if result is None or (provenance := self.provenance(run)) is None:
             return None
         if not (
-            stands_for(folder, result, provenance)
+            is_up_to_date(folder, result, provenance)
             and is_whole(run.folder, result, self.digests.checksum)
         ):
             return None
@@ -146,7 +145,7 @@ class StudyState:
         parts += [path.exists() and self.digests.checksum(path) for path in others]
         parts += [self.digests.dataset(dataset), split_to_test_on(self.study.datasets[dataset])]
         return digest_of(
-            [parts, self.digests.code("everyrank.using.scoring", *run.settings.code())]
+            [parts, self.digests.code("everyrank.inference.scoring", *run.settings.code())]
         )
 
     def further_test(self, run: Run, dataset: str) -> Record | None:

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from everyrank.problems import KeyPath, Problems
-from everyrank.settings import merged
-from everyrank.storage import Record, digest_of
+from everyrank.utils.settings import merged
+from everyrank.utils.storage import Record, digest_of
+from everyrank.utils.validation import KeyPath, Problems
 
 MOST_RUNS = 10_000
 

@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
-from everyrank.errors import DataError, bullets
-from everyrank.shards.manifest import DATASET
-from everyrank.shards.reader import ShardDataset
-from everyrank.storage import read_record
+from everyrank.data.shards.manifest import DATASET
+from everyrank.data.shards.reader import ShardDataset
+from everyrank.utils.errors import DataError, bullets
+from everyrank.utils.storage import read_record
 
 
 def refuse_wrong_labels(splits: dict[str, ShardDataset]) -> None:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from everyrank.shards.reader import ShardDataset
-from everyrank.storage import Record
+from everyrank.data.shards.reader import ShardDataset
+from everyrank.utils.storage import Record
 
 
 @dataclass(frozen=True)

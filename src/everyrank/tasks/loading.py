@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from everyrank.errors import StudyError
-from everyrank.own_code import load_reference
 from everyrank.tasks.base import Task
 from everyrank.tasks.settings import Experiment
+from everyrank.tasks.specialized import FineTuningTask, PackedTask, RolloutTask
+from everyrank.utils.errors import StudyError
+from everyrank.utils.user_code import load_reference
 
 
 def load_task(settings: Experiment, info: dict[str, Any]) -> Task:
@@ -14,4 +15,19 @@ def load_task(settings: Experiment, info: dict[str, Any]) -> Task:
         raise StudyError(f"{settings.task}: is not a task. Derive the class from everyrank.Task")
     if lacking := sorted(kind.__abstractmethods__):
         raise StudyError(f"{settings.task}: add the methods {', '.join(lacking)}")
-    return kind(settings, info)
+    return _with_the_bases_it_uses(kind(settings, info))
+
+
+def _with_the_bases_it_uses(task: Task) -> Task:
+    """Earlier releases had every hook in `Task`, so a task may write one without its subclass."""
+    written, kind = set(dir(task)), type(task)
+    bases = [
+        base
+        for base in (PackedTask, RolloutTask, FineTuningTask)
+        if not isinstance(task, base)
+        if any(name in written for name in vars(base) if not name.startswith("_"))
+    ]
+    if bases:
+        defaults = {"generates": False} if "generates" not in written else {}
+        task.__class__ = type(kind.__name__, (kind, *bases), defaults)
+    return task

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
-from everyrank.errors import StudyError
+from everyrank.utils.errors import StudyError
 
 _NAMES_SHOWN = 12
 

@@ -1,9 +1,9 @@
 """The table of tasks."""
 
-from everyrank.errors import StudyError, suggest
-from everyrank.own_code import derives_from, is_own, load_reference
-from everyrank.tasks.own import OwnTask
+from everyrank.tasks.custom import CustomTask
 from everyrank.tasks.settings import Experiment
+from everyrank.utils.errors import StudyError, suggest
+from everyrank.utils.user_code import derives_from, is_user_code, load_reference
 
 TASKS = {
     "cnn": "everyrank.tasks.cnn.settings:Cnn",
@@ -18,6 +18,6 @@ def task_named(task: str) -> type[Experiment]:
     """Return a task's settings class."""
     if task in TASKS:
         return load_reference(TASKS[task])
-    if not is_own(task):
+    if not is_user_code(task):
         raise StudyError(f"unknown task '{task}'; {suggest(task, [*TASKS, 'file.py:ClassName'])}")
-    return load_reference(task) if derives_from(task, Experiment) else OwnTask
+    return load_reference(task) if derives_from(task, Experiment) else CustomTask

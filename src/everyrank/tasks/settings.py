@@ -7,9 +7,11 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import model_validator
 
-from everyrank.metric_names import direction
-from everyrank.own_code import beside, is_own
-from everyrank.settings import (
+from everyrank.tasks.optimization import EarlyStopping, Optimizer, Schedule
+from everyrank.tasks.strategies import STRATEGIES, StrategySpec, strategies_with
+from everyrank.utils.corrections import Correction
+from everyrank.utils.metrics import direction
+from everyrank.utils.settings import (
     Count,
     NonNegative,
     Patterns,
@@ -20,8 +22,7 @@ from everyrank.settings import (
     Whole,
     merged,
 )
-from everyrank.strategies import STRATEGIES
-from everyrank.tasks.controls import EarlyStopping, Optimizer, Schedule
+from everyrank.utils.user_code import beside, is_user_code
 
 Device = Literal["cpu", "cuda"]
 WEIGHTS = "model.safetensors"
@@ -81,6 +82,8 @@ class Experiment(Settings):
     """What else to suggest, beside a smaller `micro_batch`, when memory runs out."""
     before_it_was_a_key: ClassVar[dict[str, Any]] = {}
     """Values for runs that were stored without these keys, where today's default is another."""
+    corrections: ClassVar[tuple[Correction, ...]] = ()
+    """Fixes of the task. Stored runs that one of them affects are trained again."""
     dataset_kind: ClassVar[str | tuple[str, ...] | None] = None
     strategies: ClassVar[tuple[str, ...]] = ("exact", "ddp", "fsdp")
     task_defaults: ClassVar[dict[str, Any]] = {}
@@ -194,6 +197,19 @@ class Experiment(Settings):
         return given or direction(self.best_by or "loss")
 
     @property
+    def strategy_spec(self) -> StrategySpec:
+        return STRATEGIES[self.strategy]
+
+    @property
+    def has_sharded_weights(self) -> bool:
+        return self.shard_weights or self.strategy_spec.shards_weights
+
+    @property
+    def strategy_reference(self) -> str:
+        spec = self.strategy_spec
+        return str(spec.sharded_implementation) if self.shard_weights else spec.implementation
+
+    @property
     def micro_batches(self) -> int:
         """Micro-batches in a full step."""
         return math.ceil(self.global_batch / self.micro_batch)
@@ -223,7 +239,7 @@ class Experiment(Settings):
 
     def code(self) -> list[str]:
         """Return references to all that a run loads by name. Their imports are followed."""
-        own_settings = [self.task] if is_own(self.task) else []
+        own_settings = [self.task] if is_user_code(self.task) else []
         return list(dict.fromkeys([*own_settings, self.task_reference]))
 
     def starting_files(self) -> list[Path]:
@@ -266,22 +282,17 @@ class Experiment(Settings):
         if self.strategy not in self.strategies:
             choices = ", ".join(self.strategies)
             raise ValueError(f"{self.task} cannot run under {self.strategy}; choose {choices}")
-        if self.shard_weights and self.strategy != "exact":
-            raise ValueError(f"shard_weights goes with strategy exact, not {self.strategy}")
+        self._check_strategy()
         if self.shard_weights and self.threads > 1 and self.device == "cpu":
             raise ValueError(
                 "threads would round a shard otherwise than a whole; add ranks instead"
             )
         if self.workers and self.threads > 1:
             raise ValueError("a worker has one thread, and could round otherwise; remove threads")
-        if self.ema and self.strategy == "zero3":
-            raise ValueError("ema cannot run under zero3; choose another strategy")
         if not self.best_direction:
             raise ValueError(f"is a higher {self.best_by} better? Add best_is: highest or lowest")
         if self.early_stopping and self.evaluate_every == 0:
             raise ValueError("early_stopping counts evaluations; remove evaluate_every: 0")
-        if self.offload and not self.strategy.startswith("zero"):
-            raise ValueError("offload needs strategy zero2 or zero3")
         if self.world_size == "auto" and self.nodes > 1:
             raise ValueError("on several nodes, world_size has to be a number")
         for key, parts in (("tensor_parallel", self.tensor_parallel), ("nodes", self.nodes)):
@@ -293,9 +304,18 @@ class Experiment(Settings):
             self._check_tensor_parallel()
         return self
 
+    def _check_strategy(self) -> None:
+        for key, is_set, capability in (
+            ("shard_weights", self.shard_weights, "sharded_implementation"),
+            ("tensor_parallel", self.tensor_parallel > 1, "can_tensor_parallel"),
+            ("offload", self.offload, "can_offload"),
+            ("ema", self.ema, "can_ema"),
+        ):
+            if is_set and not getattr(self.strategy_spec, capability):
+                able = strategies_with(capability)
+                raise ValueError(f"{key} goes with strategy {able}, not {self.strategy}")
+
     def _check_tensor_parallel(self) -> None:
-        if self.strategy.startswith("zero"):
-            raise ValueError("tensor_parallel goes with strategy exact, ddp or fsdp")
         sizes = self.sizes_to_split()
         if sizes is None:
             raise ValueError(f"{self.task} has no tensor-parallel plan; remove tensor_parallel")

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from torch import Tensor
 
-from everyrank.errors import StudyError
+from everyrank.utils.errors import StudyError
 
 _WRAPPERS = ("module", "_orig_mod")
 

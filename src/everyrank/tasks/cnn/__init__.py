@@ -1,5 +1,5 @@
 """`cnn`: an image classifier."""
 
-from everyrank.exports import on_first_use
+from everyrank.utils.lazy import lazy_exports
 
-__getattr__ = on_first_use(__name__, {"CnnTask": "everyrank.tasks.cnn.task"})
+__getattr__ = lazy_exports(__name__, {"CnnTask": "everyrank.tasks.cnn.task"})

@@ -8,7 +8,7 @@ from torch import Tensor
 from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional
 
-from everyrank.errors import StudyError, describe, suggest
+from everyrank.utils.errors import StudyError, describe, suggest
 
 Change = Callable[[Tensor], Tensor]
 """Of a batch of uint8 images, channels first."""

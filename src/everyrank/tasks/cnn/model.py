@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from everyrank.errors import StudyError, describe, suggest
+from everyrank.utils.errors import StudyError, describe, suggest
 
 _POOLED_SIDE = 4
 

@@ -3,9 +3,9 @@
 import numpy as np
 from matplotlib.figure import Figure
 
-from everyrank.figures import new_figure
-from everyrank.panels import Panel, Picture
 from everyrank.tasks.finished import FinishedRun
+from everyrank.utils.figures import new_figure
+from everyrank.utils.panels import Panel, Picture
 
 _MOST_LABELLED_CLASSES = 20
 

@@ -11,11 +11,11 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from everyrank.errors import StudyError, bullets, describe, suggest
-from everyrank.sources.causes import some
+from everyrank.data.sources.causes import abridged
 from everyrank.tasks.cnn.model import head_of
 from everyrank.tasks.cnn.settings import CONFIG, WEIGHT_FILES, CnnModel
 from everyrank.tasks.weight_names import with_own_names
+from everyrank.utils.errors import StudyError, bullets, describe, suggest
 
 _AUXILIARY = ("aux1.", "aux2.", "AuxLogits.")
 _OLD_DENSE_LAYER = re.compile(r"(denselayer\d+\.(?:norm|conv))\.([12]\.)")
@@ -140,7 +140,9 @@ def _fill(network: nn.Module, stored: dict[str, Tensor], architecture: str) -> N
         "unexpected": [n for n in given if n not in own],
         "of another shape": [n for n in given if n in own and given[n].shape != own[n].shape],
     }
-    if lines := [f"{len(names)} {what}: {some(names)}" for what, names in faults.items() if names]:
+    if lines := [
+        f"{len(names)} {what}: {abridged(names)}" for what, names in faults.items() if names
+    ]:
         raise StudyError(
             f"does not fit torchvision's {architecture}:{bullets(lines)}\n"
             "Check model.architecture. To load only what fits, use init_from with init_partial."

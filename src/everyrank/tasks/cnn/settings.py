@@ -6,9 +6,9 @@ from typing import Any, Self
 
 from pydantic import field_validator, model_validator
 
-from everyrank.errors import StudyError, suggest
-from everyrank.settings import Count, Positive, Probability, Settings, expand_path
 from everyrank.tasks.settings import WEIGHTS, Experiment
+from everyrank.utils.errors import StudyError, suggest
+from everyrank.utils.settings import Count, Positive, Probability, Settings, expand_path
 
 AUGMENTATIONS = (
     "crop",

@@ -10,14 +10,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from everyrank.errors import DataError, StudyError
-from everyrank.shards.codec import KEY, Sample
-from everyrank.shards.reader import ShardDataset
-from everyrank.tasks.base import Loss, Task
+from everyrank.data.shards.codec import KEY, Sample
+from everyrank.data.shards.reader import ShardDataset
+from everyrank.tasks.base import Loss
 from everyrank.tasks.classifying import predicted_classes, refuse_wrong_labels
 from everyrank.tasks.cnn.model import Normalise, Resize, SmallCnn, head_of, torchvision_classifier
 from everyrank.tasks.cnn.pretrained import load_pretrained
 from everyrank.tasks.cnn.settings import CnnModel
+from everyrank.tasks.specialized import FineTuningTask
+from everyrank.utils.errors import DataError, StudyError
 
 _MISTAKES_KEPT = 12
 _MOST_CLASSES_IN_MATRIX = 100
@@ -32,7 +33,7 @@ def _refuse_other_images(shape: list[int], _: nn.Module, given: tuple[Tensor]) -
         )
 
 
-class CnnTask(Task):
+class CnnTask(FineTuningTask):
     buffers_from_data = ("normalise.mean", "normalise.std")
 
     def review_data(self, splits: dict[str, ShardDataset]) -> None:

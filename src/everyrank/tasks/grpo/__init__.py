@@ -1,5 +1,5 @@
 """`grpo`: reinforcement fine-tuning of a causal language model."""
 
-from everyrank.exports import on_first_use
+from everyrank.utils.lazy import lazy_exports
 
-__getattr__ = on_first_use(__name__, {"GrpoTask": "everyrank.tasks.grpo.task"})
+__getattr__ = lazy_exports(__name__, {"GrpoTask": "everyrank.tasks.grpo.task"})

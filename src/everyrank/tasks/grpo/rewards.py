@@ -4,11 +4,11 @@ import math
 import re
 from collections.abc import Callable
 
-from everyrank.errors import TrainingError
-from everyrank.own_code import is_own, load_reference
 from everyrank.tasks.grpo.settings import GrpoModel
 from everyrank.tasks.language import answers
 from everyrank.tasks.language.accuracy import accuracy_reward
+from everyrank.utils.errors import TrainingError
+from everyrank.utils.user_code import is_user_code, load_reference
 
 accuracy = accuracy_reward
 
@@ -36,7 +36,7 @@ class Rewards:
     def __init__(self, settings: GrpoModel) -> None:
         self._weights, self._longest = settings.rewards, settings.max_new_tokens
         self._own: dict[str, Callable[[str, str, str], float]] = {
-            name: load_reference(name) for name in self._weights if is_own(name)
+            name: load_reference(name) for name in self._weights if is_user_code(name)
         }
 
     def total(self, question: str, completion: str, answer: str, tokens: int) -> float:

@@ -4,11 +4,11 @@ from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
-from everyrank.errors import require
-from everyrank.own_code import is_own
-from everyrank.settings import Count, NonNegative, Positive, Probability, Share, merged
 from everyrank.tasks.language.settings import LanguageExperiment, LanguageModel
 from everyrank.tasks.settings import Footprint
+from everyrank.utils.errors import require
+from everyrank.utils.settings import Count, NonNegative, Positive, Probability, Share, merged
+from everyrank.utils.user_code import is_user_code
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _REWARDS = ("accuracy", "format", "steps", "length")
@@ -47,7 +47,7 @@ class GrpoModel(LanguageModel):
         if not self.rewards:
             raise ValueError("name at least one reward, as in rewards: {accuracy: 1}")
         for name in self.rewards:
-            if name not in _REWARDS and not is_own(name):
+            if name not in _REWARDS and not is_user_code(name):
                 raise ValueError(
                     f"unknown reward '{name}'; choose {', '.join(_REWARDS)} or file.py:function"
                 )
@@ -89,7 +89,7 @@ class Grpo(LanguageExperiment):
         require("math_verify", "grpo", "grpo")
 
     def code(self) -> list[str]:
-        return [*super().code(), *filter(is_own, self.model.rewards)]
+        return [*super().code(), *filter(is_user_code, self.model.rewards)]
 
     def footprint(self) -> Footprint:
         wanted = self.model

@@ -5,27 +5,27 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from everyrank.errors import TrainingError
-from everyrank.exact.order import derive_seed
-from everyrank.shards.codec import KEY, Sample
-from everyrank.shards.reader import ShardDataset
-from everyrank.storage import Record
+from everyrank.core.order import derive_seed
+from everyrank.data.shards.codec import KEY, Sample
+from everyrank.data.shards.reader import ShardDataset
 from everyrank.tasks.base import Loss, Mean
-from everyrank.tasks.grpo import objective, rewards
+from everyrank.tasks.grpo import losses, rewards
 from everyrank.tasks.grpo.settings import DEFAULT_MODEL
 from everyrank.tasks.language import accuracy, device_sampling, sampling
 from everyrank.tasks.language.merging import merged_copy
 from everyrank.tasks.language.task import LanguageTask, left_padded
 from everyrank.tasks.settings import Experiment
+from everyrank.tasks.specialized import RolloutTask
+from everyrank.utils.errors import TrainingError
+from everyrank.utils.storage import Record
 
 _STEPS_WITHOUT_SIGNAL = 3
 # In nats a token. Rounding to bf16 stays far below it, and a token without its context far above.
 _MOST_SAMPLER_ERROR = 0.2
 
 
-class GrpoTask(LanguageTask):
+class GrpoTask(LanguageTask, RolloutTask):
     headline = "reward"
-    generates = True
     may_have_no_signal = True
     default_model = DEFAULT_MODEL
 
@@ -65,7 +65,7 @@ class GrpoTask(LanguageTask):
     def _compare_with_training_pass(self, model: Any, batch: dict[str, Any]) -> None:
         """Once in a process: a faster sampler has to give the probabilities of the model itself."""
         wanted, mask = self.settings.model, batch["mask"]
-        scored = objective.log_probabilities(
+        scored = losses.log_probabilities(
             model, batch, wanted.temperature, wanted.completions_per_pass
         )
         error = float(((scored - batch["sampled"]).abs() * mask).sum() / mask.sum())
@@ -97,12 +97,12 @@ class GrpoTask(LanguageTask):
         groups = torch.tensor(scores, dtype=torch.float64).view(len(samples), -1)
         batch = batch | {"tokens": made.tokens, "mask": made.mask, "ended": made.ended}
         batch |= {"sampled": made.log_probabilities, "rewards": groups, "count": sum(lengths)}
-        batch["advantages"] = objective.advantages(groups).float()
+        batch["advantages"] = losses.advantages(groups).float()
         if self._sampler(batch) != "plain" and not self._has_compared_samplers:
             self._compare_with_training_pass(model, batch)
         if wanted.kl:
             with model.disable_adapter():
-                batch["reference"] = objective.log_probabilities(
+                batch["reference"] = losses.log_probabilities(
                     model, batch, wanted.temperature, wanted.completions_per_pass
                 )
         return batch
@@ -112,7 +112,7 @@ class GrpoTask(LanguageTask):
 
     def loss(self, model: nn.Module, batch: dict[str, Any]) -> Loss:
         model.eval()  # With dropout, this would not be the policy that was sampled.
-        total, kl = objective.loss_and_kl(model, batch, self.settings.model)
+        total, kl = losses.loss_and_kl(model, batch, self.settings.model)
         groups, completions = batch["rewards"], len(batch["tokens"])
         metrics = {
             "reward": Mean(groups.sum(), completions),

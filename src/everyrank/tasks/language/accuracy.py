@@ -5,12 +5,12 @@ from typing import Any
 
 from scipy import stats
 
-from everyrank.progress import warn
-from everyrank.shards.codec import Sample
-from everyrank.shards.reader import ShardDataset
-from everyrank.sources.causes import some
+from everyrank.data.shards.codec import Sample
+from everyrank.data.shards.reader import ShardDataset
+from everyrank.data.sources.causes import abridged
 from everyrank.tasks.base import Mean
 from everyrank.tasks.language import answers, equivalence
+from everyrank.utils.progress import warn
 
 _EXAMPLES_KEPT = 8
 _CHARACTERS_SHOWN = 60
@@ -39,8 +39,8 @@ def review_references(splits: dict[str, ShardDataset]) -> None:
         if odd := [s["answer"] for s in split if not _matches_itself(s["answer"])]:
             warn(
                 f"{len(odd):,} of {len(split):,} {name} references do not match themselves, such "
-                f"as {some(repr(answer[:_CHARACTERS_SHOWN]) for answer in odd)}. Give each as a "
-                "bare answer or mark it with \\boxed{} or ####, or write a reward of your own."
+                f"as {abridged(repr(answer[:_CHARACTERS_SHOWN]) for answer in odd)}. Give each as "
+                "a bare answer or mark it with \\boxed{} or ####, or write a reward of your own."
             )
 
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from everyrank.errors import TrainingError
 from everyrank.tasks.language.models import takes, unwrapped
+from everyrank.utils.errors import TrainingError
 
 
 def argument_name(model: Any) -> str:

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from everyrank.errors import BadFile, describe
 from everyrank.tasks.language.settings import LanguageModel
+from everyrank.utils.errors import BadFile, describe
 
 Messages = list[dict[str, Any]]
 

@@ -13,8 +13,8 @@ from typing import Any
 
 import sympy
 
-from everyrank.errors import require
 from everyrank.tasks.language.answers import NUMBER
+from everyrank.utils.errors import require
 
 _LONGEST = 200
 _DEEPEST = 6

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from everyrank.shards.rows import Packed, Positions, Rows, Shuffled
+from everyrank.core.rows import Packed, Positions, Rows, Shuffled
 
 NO_TARGET = -100
 Batch = dict[str, Any]
 
 
-class Stretch(NamedTuple):
+class Segment(NamedTuple):
     """Tokens that may attend to each other."""
 
     inputs: np.ndarray
@@ -31,7 +31,7 @@ def packed_rows(order: Positions, lengths: Positions, width: int, seed: int | No
     return Shuffled(rows, "rows", seed, hashlib.sha256(order.astype("<i8").tobytes()).hexdigest())
 
 
-def pack(rows: list[list[Stretch]], width: int) -> Batch:
+def pack(rows: list[list[Segment]], width: int) -> Batch:
     """Positions restart with each stretch. Padding continues a row's last one, and has no target.
 
     What the host needs to know stays in plain numbers, so that it never waits for the device.
@@ -41,11 +41,11 @@ def pack(rows: list[list[Stretch]], width: int) -> Batch:
     targets = np.full(shape, NO_TARGET)
     for number, row in enumerate(rows):
         at = 0
-        for stretch in row:
-            inputs[number, at : at + len(stretch.inputs)] = stretch.inputs
-            targets[number, at : at + len(stretch.targets)] = stretch.targets
+        for segment in row:
+            inputs[number, at : at + len(segment.inputs)] = segment.inputs
+            targets[number, at : at + len(segment.targets)] = segment.targets
             positions[number, at:] = np.arange(width - at)
-            at += len(stretch.inputs)
+            at += len(segment.inputs)
     bounds = np.append(np.flatnonzero(positions == 0), positions.size).astype(np.int32)
     named = {"inputs": inputs, "positions": positions, "targets": targets, "bounds": bounds}
     return {name: torch.from_numpy(values) for name, values in named.items()} | {

@@ -1,7 +1,7 @@
 """Held-out questions, with the trained model's answers."""
 
-from everyrank.panels import Panel
 from everyrank.tasks.finished import FinishedRun
+from everyrank.utils.panels import Panel
 
 
 def panels(run: FinishedRun) -> list[Panel]:

@@ -6,10 +6,10 @@ from typing import Any, Self
 
 from pydantic import field_validator, model_validator
 
-from everyrank.errors import require
-from everyrank.settings import Count, Positive, Settings, expand_path
-from everyrank.sources.listing import source_files
+from everyrank.data.sources.listing import source_files
 from everyrank.tasks.settings import ALL_STRATEGIES, Experiment, Footprint
+from everyrank.utils.errors import require
+from everyrank.utils.settings import Count, Positive, Settings, expand_path
 
 _ONLY_ON_CUDA = ("flash_attention_2", "varlen")
 

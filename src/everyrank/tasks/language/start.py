@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from everyrank.errors import StudyError, describe
-from everyrank.settings import expand_path
-from everyrank.storage import sha256_of
 from everyrank.tasks.language.settings import Lora
 from everyrank.tasks.settings import WEIGHTS, Experiment
+from everyrank.utils.errors import StudyError, describe
+from everyrank.utils.settings import expand_path
+from everyrank.utils.storage import sha256_of
 
 ORIGIN = "origin.json"
 _ADAPTER = "adapter_config.json"

@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import Cache, StaticLayer
 
-from everyrank.errors import StudyError
 from everyrank.tasks.language.cache import argument_name
 from everyrank.tasks.language.groups import Groups
 from everyrank.tasks.language.models import takes_our_mask
+from everyrank.utils.errors import StudyError
 
 
 class StaticDecoder:

@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.utils import logging
 
-from everyrank.errors import StudyError, describe, require, suggest
-from everyrank.settings import expand_path
-from everyrank.tasks.base import Task
 from everyrank.tasks.language.chats import Chats
 from everyrank.tasks.language.sampling import Completions
 from everyrank.tasks.language.start import ORIGIN, Start, find_start
 from everyrank.tasks.settings import Experiment
+from everyrank.tasks.specialized import FineTuningTask
+from everyrank.utils.errors import StudyError, describe, require, suggest
+from everyrank.utils.settings import expand_path
 
 
 def load(kind: Any, name: str, revision: str | None, key: str = "name", **options: Any) -> Any:
@@ -51,7 +51,7 @@ def left_padded(prompts: list[list[int]]) -> dict[str, Any]:
     }
 
 
-class LanguageTask(Task):
+class LanguageTask(FineTuningTask):
     evaluates_at_start = True
     default_model: str | None = None
     """For weights in `init_from` that do not say what model they are of."""

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from everyrank.errors import StudyError, TrainingError
 from everyrank.tasks.language.packing import Batch
+from everyrank.utils.errors import StudyError, TrainingError
 
 NAME = "varlen"
 _UNSUPPORTED = ("softcap", "s_aux", "position_bias")

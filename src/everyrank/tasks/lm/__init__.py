@@ -1,5 +1,5 @@
 """`lm`: next-token training of a Hugging Face causal model, on documents, prompts or chats."""
 
-from everyrank.exports import on_first_use
+from everyrank.utils.lazy import lazy_exports
 
-__getattr__ = on_first_use(__name__, {"LmTask": "everyrank.tasks.lm.task"})
+__getattr__ = lazy_exports(__name__, {"LmTask": "everyrank.tasks.lm.task"})

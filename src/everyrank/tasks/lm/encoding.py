@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from everyrank.errors import BadFile, DataError
-from everyrank.shards.codec import Sample
+from everyrank.data.shards.codec import Sample
 from everyrank.tasks.language.chats import Chats, Messages
-from everyrank.tasks.language.packing import NO_TARGET, Stretch
+from everyrank.tasks.language.packing import NO_TARGET, Segment
+from everyrank.utils.errors import BadFile, DataError
 
 _CHARACTERS_SHOWN = 50
 
@@ -18,13 +18,13 @@ class Encoded(NamedTuple):
     is_scored: np.ndarray | None = None
     """None if all of them are."""
 
-    def stretch(self, start: int, stop: int) -> Stretch:
+    def segment(self, start: int, stop: int) -> Segment:
         """The last target lies past `stop`, so that a sample cut between rows loses none."""
         following = slice(start + 1, stop + 1)
         targets = self.tokens[following]
         if self.is_scored is not None:
             targets = np.where(self.is_scored[following], targets, NO_TARGET)
-        return Stretch(self.tokens[start:stop], targets)
+        return Segment(self.tokens[start:stop], targets)
 
 
 def name_of(sample: Sample) -> str:

@@ -5,8 +5,8 @@ from typing import Any
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedTokenizerFast
 
-from everyrank.errors import StudyError, describe, suggest
 from everyrank.tasks.language.task import refuse_unknown_keys
+from everyrank.utils.errors import StudyError, describe, suggest
 
 _END = "<|endoftext|>"
 

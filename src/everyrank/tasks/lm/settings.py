@@ -4,8 +4,6 @@ from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
-from everyrank.errors import StudyError
-from everyrank.settings import Count, Whole
 from everyrank.tasks.language.settings import (
     LanguageExperiment,
     LanguageModel,
@@ -13,6 +11,8 @@ from everyrank.tasks.language.settings import (
     refuse_unfit_attention,
 )
 from everyrank.tasks.settings import Footprint
+from everyrank.utils.errors import StudyError
+from everyrank.utils.settings import Count, Whole
 
 BYTES = "bytes"
 USUAL_LENGTH = 1024

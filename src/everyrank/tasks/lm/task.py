@@ -8,14 +8,11 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from everyrank.errors import DataError, StudyError, require
-from everyrank.progress import warn
-from everyrank.shards.codec import Sample
-from everyrank.shards.reader import ShardDataset
-from everyrank.shards.rows import Positions, Rows, WholeSamples, Windows
-from everyrank.sources.causes import some
-from everyrank.storage import Record
-from everyrank.tasks.base import Excerpt, Row
+from everyrank.core.rows import Positions, Rows, WholeSamples, Windows
+from everyrank.data.shards.codec import Sample
+from everyrank.data.shards.reader import ShardDataset
+from everyrank.data.sources.causes import abridged
+from everyrank.tasks.base import Row, SampleSpan
 from everyrank.tasks.language import accuracy, attention, device_sampling, packing, sampling
 from everyrank.tasks.language.models import checkpoint_activations
 from everyrank.tasks.language.task import LanguageTask, left_padded, load
@@ -23,9 +20,13 @@ from everyrank.tasks.lm import scratch
 from everyrank.tasks.lm.encoding import Encoder, name_of
 from everyrank.tasks.lm.settings import BYTES, USUAL_LENGTH
 from everyrank.tasks.settings import Experiment
+from everyrank.tasks.specialized import PackedTask
+from everyrank.utils.errors import DataError, StudyError, require
+from everyrank.utils.progress import warn
+from everyrank.utils.storage import Record
 
 
-class LmTask(LanguageTask):
+class LmTask(LanguageTask, PackedTask):
     def __init__(self, settings: Experiment, info: dict[str, Any]) -> None:
         super().__init__(settings, info)
         # A chat is never cut between rows, since its answer would lose the question.
@@ -133,9 +134,9 @@ class LmTask(LanguageTask):
             longest = max(longest, len(encoded.tokens))
             if len(encoded.tokens) > self.width:
                 too_long.append(name_of(sample))
-            if (encoded.stretch(0, self.width).targets == packing.NO_TARGET).all():
+            if (encoded.segment(0, self.width).targets == packing.NO_TARGET).all():
                 unscored.append(name_of(sample))
-        found = f"{len(too_long):,} of {len(split):,} {name} samples, such as {some(too_long)},"
+        found = f"{len(too_long):,} of {len(split):,} {name} samples, such as {abridged(too_long)},"
         if too_long and not self.settings.model.truncate:
             raise self._too_long(f"{found} have up to {longest:,} tokens")
         if too_long:
@@ -148,7 +149,8 @@ class LmTask(LanguageTask):
             )
         if unscored:
             warn(
-                f"{len(unscored):,} {name} samples {lack}, and count for nothing: {some(unscored)}"
+                f"{len(unscored):,} {name} samples {lack}, and count for nothing: "
+                f"{abridged(unscored)}"
             )
 
     def _has_accuracy(self, sample: Sample) -> bool:
@@ -164,13 +166,13 @@ class LmTask(LanguageTask):
             require("math_verify", "grpo", "accuracy on prompts")
             accuracy.review_references(held_out)
 
-    def _stretch(self, excerpt: Excerpt) -> packing.Stretch:
-        encoded = self.encoder.encode(excerpt.sample)
+    def _segment(self, span: SampleSpan) -> packing.Segment:
+        encoded = self.encoder.encode(span.sample)
         if self._packs:
-            return encoded.stretch(excerpt.start, excerpt.stop)
+            return encoded.segment(span.start, span.stop)
         if (length := len(encoded.tokens)) > self.width and not self.settings.model.truncate:
-            raise self._too_long(f"the sample {name_of(excerpt.sample)} has {length:,} tokens")
-        return encoded.stretch(0, min(length - 1, self.width) or 1)
+            raise self._too_long(f"the sample {name_of(span.sample)} has {length:,} tokens")
+        return encoded.segment(0, min(length - 1, self.width) or 1)
 
     def _prompt(self, sample: Sample) -> list[int]:
         """Of a prompt that leaves the completion no room in the model, the end is kept."""
@@ -185,8 +187,8 @@ class LmTask(LanguageTask):
         return min(wanted, self._context // 2) if self._context else wanted
 
     def prepare(self, rows: list[Row], training: bool) -> packing.Batch:
-        stretches = [list(map(self._stretch, row)) for row in rows]
-        batch = packing.pack(stretches, max(sum(len(s.inputs) for s in row) for row in stretches))
+        segments = [list(map(self._segment, row)) for row in rows]
+        batch = packing.pack(segments, max(sum(len(s.inputs) for s in row) for row in segments))
         is_scored = (batch["targets"] != packing.NO_TARGET).any(dim=0)
         batch["scored_places"] = len(is_scored) - int(is_scored.int().argmax())
         if training:
@@ -225,7 +227,7 @@ class LmTask(LanguageTask):
         if not (samples and self._has_accuracy(samples[0])):
             return results
         made = self._complete(model, batch)
-        if settings.shard_weights or settings.strategy in ("fsdp", "zero3"):
+        if settings.has_sharded_weights:
             # Other ranks may still be writing, and need this one's weights for every pass.
             for _ in range(self._new_tokens - made.passes):
                 model(input_ids=batch["inputs"][:1, :1], use_cache=False)

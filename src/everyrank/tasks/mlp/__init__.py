@@ -1,5 +1,5 @@
 """`mlp`: two linear layers that predict a class or a number from a table's row."""
 
-from everyrank.exports import on_first_use
+from everyrank.utils.lazy import lazy_exports
 
-__getattr__ = on_first_use(__name__, {"MlpTask": "everyrank.tasks.mlp.task"})
+__getattr__ = lazy_exports(__name__, {"MlpTask": "everyrank.tasks.mlp.task"})

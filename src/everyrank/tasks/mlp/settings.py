@@ -2,8 +2,8 @@
 
 from typing import Literal
 
-from everyrank.settings import Count, Settings
 from everyrank.tasks.settings import Experiment
+from everyrank.utils.settings import Count, Settings
 
 
 class MlpModel(Settings):

@@ -6,16 +6,17 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 
-from everyrank.errors import StudyError
-from everyrank.shards.reader import ShardDataset
-from everyrank.tasks.base import Loss, Task
+from everyrank.data.shards.reader import ShardDataset
+from everyrank.tasks.base import Loss
 from everyrank.tasks.classifying import predicted_classes, refuse_wrong_labels
 from everyrank.tasks.mlp.model import Regressor, TwoLayers
+from everyrank.tasks.specialized import FineTuningTask
+from everyrank.utils.errors import StudyError
 
 _ROUNDING = 1e-12
 
 
-class MlpTask(Task):
+class MlpTask(FineTuningTask):
     buffers_from_data = ("mean", "std", "label_mean", "label_std")
     buffers_of_labels = ("label_mean", "label_std")
 

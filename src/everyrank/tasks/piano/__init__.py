@@ -1,5 +1,5 @@
 """`piano`: a LLaMA that predicts the next token of a piece."""
 
-from everyrank.exports import on_first_use
+from everyrank.utils.lazy import lazy_exports
 
-__getattr__ = on_first_use(__name__, {"PianoTask": "everyrank.tasks.piano.task"})
+__getattr__ = lazy_exports(__name__, {"PianoTask": "everyrank.tasks.piano.task"})

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
-from everyrank.shards.manifest import DATASET
-from everyrank.shards.reader import ShardDataset
-from everyrank.storage import read_record
+from everyrank.data.shards.manifest import DATASET
+from everyrank.data.shards.reader import ShardDataset
+from everyrank.utils.storage import read_record
 
 _DISCOUNT = 0.75
 

@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from everyrank.problems import Problems
-from everyrank.progress import say
 from everyrank.tasks.piano.settings import Generate
+from everyrank.utils.progress import echo
+from everyrank.utils.validation import Problems
 
 
 def _generate(arguments: argparse.Namespace) -> int:
@@ -18,7 +18,7 @@ def _generate(arguments: argparse.Namespace) -> int:
     from everyrank.tasks.piano.generate import generate
 
     out = arguments.out or arguments.run_dir / "generated"
-    say("\n".join(map(str, generate(arguments.run_dir, wanted, out))))
+    echo("\n".join(map(str, generate(arguments.run_dir, wanted, out))))
     return 0
 
 
@@ -26,7 +26,7 @@ def _baseline(arguments: argparse.Namespace) -> int:
     from everyrank.tasks.piano.baselines import ngram_loss
 
     for name, order in (("bigram", 2), ("trigram", 3)):
-        say(f"{name}: {ngram_loss(arguments.data_dir, order):.4f} nats a token")
+        echo(f"{name}: {ngram_loss(arguments.data_dir, order):.4f} nats a token")
     return 0
 
 

@@ -10,15 +10,15 @@ from miditok import TSD
 from transformers import AutoModelForCausalLM, DynamicCache, TopPLogitsWarper
 from transformers.utils import logging
 
-from everyrank.errors import BadFile, DataError
-from everyrank.exact.order import derive_seed
-from everyrank.progress import Progress
-from everyrank.settings import expand_path
-from everyrank.sources.midi import tokens
-from everyrank.sources.midi.reader import read_notes
-from everyrank.storage import write_text
+from everyrank.core.order import derive_seed
+from everyrank.data.sources.midi import tokens
+from everyrank.data.sources.midi.reader import read_notes
 from everyrank.tasks.language.cache import run_with_cache
 from everyrank.tasks.piano.settings import Generate, Piano
+from everyrank.utils.errors import BadFile, DataError
+from everyrank.utils.progress import Progress
+from everyrank.utils.settings import expand_path
+from everyrank.utils.storage import write_text
 
 # What may follow each kind of token. Holding the model to it makes every token part of a note.
 _FOLLOWERS = {

@@ -5,9 +5,9 @@ import json
 import numpy as np
 from matplotlib.figure import Figure
 
-from everyrank.figures import new_figure
-from everyrank.panels import Clip, Panel
 from everyrank.tasks.finished import FinishedRun
+from everyrank.utils.figures import new_figure
+from everyrank.utils.panels import Clip, Panel
 
 
 def _piano_roll(notes: list[list[float]]) -> Figure:

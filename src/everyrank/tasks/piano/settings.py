@@ -4,8 +4,10 @@ from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
-from everyrank.errors import StudyError, require
-from everyrank.settings import (
+from everyrank.tasks.language.settings import refuse_unfit_attention
+from everyrank.tasks.settings import ALL_STRATEGIES, Experiment, FollowUp, Footprint
+from everyrank.utils.errors import StudyError, require
+from everyrank.utils.settings import (
     Count,
     Positive,
     Probability,
@@ -14,8 +16,6 @@ from everyrank.settings import (
     Whole,
     expand_path,
 )
-from everyrank.tasks.language.settings import refuse_unfit_attention
-from everyrank.tasks.settings import ALL_STRATEGIES, Experiment, FollowUp, Footprint
 
 
 class Generate(Settings):

@@ -9,17 +9,18 @@ from torch import Tensor, nn
 from transformers import LlamaConfig
 from transformers.utils import is_flash_attn_2_available
 
-from everyrank.shards.rows import Positions, Rows, Windows
-from everyrank.tasks.base import Excerpt, Row, Task
+from everyrank.core.rows import Positions, Rows, Windows
+from everyrank.tasks.base import Row, SampleSpan
 from everyrank.tasks.language import packing
 from everyrank.tasks.language.attention import packed_logits
 from everyrank.tasks.piano.attention import IN_BLOCKS, ROW_LENGTHS
 from everyrank.tasks.piano.model import build_llama, llama_config
+from everyrank.tasks.specialized import PackedTask
 
 _FLASH_CAPABILITY = (8, 0)
 
 
-class PianoTask(Task):
+class PianoTask(PackedTask):
     unit = "tokens"
 
     def _attention(self) -> str:
@@ -62,16 +63,16 @@ class PianoTask(Task):
         return tokens + is_pitch * int(torch.randint(-down, up + 1, ()))
 
     def prepare(self, rows: list[Row], training: bool) -> packing.Batch:
-        def stretch(excerpt: Excerpt) -> packing.Stretch:
-            sample, start, stop = excerpt
+        def segment(span: SampleSpan) -> packing.Segment:
+            sample, start, stop = span
             # One token more, so that a piece cut between rows loses no target.
             tokens = sample["tokens"][start : stop + 1].astype(np.int64)
             if training and self.settings.model.transpose:
                 tokens = self._transposed(tokens)
-            return packing.Stretch(tokens[: stop - start], tokens[1:])
+            return packing.Segment(tokens[: stop - start], tokens[1:])
 
-        stretches = [list(map(stretch, row)) for row in rows]
-        return packing.pack(stretches, self.settings.model.max_seq_len)
+        segments = [list(map(segment, row)) for row in rows]
+        return packing.pack(segments, self.settings.model.max_seq_len)
 
     def count(self, batch: packing.Batch, rows: int) -> int:
         return batch["count"]
@@ -86,7 +87,7 @@ class PianoTask(Task):
         return packing.with_perplexity(results)
 
     def export(self, weights: dict[str, Tensor], folder: Path) -> None:
-        from everyrank.sources.midi.tokens import new_tokenizer
+        from everyrank.data.sources.midi.tokens import new_tokenizer
 
         super().export(weights, folder)
         self.config().save_pretrained(folder)

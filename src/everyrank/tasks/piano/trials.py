@@ -4,8 +4,8 @@ import random
 from pathlib import Path
 from typing import Any
 
-from everyrank.sources.midi.smf import Note
-from everyrank.sources.midi.tokens import to_score
+from everyrank.data.sources.midi.smf import Note
+from everyrank.data.sources.midi.tokens import to_score
 
 
 def trials(folder: Path, device: str) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -1,0 +1,116 @@
+"""The `everyrank` command."""
+
+import argparse
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from everyrank import __version__
+from everyrank.cli import jobs
+from everyrank.cli.init import init
+from everyrank.study import reference
+from everyrank.study.keeping import keep
+from everyrank.study.loading import load_study
+from everyrank.study.state import StudyState
+from everyrank.tasks.registry import TASKS, task_named
+from everyrank.utils.errors import reported
+from everyrank.utils.progress import echo
+from everyrank.utils.user_code import load_reference
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    study = load_study(*arguments.study)
+    echo(f"The study can run: {len(study.datasets)} datasets, {len(study.runs)} runs.")
+
+
+def _init(arguments: argparse.Namespace) -> None:
+    init(arguments.folder)
+
+
+def _schema(arguments: argparse.Namespace) -> None:
+    print(reference.markdown() if arguments.markdown else reference.json_schema(), end="")
+
+
+def _keep(arguments: argparse.Namespace) -> None:
+    study = load_study(*arguments.study, overrides=arguments.overrides)
+    runs = [run for name in arguments.only or study.experiments for run in study.runs_of(name)]
+    keep(StudyState(study), runs)
+
+
+def _status(arguments: argparse.Namespace) -> None:
+    from everyrank.cli.status import show_status
+
+    show_status(arguments.results.expanduser())
+
+
+def _doctor(arguments: argparse.Namespace) -> int:
+    from everyrank.cli.doctor.examination import examine
+
+    return 0 if examine(arguments.device) else 1
+
+
+def _reproduce(arguments: argparse.Namespace) -> int:
+    from everyrank.cli.reproduce.command import reproduce
+
+    same = reproduce(arguments.run_dir, arguments.world_size, arguments.keep, arguments.from_step)
+    return 0 if same else 1
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="everyrank")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    new = commands.add_parser("init", help="make a new study folder")
+    new.add_argument("folder", type=Path, metavar="DIR")
+    new.set_defaults(action=_init)
+
+    schema = commands.add_parser("schema", help="print the study file's JSON Schema")
+    schema.add_argument("--markdown", action="store_true", help="print a table of keys instead")
+    schema.set_defaults(action=_schema)
+
+    check = commands.add_parser("check", help="validate a study without running it")
+    check.add_argument("study", nargs="+", type=Path, metavar="STUDY")
+    check.set_defaults(action=_check)
+
+    status = commands.add_parser("status", help="show each run's state, step and time left")
+    status.add_argument(
+        "results",
+        nargs="?",
+        type=Path,
+        default=Path("results"),
+        metavar="RESULTS",
+        help="a results folder or a study file; default: results",
+    )
+    status.set_defaults(action=_status)
+
+    doctor = commands.add_parser("doctor", help="test this machine, in about two minutes")
+    doctor.add_argument("--device", choices=("cpu", "cuda"), help="default: cuda if there is a GPU")
+    doctor.set_defaults(action=_doctor)
+
+    kept = commands.add_parser("keep", help="let stored runs stand in spite of a change")
+    kept.add_argument("study", nargs="+", type=Path, metavar="STUDY")
+    kept.add_argument("--only", nargs="+", metavar="EXPERIMENT", help="default: all")
+    kept.add_argument("--overrides", type=json.loads, metavar="JSON", help="as given to Snakemake")
+    kept.set_defaults(action=_keep)
+
+    reproduce = commands.add_parser("reproduce", help="run a stored run again and compare hashes")
+    reproduce.add_argument("run_dir", type=Path, metavar="RUN_DIR")
+    reproduce.add_argument("--world-size", type=int, metavar="N", help="default: as recorded")
+    reproduce.add_argument("--keep", type=Path, metavar="DIR", help="keep the second run here")
+    reproduce.add_argument(
+        "--from-step", type=int, metavar="N", help="replay only from this checkpoint to the next"
+    )
+    reproduce.set_defaults(action=_reproduce)
+
+    for task in map(task_named, TASKS):
+        if task.commands:
+            load_reference(task.commands)(commands)
+    jobs.add_commands(commands)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    with reported():
+        return arguments.action(arguments) or 0

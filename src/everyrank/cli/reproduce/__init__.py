@@ -1,0 +1,1 @@
+"""`everyrank reproduce`."""

@@ -1,0 +1,1 @@
+"""What keeps the programs and the stored results of earlier releases working."""

@@ -1,0 +1,217 @@
+"""Sums of tensors that come out the same in any order, because they are sums of integers.
+
+An entry is rounded to a multiple of 2^-`fraction_bits`, which is level 0. One that is too large
+for that goes into a separate sum at a higher level, where each level is 2^32 times as coarse. The
+level follows from the entry alone, so it does not matter which rank has it, or how a tensor is cut.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from everyrank.core.distributed import (
+    Counts,
+    Group,
+    Waiting,
+    all_reduce,
+    all_reduce_async,
+    all_reduce_counts,
+)
+
+_BITS_A_LEVEL = 32
+_LEVELS = range(-5, 5)  # Enough for any finite float32.
+_NOT_FINITE = _LEVELS.stop
+_TALLIED = range(_LEVELS.start, _NOT_FINITE + 1)
+# Kernels may round otherwise on memory that is not aligned as a new tensor's is.
+_ALIGNMENT = 16
+# On a CPU, the operations on a stretch of this length find it in the cache.
+_CHUNK = 1 << 18
+
+
+@cache
+def _scratch() -> NDArray[np.float64]:
+    """New memory for each stretch could cost more than all the arithmetic."""
+    return np.empty(2 * _CHUNK)
+
+
+def _quickest(integers: Tensor) -> Any:
+    """On a CPU, torch multiplies each term by 1, which is slow for 64-bit integers."""
+    return integers.numpy() if integers.is_cpu else integers
+
+
+class FixedPointSum:
+    """Adds lists of tensors of these sizes, here and then across ranks, in 64-bit fixed point.
+
+    No sum may get more than `most_terms` terms from all ranks together. An entry that is not
+    finite turns that entry's sum into NaN on every rank.
+    """
+
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        device: torch.device,
+        fraction_bits: int,
+        most_terms: int,
+        group: Group = None,
+        waiting: Waiting = nullcontext,
+    ) -> None:
+        self._sizes, self._fraction_bits = sizes, fraction_bits
+        self._group, self._waiting = group, waiting
+        self._rooms = [size + -size % _ALIGNMENT for size in sizes]
+        self._flat = torch.zeros(sum(self._rooms), dtype=torch.int64, device=device)
+        self._padding = torch.zeros(_ALIGNMENT, device=device)
+        self._chunk = _CHUNK if device.type == "cpu" else max(1, len(self._flat))
+        self._limit = 2.0 ** (62 - fraction_bits) / most_terms
+        # Near this float64, floats lie 2^-fraction_bits apart. So adding it rounds an entry, and
+        # the result's bits, less its own, are the integer: no conversion is needed.
+        offset = np.array([1.5 * 2.0 ** (52 - fraction_bits)])
+        self._offset, self._offset_bits = torch.tensor(offset, device=device), offset.view(np.int64)
+        self._quick_limit = min(self._limit, 2.0 ** (50 - fraction_bits))
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._terms = 0
+        self._other_levels: dict[int, Tensor] = {}
+        self._unchecked: list[Tensor] = []
+        self._arrival: Callable[[], object] | None = None
+
+    def _scale(self, level: int) -> float:
+        return 2.0 ** (self._fraction_bits - _BITS_A_LEVEL * level)
+
+    def _chunks(self, tensors: Sequence[Tensor | None]) -> Iterator[Tensor]:
+        """Yield the tensors laid end to end, as their sums are, a stretch at a time."""
+        parts, length = [], 0
+        for tensor, size, room in zip(tensors, self._sizes, self._rooms, strict=True):
+            flat = self._padding.new_zeros(size) if tensor is None else tensor.reshape(-1)
+            pieces = flat.split(self._chunk) if size > self._chunk else (flat,)
+            for piece in (*pieces, self._padding[: room - size]) if room > size else pieces:
+                parts.append(piece)
+                length += len(piece)
+                if length >= self._chunk:
+                    yield torch.cat(parts) if parts[1:] else piece
+                    parts, length = [], 0
+        if length:
+            yield torch.cat(parts)
+
+    def add(
+        self,
+        tensors: Sequence[Tensor | None],
+        fine: bool = False,
+        defer_overflow_check: bool = False,
+    ) -> float:
+        """Add one term to each sum. Return the largest magnitude, or infinity for a NaN.
+
+        With `fine`, small entries go to levels below 0, and keep all of their precision. With
+        `hopeful`, this does not wait for the device to tell the magnitude, and returns 0: the
+        sums are then right only if all that is `unchecked` lies below its limit.
+        """
+        largest, start = 0.0, 0
+        for values in self._chunks(tensors):
+            place, ends = slice(start, start + len(values)), values.aminmax()
+            magnitude, start = 0.0, place.stop
+            if defer_overflow_check:
+                self._unchecked += ends
+            else:
+                low, high = (end.item() for end in ends)
+                magnitude = math.inf if math.isnan(high) else max(-low, high)
+            if fine or magnitude >= self._quick_limit:
+                bits = self._sort_into_levels(values.double(), place, fine)
+            else:
+                bits = self._with_offset(values).view(torch.int64)
+            self._accumulate(_quickest(self._flat[place]), _quickest(bits))
+            largest = max(largest, magnitude)
+        self._terms += 1
+        return largest
+
+    def _accumulate(self, sums: Any, bits: Any) -> None:
+        if self._terms:
+            sums += bits
+        else:
+            subtract: Any = torch.sub if isinstance(sums, Tensor) else np.subtract
+            subtract(bits, self._offset_bits.item(), out=sums)
+
+    def _with_offset(self, values: Tensor) -> Tensor:
+        if not values.is_cpu:
+            return values + self._offset
+        # NumPy widens and adds in one pass, where torch takes two.
+        floats = values.detach().to(torch.promote_types(values.dtype, torch.float32)).numpy()
+        wide = _scratch()[: len(floats)]
+        return torch.from_numpy(np.add(floats, self._offset.item(), out=wide, dtype=np.float64))
+
+    def _sort_into_levels(self, values: Tensor, place: slice, fine: bool) -> Tensor:
+        """Add the entries of other levels to their sums, and return the bits for level 0."""
+        limits = values.new_tensor([self._limit * 2.0 ** (_BITS_A_LEVEL * n) for n in _LEVELS])
+        levels = torch.bucketize(values.abs(), limits, right=True) + _LEVELS.start
+        levels = levels.masked_fill(values == 0, 0) if fine else levels.clamp(min=0)
+
+        def integers(level: int) -> Tensor:
+            scaled = 1.0 if level == _NOT_FINITE else values * self._scale(level)
+            return torch.where(levels == level, scaled, 0.0).round().long()
+
+        for level in set(levels.unique().tolist()) - {0}:
+            if level not in self._other_levels:
+                self._other_levels[level] = torch.zeros_like(self._flat)
+            self._other_levels[level][place] += integers(level)
+        return integers(0) + self._offset_bits.item()
+
+    def unchecked(self) -> list[tuple[Tensor, float]]:
+        """Return the extremes of the `hopeful` terms, each with the limit of its magnitude."""
+        return [(extreme, self._quick_limit) for extreme in self._unchecked]
+
+    def send(self) -> None:
+        """Begin to add up level 0 across the ranks, once this rank has no more terms."""
+        if self._arrival is None:
+            if self._terms > 1:  # The later terms have their offsets. Both wrap around alike.
+                sums = _quickest(self._flat)
+                sums -= (self._offset_bits * (self._terms - 1)).item()
+            elif not self._terms:
+                self._flat.zero_()
+            self._arrival = all_reduce_async(self._flat, self._group)
+
+    def tally(self) -> list[bool]:
+        """Say which other levels this rank has used."""
+        return [level in self._other_levels for level in _TALLIED]
+
+    def discard(self) -> None:
+        """Forget the terms. Every rank has to call this."""
+        self.send()
+        assert self._arrival
+        with self._waiting():
+            self._arrival()
+        self._start_afresh()
+
+    def take(self, dtype: torch.dtype, tally: Counts | None = None) -> list[Tensor]:
+        """Return the flat sums over all ranks, and start afresh. Every rank has to call this.
+
+        A caller that has already added up the ranks' `tally` passes it, which saves a collective.
+        """
+        self.send()
+        if tally is None:
+            (tally,) = all_reduce_counts([self.tally()], self._group, self._waiting)
+        other_levels = self._other_levels
+        self.discard()
+        sums = self._flat.to(dtype).mul_(1 / self._scale(0))
+        if tally.any():
+            rest = self._add_up_levels(other_levels, tally)
+            combined = self._flat.double() / self._scale(0) + rest
+            sums = torch.where(rest == 0, sums, combined.to(dtype))
+        parts = sums.split(self._rooms)
+        return [part[:size] for part, size in zip(parts, self._sizes, strict=True)]
+
+    def _add_up_levels(self, own: dict[int, Tensor], tally: Counts) -> Tensor:
+        rest = torch.zeros_like(self._flat, dtype=torch.float64)
+        for level in (level for level, used in zip(_TALLIED, tally, strict=True) if used):
+            total = own[level] if level in own else torch.zeros_like(self._flat)
+            all_reduce(total, self._group, self._waiting)
+            if level == _NOT_FINITE:
+                rest.masked_fill_(total > 0, math.nan)
+            else:
+                rest += total.double() / self._scale(level)
+        return rest

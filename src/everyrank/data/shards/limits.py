@@ -1,0 +1,21 @@
+"""Bounds that keep a small compressed file from filling memory or disk."""
+
+from everyrank.utils.settings import Positive, Settings
+
+
+class Limits(Settings):
+    """Bounds on what a compressed file may unpack to."""
+
+    member_mb: Positive = 2048
+    """The largest single file or archive member, in MiB."""
+    expansion: Positive = 1000
+    """How many times its own size an archive may unpack to, beyond one largest member."""
+    megapixels: Positive = 64
+    """The largest picture, in millions of pixels. Decoding takes up to 16 bytes a pixel."""
+
+    @property
+    def member_bytes(self) -> int:
+        return int(self.member_mb * 2**20)
+
+    def unpacked_bytes(self, archive_bytes: int) -> int:
+        return self.member_bytes + int(self.expansion * archive_bytes)

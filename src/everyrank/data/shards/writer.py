@@ -1,0 +1,58 @@
+"""Writes one split: a tar whose every sample is a zstd frame of its own, and their index."""
+
+import hashlib
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+import zstandard
+
+from everyrank.data.shards import tar
+from everyrank.data.shards.manifest import INDEX, INDEX_ROW, Manifest, Shard
+from everyrank.utils.storage import sha256_of
+
+
+def compressor() -> zstandard.ZstdCompressor:
+    return zstandard.ZstdCompressor(level=3, write_checksum=True)
+
+
+def compress_each(contents: list[bytes], cores: int) -> list[bytes]:
+    """Return one frame for each. A frame is one thread's work, so its bytes never vary."""
+    frames = compressor().multi_compress_to_buffer([*contents], threads=cores)
+    return [frames[place].tobytes() for place in range(len(frames))]
+
+
+def write_split(
+    folder: Path,
+    frames: Iterable[tuple[int, int, bytes]],
+    count: int,
+    shard_samples: int,
+    shard_bytes: float,
+) -> Manifest:
+    """Write `count` samples, each given as its key, its length and its compressed frame."""
+    folder.mkdir(parents=True)
+    index = np.zeros(count, INDEX_ROW)
+    fingerprint, unpacked_bytes = hashlib.sha256(), 0
+    decompressor = zstandard.ZstdDecompressor()
+    remaining, position = iter(frames), 0
+    shards: list[Shard] = []
+    while position < count:
+        path, first, offset = folder / f"shard_{len(shards):06}.tar.zst", position, 0
+        with path.open("wb") as file:
+            while position < min(count, first + shard_samples) and offset < shard_bytes:
+                key, length, frame = next(remaining)
+                # Hashing the content leaves the fingerprint free of shard sizes and zstd's version.
+                content = decompressor.decompress(frame)
+                fingerprint.update(content)
+                unpacked_bytes += len(content)
+                index[position] = (key, offset, len(frame), len(shards), zlib.crc32(frame), length)
+                offset += file.write(frame)
+                position += 1
+            offset += file.write(compressor().compress(tar.END_OF_ARCHIVE))
+        shards.append(Shard(path.name, position - first, offset, sha256_of(path)))
+    np.save(folder / INDEX, index)
+    index_sha256 = sha256_of(folder / INDEX)
+    manifest = Manifest(count, unpacked_bytes, fingerprint.hexdigest(), index_sha256, shards)
+    manifest.write(folder)
+    return manifest

@@ -1,0 +1,199 @@
+"""The class that reads a kind of source, and what it yields."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, TypeVar
+
+from everyrank.data.shards.codec import KEY, Sample, content_hash
+from everyrank.data.shards.reader import ShardDataset
+from everyrank.data.shards.zstd import CompressedTar
+from everyrank.data.sources import workers
+from everyrank.data.sources.named_splits import NamedSplits
+from everyrank.data.sources.settings import DatasetKind
+from everyrank.utils.errors import BadFile, DataError, describe
+from everyrank.utils.panels import Panel
+from everyrank.utils.storage import Record, sha256_of
+from everyrank.utils.text import Texts
+from everyrank.utils.user_code import load_reference
+
+_MOST_CHARACTERS_SHOWN = 300
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a sample is in its source, for `everyrank predict`."""
+
+    file: str | None
+    row: int | None
+    """Counted from 1 within the file, rejected ones included."""
+    cells: Mapping[str, str] = field(default_factory=dict)
+    """Of a table's columns that the model does not read, such as an id."""
+    is_whole_file: bool = False
+
+
+@dataclass(frozen=True)
+class Item:
+    fields: Sample
+    split: str | None = None
+    """The split that the source itself puts this sample in."""
+    identity: str | None = None
+    """Samples of one identity, the checksum of their file, fall in the same split."""
+    length: int = 1
+    """Its number of tokens, if tasks may cut it into rows."""
+    label: int | None = None
+    """Its place in `info["classes"]`, if that is not its field `label`."""
+    content: int | None = None
+    """The `content_hash` by which duplicates are found; by default of all fields but `source`."""
+    origin: Origin | None = None
+    """By default the file in its field `source`, or else its place among the items."""
+
+
+@dataclass(frozen=True)
+class Rejected:
+    file: str
+    reason: str
+
+
+@dataclass
+class Source:
+    items: Iterable[Item | Rejected]
+    count: int | None = None
+    info: dict[str, Any] = field(default_factory=dict)
+    """What tasks need to know about the data. It is complete once `items` is exhausted."""
+    files_read: Collection[str] | None = None
+    """The names of the files that were used. The others are reported as passed over."""
+
+
+class Reader(ABC):
+    """Write `open_files`; the rest has defaults."""
+
+    samples_shown = 4
+    """How many samples `preview` gets."""
+    unpacks_archives = True
+    """Whether a source that is one archive stands for the files inside it."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+        """The dataset's settings."""
+        self.texts = Texts(dataset.encoding)
+        """Open text files through this, so that their encodings are recorded."""
+        self.cores = 1
+        self.warnings: list[str] = []
+        """Sentences to print after sharding, and to show in the report."""
+        self.facts: dict[str, Any] = {}
+        """More for `dataset.json`. Unlike `info`, it does not enter the fingerprint."""
+        self.trained_on: Record | None = None
+        """When reading new files for a finished run: the `dataset.json` of that run."""
+        self.needs_labels = True
+        """False when reading files to predict for. Any label will then do."""
+
+    def map(self, function: Callable[[T], R], inputs: Iterable[T], batch: int = 8) -> Iterator[R]:
+        """Like the built-in `map`, on all cores. What `function` changes in place is lost."""
+
+        def work(entries: list[T]) -> tuple[list[R], dict[Path, str]]:
+            return [function(entry) for entry in entries], self.texts.hand_over()
+
+        found: dict[Path, str] = {}
+        for results, encodings in workers.in_order(work, inputs, batch, self.cores):
+            found |= encodings
+            yield from results
+        self.texts.take_over(found)
+
+    @abstractmethod
+    def open_files(self, files: dict[str, Path]) -> Source:
+        """Read the source's files, which are given by their names below it."""
+
+    def open_bundled(self) -> Source:
+        """Read a `Bundled` source. Only a kind that lists one in `built_in` needs this."""
+        raise NotImplementedError
+
+    def read_shard(self, name: str, archive: CompressedTar) -> Iterator[Item | Rejected]:
+        """Read an existing shard. Only a kind that can be `is_read_in_place` needs this."""
+        raise NotImplementedError
+
+    def fit_to_training(self, train: Iterable[Sample]) -> Callable[[Sample], Sample] | None:
+        """Return a change to make to every sample that depends on the training split, if any."""
+        return None
+
+    def fitted_before(self, info: dict[str, Any]) -> Callable[[Sample], Sample] | None:
+        """Return the change that `fit_to_training` made for a finished run, from its `info`."""
+        if type(self).fit_to_training is not Reader.fit_to_training:
+            raise DataError(
+                f"{self.dataset.kind}: fits a change to the training split, which cannot be "
+                "repeated on new files. Keep what it fits in describe_training, and give the "
+                "reader a method fitted_before."
+            )
+        return None
+
+    def warnings_of_fit(self) -> list[str]:
+        """Return warnings that only came up while that change was made."""
+        return []
+
+    def describe_training(self, train: ShardDataset) -> dict[str, Any]:
+        """Return more `info` for tasks, such as statistics, from the training split alone."""
+        return {}
+
+    def preview(self, samples: list[Sample], info: dict[str, Any]) -> Panel:
+        """Show a few training samples in the report."""
+        return Panel(rows=[_in_short(sample) for sample in samples])
+
+
+def _in_short(sample: Sample) -> dict[str, str]:
+    return {
+        name: f"{value.dtype} {list(value.shape)}"
+        if hasattr(value, "shape")
+        else str(value)[:_MOST_CHARACTERS_SHOWN]
+        for name, value in sample.items()
+        if name != KEY
+    }
+
+
+def by_content(fields: Sample, split: str | None, source: str | None = None) -> Item:
+    """Return an item that falls in the same split as all others with the same fields."""
+    content = content_hash(fields)
+    named = fields if source is None or "source" in fields else fields | {"source": source}
+    return Item(named, split, f"{content:016x}", content=content)
+
+
+def reader_of(dataset: DatasetKind) -> Reader:
+    return load_reference(dataset.reader_reference)(dataset)
+
+
+def check_size(path: Path, largest: int) -> None:
+    size = path.stat().st_size
+    if size == 0:
+        raise BadFile("the file is empty")
+    if size > largest:
+        raise BadFile(f"has {size:,} bytes; if that is right, raise limits.member_mb")
+
+
+def or_rejected(name: str, make: Callable[[], T]) -> T | Rejected:
+    try:
+        return make()
+    except BadFile as error:
+        return Rejected(name, str(error))
+    except Exception as error:  # Parsers raise anything on bad input; each is reported by name.
+        return Rejected(name, f"cannot be read ({describe(error)})")
+
+
+def one_sample_each(
+    reader: Reader,
+    files: dict[str, Path],
+    read: Callable[[str, Path], Sample],
+    listed_splits: Mapping[str, str | None] = MappingProxyType({}),
+) -> Iterator[Item | Rejected]:
+    """Turn every file into a sample or a rejection, never into nothing."""
+    named_splits = NamedSplits(files)
+
+    def item(name: str) -> Item:
+        path = files[name]
+        check_size(path, reader.dataset.limits.member_bytes)
+        split = listed_splits.get(name) or named_splits.of(name)
+        return Item(read(name, path) | {"source": name}, split, sha256_of(path))
+
+    return reader.map(lambda name: or_rejected(name, lambda: item(name)), files)

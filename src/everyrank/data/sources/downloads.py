@@ -1,0 +1,122 @@
+"""Fetches a dataset's files into a cache that all studies share."""
+
+import hashlib
+import os
+import time
+from email.utils import mktime_tz, parsedate_tz
+from pathlib import Path
+from urllib.parse import quote
+
+import requests
+import urllib3
+from filelock import FileLock
+from platformdirs import user_cache_path
+
+from everyrank.data.sources.settings import DatasetKind, Download
+from everyrank.utils.errors import DataError, bullets, describe
+from everyrank.utils.progress import Progress, echo
+from everyrank.utils.storage import sha256_of
+
+ATTEMPTS = 3
+FIRST_PAUSE_S = 1.0
+LONGEST_PAUSE_S = 300.0
+_TIMEOUTS_S = (10, 60)
+
+
+def cache_folder(dataset: DatasetKind) -> Path:
+    root = Path(os.environ.get("EVERYRANK_CACHE") or user_cache_path("everyrank")).expanduser()
+    name = str(dataset.sha256).lower()[:16] if dataset.is_url else dataset.source
+    return root / "downloads" / name
+
+
+def _transfer(session: requests.Session, url: str, partial: Path) -> None:
+    """Complete `partial`, asking only for the bytes that it lacks."""
+    have = partial.stat().st_size if partial.exists() else 0
+    headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={have}-"} if have else {})
+    with session.get(url, headers=headers, stream=True, timeout=_TIMEOUTS_S) as response:
+        if response.status_code == requests.codes.range_not_satisfiable:
+            return  # Nothing follows what is here; the checksum decides whether it is whole.
+        response.raise_for_status()
+        if response.status_code != requests.codes.partial_content:
+            have = 0
+        length = response.headers.get("Content-Length", "")
+        total = have + int(length) if length.isdigit() else None
+        progress = Progress(partial.stem.lstrip("."), total, "B", done=have)
+        with partial.open("ab" if have else "wb") as file:
+            # Raw bytes: servers label .gz files as gzip-encoded, and the checksum is of the file.
+            for chunk in response.raw.stream(1 << 16, decode_content=False):
+                progress.advance(file.write(chunk))
+
+
+def _pause_asked_for(error: Exception) -> float:
+    """Return the seconds that a refusal's Retry-After header asks for, as a number or a date."""
+    response = getattr(error, "response", None)
+    asked = "" if response is None else response.headers.get("Retry-After", "").strip()
+    if asked.isdecimal():
+        return min(float(asked), LONGEST_PAUSE_S)
+    date = parsedate_tz(asked)
+    return min(mktime_tz(date) - time.time(), LONGEST_PAUSE_S) if date else 0
+
+
+def _fetch_file(session: requests.Session, urls: list[str], path: Path, sha256: str | None) -> None:
+    if path.exists():
+        if sha256 in (None, sha256_of(path)):
+            return
+        echo(f"{path} has the wrong checksum; fetching it again")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    failures: dict[str, str] = {}
+    not_before: dict[str, float] = {}
+    for attempt in range(ATTEMPTS):
+        time.sleep(FIRST_PAUSE_S * (2**attempt - 1))
+        started = time.monotonic()
+        for url in sorted(urls, key=lambda url: max(not_before.get(url, 0), started)):
+            if (pause := not_before.get(url, 0) - time.monotonic()) > 0:
+                echo(f"{url}: waiting {pause:.0f} s, as the server asked")
+                time.sleep(pause)
+            try:
+                _transfer(session, url, partial)
+            except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
+                failures[url] = describe(error)[:200]
+                not_before[url] = time.monotonic() + _pause_asked_for(error)
+                continue
+            if sha256 in (None, found := sha256_of(partial)):
+                partial.replace(path)
+                return
+            failures[url] = f"the file has sha256 {found}, not {sha256}"
+            partial.unlink()
+    raise DataError(
+        f"{path.name} could not be downloaded:"
+        f"{bullets(f'{url}: {why}' for url, why in failures.items())}\n"
+        f"Without a network, fetch it on another machine and put it at {path}"
+    )
+
+
+def fetch(dataset: DatasetKind) -> Path:
+    """Return the folder of a download's verified files, fetching those that are not there."""
+    download = dataset.origin
+    if not isinstance(download, Download):
+        raise DataError(f"{dataset.source}: is not a download, so there is nothing to fetch.")
+    folder = cache_folder(dataset)
+    folder.mkdir(parents=True, exist_ok=True)
+    echo(f"{dataset.source}: licence: {download.licence}")
+    with FileLock(folder / ".lock"), requests.Session() as session:
+        for name, sha256 in download.files.items():
+            bases = (*dataset.mirrors, *download.mirrors)
+            urls = [f"{base.rstrip('/')}/{quote(name)}" for base in bases]
+            urls += [dataset.source] if dataset.is_url else []
+            try:
+                _fetch_file(session, urls, folder / name, sha256)
+            except DataError as error:
+                lacking = [n for n in download.files if n != name and not (folder / n).exists()]
+                listed = ", ".join(lacking[:4]) + (", ..." if len(lacking) > 4 else "")
+                others = f"\n{len(lacking)} more belong in {folder}: {listed}" if lacking else ""
+                raise DataError(f"{error}{others}") from error
+        if download.sha256_of_all:
+            joined = "".join(sha256_of(folder / name) for name in download.files)
+            if hashlib.sha256(joined.encode()).hexdigest() != download.sha256_of_all:
+                raise DataError(
+                    f"{folder}: the files do not have the checksum of {dataset.source}. "
+                    "Delete the folder to fetch them again."
+                )
+    return folder

@@ -1,0 +1,219 @@
+"""Pictures with their classes, brought to one size and one number of channels."""
+
+import statistics
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+
+from everyrank.data.shards.codec import Sample
+from everyrank.data.shards.limits import Limits
+from everyrank.data.sources import pillow
+from everyrank.data.sources.base import (
+    Item,
+    Reader,
+    Rejected,
+    Source,
+    check_size,
+    one_sample_each,
+    or_rejected,
+)
+from everyrank.data.sources.causes import abridged
+from everyrank.data.sources.images import depth
+from everyrank.data.sources.images.classes import ClassFolders
+from everyrank.data.sources.images.label_file import LabelFile
+from everyrank.data.sources.images.settings import Images
+from everyrank.data.sources.labels import in_class_order
+from everyrank.utils.errors import BadFile, DataError
+from everyrank.utils.progress import echo
+from everyrank.utils.storage import Record
+
+# Formats that Pillow may lack are listed too: they are then rejected by name, not overlooked.
+_MORE_SUFFIXES = (".avif", ".heic", ".heif", ".jxl", ".webp", ".jp2")
+_LONGEST_DEFAULT_SIDE = 224
+_GREY = ("1", "L", "LA", "I", "F", "I;16", "I;16B", "I;16L", "I;16N")
+_QUARTER_TURNS = (5, 6, 7, 8)
+
+
+class _Survey(NamedTuple):
+    label: str
+    size: tuple[int, int]
+    grey: bool
+    pages: int
+    range: depth.Range | None
+    """Of a picture that is not of 8 bits."""
+    has_nan: bool
+
+
+def _survey(path: Path, label: str, limits: Limits) -> _Survey:
+    check_size(path, limits.member_bytes)
+    with pillow.open_picture(path, limits) as image:
+        is_deep, grey = depth.is_deep(image), image.mode in _GREY
+        turned = image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
+        size = (image.height, image.width) if turned else image.size
+        # A camera's MPO has a preview as its second frame, and a PSD's frames are its layers.
+        pages = 1 if image.format in ("MPO", "PSD") else getattr(image, "n_frames", 1)
+    if not is_deep:
+        return _Survey(label, size, grey, pages, None, False)
+    values = depth.read(path, limits)[0]
+    if (found := depth.range_of(values)) is None:
+        raise BadFile("has no finite value")
+    return _Survey(label, size, grey, pages, found, not np.isfinite(values).all())
+
+
+def _in_bytes(path: Path, limits: Limits, scale: depth.Range | None) -> Image.Image:
+    with pillow.open_picture(path, limits) as image:
+        if not (scale and depth.is_deep(image)):
+            ImageOps.exif_transpose(image, in_place=True)
+            return image
+    values, alpha = depth.read(path, limits)
+    scaled = depth.to_bytes(values, scale)
+    return Image.fromarray(scaled if alpha is None else np.dstack([scaled, alpha]))
+
+
+def fitted(image: Image.Image, size: tuple[int, int], channels: int) -> np.ndarray:
+    if image.has_transparency_data:
+        image = image if image.mode == "RGBA" else image.convert("RGBA")
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    image = image.convert("L" if channels == 1 else "RGB")
+    if image.size != size:
+        image = ImageOps.fit(image, size, Image.Resampling.BICUBIC)
+    return np.asarray(image).reshape(size[1], size[0], channels)
+
+
+def _size(dataset: Images, sizes: list[tuple[int, int]]) -> tuple[int, int]:
+    if isinstance(wanted := dataset.image_size, int):
+        return wanted, wanted
+    if wanted:
+        return wanted[1], wanted[0]
+    width, height = (statistics.median_low(side) for side in zip(*sizes or [(1, 1)], strict=True))
+    scale = min(1, _LONGEST_DEFAULT_SIDE / max(width, height))
+    return max(1, round(width * scale)), max(1, round(height * scale))
+
+
+def _scale_as_trained(reader: Reader, record: Record, ranges: list[depth.Range]) -> depth.Range:
+    ends = record.get("pixel_range") or reader.dataset.pixel_range
+    if not ends:
+        raise DataError(
+            f"{reader.dataset.source}: {len(ranges):,} pictures are not of 8 bits, and the run "
+            "has no scale for such. Give the values that are black and white, as in  "
+            "pixel_range: [0, 65535]"
+        )
+    scale = depth.common_range(ranges, ends)
+    if clipped := sum(found.low < scale.low or found.high > scale.high for found in ranges):
+        reader.warnings.append(
+            f"{clipped:,} pictures have values outside the run's range, {scale.low:g} to "
+            f"{scale.high:g}. Those values are clipped."
+        )
+    return scale._replace(of_integers=record.get("pixel_range_of_integers", scale.of_integers))
+
+
+def _scale(reader: Reader, surveys: dict[str, _Survey]) -> depth.Range | None:
+    ranges, record = (
+        [survey.range for survey in surveys.values() if survey.range],
+        reader.trained_on,
+    )
+    if record and "pixel_range" in record and (plain := len(surveys) - len(ranges)):
+        reader.warnings.append(
+            f"{plain:,} pictures are of 8 bits, and are taken as they are. The run scaled its "
+            f"deeper ones from the range {record['pixel_range']}."
+        )
+    if not ranges:
+        return None
+    if record:
+        scale = _scale_as_trained(reader, record, ranges)
+    else:
+        scale = depth.common_range(ranges, reader.dataset.pixel_range)
+    reader.facts["pixel_range"] = [scale.low, scale.high]
+    reader.facts["pixel_range_of_integers"] = scale.of_integers
+    span = f"{scale.low:g} to {scale.high:g}"
+    echo(f"scaling {len(ranges):,} pictures from {span} to 8 bits (pixel_range)")
+    if flat := depth.count_flattened(ranges, scale):
+        reader.warnings.append(
+            f"{flat:,} pictures use so little of the range {span} that they are nearly flat in "
+            "8 bits. If outliers widen that range, set  pixel_range: [low, high]"
+        )
+    if holed := [name for name, survey in surveys.items() if survey.has_nan]:
+        reader.warnings.append(
+            f"{len(holed):,} pictures have values that are not finite ({abridged(holed)}). "
+            "NaN is stored as black, and infinities are clipped."
+        )
+    return scale
+
+
+def _warn_of_pages(reader: Reader, surveys: dict[str, _Survey]) -> None:
+    if stacks := {name: survey.pages - 1 for name, survey in surveys.items() if survey.pages > 1}:
+        reader.warnings.append(
+            f"{sum(stacks.values()):,} pages are unused: only the first page or frame is read of "
+            f"{abridged(stacks)}. To use them, save each as a file, or write your own Dataset."
+        )
+
+
+def _warn_of_folders(reader: Reader, folders: ClassFolders, classes: list[str]) -> None:
+    if len(classes) == 1 and not reader.trained_on:
+        reader.warnings.append(
+            f"all pictures are in the folder '{classes[0]}'. If a table lists their classes, "
+            "name it with  labels: labels.csv"
+        )
+    if len(inner := folders.below_every_class()) > 1:
+        reader.warnings.append(
+            f"each class has the folders {abridged(inner, 10)}. If those are the classes, name the "
+            "folders above them train, validation and test."
+        )
+
+
+def _pictures_among(files: dict[str, Path]) -> dict[str, Path]:
+    suffixes = pillow.suffixes() + _MORE_SUFFIXES
+    return {
+        name: path
+        for name, path in files.items()
+        if name.lower().endswith(suffixes) or pillow.starts_as_a_picture(path)
+    }
+
+
+def open_pictures(reader: Reader, files: dict[str, Path]) -> Source:
+    dataset, pictures = reader.dataset, _pictures_among(files)
+    listed = LabelFile(dataset, files, list(pictures), reader.texts) if dataset.labels else None
+    if listed:
+        pictures = {name: path for name, path in pictures.items() if listed.covers(name)}
+    labels = listed or ClassFolders(list(pictures))
+
+    def survey(name: str) -> _Survey:
+        return _survey(
+            pictures[name], labels.of(name) if reader.needs_labels else "", dataset.limits
+        )
+
+    results = list(reader.map(lambda name: or_rejected(name, partial(survey, name)), pictures))
+    surveys = {n: s for n, s in zip(pictures, results, strict=True) if isinstance(s, _Survey)}
+    rejected = [result for result in results if isinstance(result, Rejected)]
+    rejected += listed.rejected if listed else []
+    found = {survey.label for survey in surveys.values()}
+    classes = in_class_order(found) if listed else sorted(found)
+    if isinstance(labels, ClassFolders) and reader.needs_labels:
+        _warn_of_folders(reader, labels, classes)
+    elif listed and listed.by_folder:
+        reader.warnings.append(
+            f"{len(listed.by_folder):,} pictures are not in the labels file, and take their class "
+            f"from their folder: {abridged(listed.by_folder)}."
+        )
+    _warn_of_pages(reader, surveys)
+    places, scale = {name: place for place, name in enumerate(classes)}, _scale(reader, surveys)
+    size = _size(dataset, [survey.size for survey in surveys.values()])
+    channels = dataset.channels or (1 if all(survey.grey for survey in surveys.values()) else 3)
+    if resized := sum(survey.size != size for survey in surveys.values()):
+        echo(f"scaling and cropping {resized:,} pictures to {size[1]} x {size[0]} (image_size)")
+
+    def read(name: str, path: Path) -> Sample:
+        image = fitted(_in_bytes(path, dataset.limits, scale), size, channels)
+        return {"image": image, "label": places[surveys[name].label]}
+
+    def items() -> Iterator[Item | Rejected]:
+        yield from rejected
+        readable = {name: pictures[name] for name in surveys}
+        yield from one_sample_each(reader, readable, read, listed.splits if listed else {})
+
+    files_read = [*pictures, *(listed.files if listed else [])]
+    return Source(items(), len(surveys) + len(rejected), {"classes": classes}, files_read)

@@ -1,0 +1,46 @@
+"""The notes of a MusicXML score, as written: repeats are not played out."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from everyrank.data.sources.midi.smf import Note
+from everyrank.utils.errors import BadFile
+
+_VELOCITY = 80
+
+
+def read_notes(path: Path) -> list[Note]:
+    if find_spec("music21") is None:
+        raise BadFile("MusicXML needs the package music21; install it, or export as MIDI")
+    from music21 import converter
+
+    # Without these arguments music21 keeps, and later loads, a pickle of each score.
+    score: Any = converter.parseFile(path, format="musicxml", forceSource=True, storePickle=False)
+    score.toSoundingPitch(inPlace=True)
+    tempos = [
+        (start, end, 60 / (mark.getQuarterBPM() or 120))
+        for start, end, mark in score.metronomeMarkBoundaries()
+    ]
+
+    def seconds(beat: float) -> float:
+        return float(sum((min(beat, end) - at) * pace for at, end, pace in tempos if at < beat))
+
+    notes: list[Note] = []
+    for part in score.parts:
+        tied: dict[int, int] = {}
+        for element in part.flatten().getElementsByClass(("Note", "Chord")):
+            if "Harmony" in element.classes:
+                continue
+            start, end = seconds(element.offset), seconds(element.offset + element.quarterLength)
+            for written in element.notes if element.isChord else [element]:
+                pitch, tie = written.pitch.midi, written.tie.type if written.tie else None
+                if tie in ("continue", "stop") and pitch in tied:
+                    first = notes[tied[pitch]]
+                    notes[tied[pitch]] = first._replace(duration=end - first.start)
+                else:
+                    tied[pitch] = len(notes)
+                    notes.append(
+                        Note(start, end - start, pitch, written.volume.velocity or _VELOCITY)
+                    )
+    return sorted(notes)

@@ -1,0 +1,237 @@
+"""The notes of a Standard MIDI File, in seconds.
+
+symusic's parser is not used for this. It drops notes that never end, and notes in running status
+after a system message, without a word. It refuses SMPTE timing, and overlays format 2's tracks.
+"""
+
+import bisect
+import struct
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from everyrank.data.sources.midi.drums import Drums
+from everyrank.utils.errors import BadFile
+
+_NOTE_OFF, _NOTE_ON, _CONTROL, _PROGRAM, _PRESSURE = 0x80, 0x90, 0xB0, 0xC0, 0xD0
+_META, _TEMPO, _END_OF_TRACK, _SUSTAIN = 0xFF, 0x51, 0x2F, 64
+_SYSTEM_EXCLUSIVE, _BANK, _ALL_SOUND_OFF, _RESET_CONTROLLERS = 0xF0, 0, 120, 121
+_ALL_NOTES_OFF = range(123, 128)  # The changes of mode that follow 123 end all notes too.
+_SYSTEM_DATA_BYTES = {0xF1: 1, 0xF2: 2, 0xF3: 1}
+_LONGEST_PIECE_S = 24 * 3600
+# A string has died away by then. Many arrangements hold the pedal down for minutes.
+_LONGEST_RING_S = 8.0
+
+
+class Note(NamedTuple):
+    start: float
+    duration: float
+    pitch: int
+    velocity: int
+
+
+class _Event(NamedTuple):
+    tick: int
+    track: int
+    status: int
+    first: int
+    second: int
+    data: bytes = b""
+
+
+def _midi_chunk(data: bytes) -> bytes:
+    if data[:4] == b"RIFF" and data[8:12] == b"RMID":
+        at = 12
+        while at + 8 <= len(data):
+            size = int.from_bytes(data[at + 4 : at + 8], "little")
+            if data[at : at + 4] == b"data":
+                return data[at + 8 : at + 8 + size]
+            at += 8 + size + size % 2
+    return data
+
+
+def _tracks(data: bytes, declared: int) -> list[bytes]:
+    tracks: list[bytes] = []
+    at = 8 + int.from_bytes(data[4:8], "big")
+    while at + 8 <= len(data):
+        size = int.from_bytes(data[at + 4 : at + 8], "big")
+        if data[at : at + 4] == b"MTrk":
+            if at + 8 + size > len(data):
+                raise BadFile(f"is cut short inside track {len(tracks) + 1}")
+            tracks.append(data[at + 8 : at + 8 + size])
+        at += 8 + size
+    if len(tracks) < declared:
+        raise BadFile(f"is cut short: it has {len(tracks)} of its {declared} tracks")
+    return tracks
+
+
+def _events(data: bytes, track: int) -> Iterator[_Event]:
+    at = tick = running = 0
+
+    def variable_length() -> int:
+        nonlocal at
+        value = 0
+        for _ in range(4):
+            value, at = value << 7 | data[at] & 0x7F, at + 1
+            if data[at - 1] < 0x80:
+                return value
+        raise BadFile(f"has a number of over four bytes in track {track + 1}")
+
+    while at < len(data):
+        tick += variable_length()
+        status = running
+        if data[at] >= 0x80:
+            status, at = data[at], at + 1
+        if status in (_META, 0xF0, 0xF7):
+            kind, at = (data[at], at + 1) if status == _META else (None, at)
+            size = variable_length()
+            if kind == _END_OF_TRACK:
+                break
+            if kind == _TEMPO and (tempo := int.from_bytes(data[at : at + min(size, 3)], "big")):
+                yield _Event(tick, track, _META, _TEMPO, tempo)
+            elif status == _SYSTEM_EXCLUSIVE:
+                yield _Event(tick, track, status, 0, 0, data[at : at + size])
+            at += size
+        elif status >= 0xF0:
+            at += _SYSTEM_DATA_BYTES.get(status, 0)
+        elif not status:
+            raise BadFile(f"has data before any status byte in track {track + 1}")
+        elif status & 0xF0 in (_PROGRAM, _PRESSURE):
+            running, at = status, at + 1
+        else:
+            yield _Event(tick, track, status, min(data[at], 127), min(data[at + 1], 127))
+            running, at = status, at + 2
+    yield _Event(tick, track, _META, _END_OF_TRACK, 0)
+
+
+def _with_lost_releases(events: list[_Event]) -> Iterator[_Event]:
+    """End a note that is never released when its key is next struck, or released in any track.
+
+    Otherwise each later release would be taken for that of the note before.
+    """
+    unreleased: dict[tuple[int, int, int], list[int]] = defaultdict(list)
+    strays: dict[tuple[int, int], list[int]] = defaultdict(list)
+    next_strike: dict[int, int] = {}
+    last_strike: dict[tuple[int, int, int], int] = {}
+    for place, event in enumerate(events):
+        key = (event.track, event.status & 0x0F, event.first)
+        if event.status & 0xF0 == _NOTE_ON and event.second:
+            if key in last_strike:
+                next_strike[last_strike[key]] = place
+            last_strike[key] = place
+            unreleased[key].append(place)
+        elif event.status & 0xF0 in (_NOTE_ON, _NOTE_OFF):
+            if unreleased[key]:
+                unreleased[key].pop()
+            else:
+                strays[key[1:]].append(place)
+    releases = defaultdict(list)
+    for (track, channel, pitch), places in unreleased.items():
+        for place in places:
+            later = strays[channel, pitch]
+            ends = [next_strike.get(place, len(events)), *later[bisect.bisect(later, place) :][:1]]
+            releases[min(ends)].append((track, _NOTE_OFF | channel, pitch, 0))
+    for place, event in enumerate(events):
+        yield from (_Event(event.tick, *release) for release in releases.get(place, ()))
+        yield event
+
+
+class _Player:
+    """Follows keys and pedals through time, and collects the notes that sound."""
+
+    def __init__(self, division: int, sustain_pedal: bool) -> None:
+        self.notes: list[Note] = []
+        self._division, self._uses_pedal, self._now = division, sustain_pedal, 0.0
+        self._held: dict[tuple[int, int, int], deque[tuple[float, int]]] = defaultdict(deque)
+        self._ringing: dict[int, list[Note]] = {}
+        self._drums = Drums()
+
+    def _seconds_per_tick(self, tempo: int) -> float:
+        if self._division < 0x8000:
+            return tempo / 1e6 / self._division
+        frames = 256 - (self._division >> 8)
+        return 1 / ((30000 / 1001 if frames == 29 else frames) * (self._division & 0xFF))
+
+    def play(self, events: list[_Event]) -> None:
+        since, at_tick, pace = self._now, 0, self._seconds_per_tick(500_000)
+        in_time = sorted(events, key=lambda event: event.tick)
+        for tick, track, status, first, second, data in _with_lost_releases(in_time):
+            self._now = since + (tick - at_tick) * pace
+            kind, channel = status & 0xF0, status & 0x0F
+            if status == _META and first == _TEMPO:
+                since, at_tick, pace = self._now, tick, self._seconds_per_tick(second)
+            elif status == _META:
+                for key in [key for key in self._held if key[0] == track]:
+                    while self._held[key]:
+                        self._release(key)
+            elif status == _SYSTEM_EXCLUSIVE:
+                self._drums.hear(data)
+            elif kind == _NOTE_ON and second:
+                if self._drums.play_on(channel):
+                    continue
+                self._damp(channel, first)
+                self._held[track, channel, first].append((self._now, second))
+            elif kind in (_NOTE_ON, _NOTE_OFF):
+                self._release((track, channel, first))
+            elif kind == _CONTROL:
+                self._control(channel, first, second)
+        for channel in list(self._ringing):
+            self._pedal(channel, down=False)
+        if self._now > _LONGEST_PIECE_S:
+            raise BadFile("lasts more than 24 hours, so its timing is probably damaged")
+
+    def _control(self, channel: int, controller: int, value: int) -> None:
+        if controller == _BANK:
+            self._drums.select_bank(channel, value)
+        elif controller == _SUSTAIN and self._uses_pedal:
+            self._pedal(channel, down=value >= 64)
+        elif controller == _RESET_CONTROLLERS:
+            self._pedal(channel, down=False)
+        elif controller == _ALL_SOUND_OFF or controller in _ALL_NOTES_OFF:
+            for key in [key for key in self._held if key[1] == channel]:
+                # A track's opening reset is not meant for the notes that start with it.
+                while self._held[key] and self._held[key][0][0] < self._now:
+                    self._release(key)
+            if controller == _ALL_SOUND_OFF:
+                self._damp(channel)
+
+    def _release(self, key: tuple[int, int, int]) -> None:
+        if self._held[key]:
+            (start, velocity), (_, channel, pitch) = self._held[key].popleft(), key
+            note = Note(start, self._now - start, pitch, velocity)
+            self._ringing.get(channel, self.notes).append(note)
+
+    def _damp(self, channel: int, only: int | None = None) -> None:
+        """End the notes that the pedal holds: all, or those of a key that is struck again."""
+        ringing = self._ringing.get(channel, [])
+        self.notes += [
+            note._replace(duration=min(self._now - note.start, note.duration + _LONGEST_RING_S))
+            for note in ringing
+            if only in (None, note.pitch)
+        ]
+        ringing[:] = [note for note in ringing if only not in (None, note.pitch)]
+
+    def _pedal(self, channel: int, down: bool) -> None:
+        if down:
+            self._ringing.setdefault(channel, [])
+        else:
+            self._damp(channel)
+            self._ringing.pop(channel, None)
+
+
+def read_notes(data: bytes, sustain_pedal: bool = True) -> list[Note]:
+    """Return every note but the drums'. One that never ends lasts to the end of its track."""
+    data = _midi_chunk(data)
+    if data[:4] != b"MThd" or len(data) < 14:
+        raise BadFile("is not a MIDI file: it does not start with a whole MThd header")
+    layout, declared, division = struct.unpack(">HHH", data[8:14])
+    if not (division & 0xFF if division >= 0x8000 else division):
+        raise BadFile("has a time division of zero")
+    try:
+        tracks = [list(_events(track, n)) for n, track in enumerate(_tracks(data, declared))]
+    except IndexError as error:
+        raise BadFile("has a track that ends in the middle of an event") from error
+    player = _Player(division, sustain_pedal)
+    for sequence in tracks if layout == 2 else [[event for track in tracks for event in track]]:
+        player.play(sequence)
+    return sorted(player.notes)

@@ -1,0 +1,116 @@
+"""Finds the folders and files by whose names a source marks its own splits."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import PurePosixPath
+
+_EVALUATION = "evaluation"  # The test split, unless there is another.
+_WORDS = {
+    "train": "train",
+    "training": "train",
+    "val": "validation",
+    "valid": "validation",
+    "validation": "validation",
+    "dev": "validation",
+    "devel": "validation",
+    "development": "validation",
+    "eval": _EVALUATION,
+    "evaluation": _EVALUATION,
+    "holdout": _EVALUATION,
+    "heldout": _EVALUATION,
+    "test": "test",
+    "testing": "test",
+}
+_WORD = re.compile(rf"(?<![a-z])({'|'.join(_WORDS)})(?=set|data|[^a-z]|$)")
+_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z][a-z])")
+# As in train2017, train-003 and the Hugging Face Hub's train-00000-of-00002-a09b74b3ef9c3b56.
+_NUMBERING = re.compile(r"[-_. ]?\d+(-of-\d+(-[0-9a-f]+)?)?")
+
+Place = tuple[int, str]
+"""A folder's depth below the source, and its name."""
+
+
+def split_named(word: str) -> str | None:
+    split = _WORDS.get(word.strip().lower())
+    return "test" if split == _EVALUATION else split
+
+
+def folders_of(name: str) -> list[Place]:
+    return list(enumerate(name.split("/")[:-1]))
+
+
+def without_split_words(name: str) -> str:
+    return _WORD.sub("", _HUMP.sub("_", name).lower())
+
+
+def _words_in(part: str) -> Iterator[tuple[str, str, str]]:
+    """Yield each split that a name mentions, with what stands before and after the word."""
+    for word in _WORD.finditer(text := _HUMP.sub("_", part).lower()):
+        yield text[: word.start()], _WORDS[word[1]], _NUMBERING.sub("", text[word.end() :])
+
+
+def split_mentioned(name: str) -> str | None:
+    """Return the split of the last word in a name that is a split's."""
+    splits = [split for _, split, _ in _words_in(name)]
+    return split_named(splits[-1]) if splits else None
+
+
+class NamedSplits:
+    """A name such as `seg_train` counts only beside its like, `seg_test`. `test_tubes` does not.
+
+    With `by_file_name`, the names of files count too, and need not be alike.
+    """
+
+    def __init__(self, names: Iterable[str], by_file_name: bool = False) -> None:
+        self._by_file_name = by_file_name
+        places = sorted({place for name in names for place in self._places_of(name)})
+        alike: dict[tuple[int, str, str], dict[Place, str]] = defaultdict(dict)
+        mentioned: dict[Place, set[str]] = defaultdict(set)
+        for depth, part in places:
+            for before, split, after in _words_in(part):
+                alike[depth, before, after][depth, part] = split
+                mentioned[depth, part].add(split)
+        paired = [group for group in alike.values() if len(set(group.values())) > 1]
+        self.are_paired = bool(paired)
+        # Beside train and test, test_hard is held out too.
+        depths = {depth for group in paired for depth, _ in group}
+        if by_file_name and not paired:
+            depths = {depth for depth, _ in mentioned}
+        self.places = {
+            (depth, part): min(splits)
+            for (depth, part), splits in mentioned.items()
+            if len(splits) == 1 and (depth in depths or (not paired and part.lower() in _WORDS))
+        }
+        for group in paired:
+            self.places |= group
+        evaluation = "validation" if "test" in self.places.values() else "test"
+        self.places = {
+            place: evaluation if split == _EVALUATION else split
+            for place, split in self.places.items()
+        }
+
+    def _places_of(self, name: str) -> list[Place]:
+        folders = folders_of(name)
+        own = [(len(folders), PurePosixPath(name).stem)] if self._by_file_name else []
+        return own + folders
+
+    def of(self, name: str) -> str | None:
+        return next(filter(None, map(self.places.get, self._places_of(name))), None)
+
+
+def splits_of_files(names: Iterable[str]) -> dict[str, str | None]:
+    """For files of many samples each. Beside `test.csv` alone, `data.csv` is for training."""
+    names = list(names)
+    own = NamedSplits(names, by_file_name=True)
+    splits = {name: own.of(name) for name in names}
+    named = set(splits.values()) - {None}
+    held_out_by_name = {own.of(name) for name in names if _is_bare(name)} - {None, "train"}
+    if held_out_by_name and "train" not in named:
+        return {name: split or "train" for name, split in splits.items()}
+    return splits
+
+
+def _is_bare(name: str) -> bool:
+    parts = PurePosixPath(name).with_suffix("").parts
+    return any(_NUMBERING.sub("", part.lower()) in _WORDS for part in parts)

@@ -1,0 +1,24 @@
+"""The table of dataset kinds."""
+
+from everyrank.data.sources.settings import DatasetKind
+from everyrank.utils.errors import StudyError, suggest
+from everyrank.utils.user_code import derives_from, is_user_code, load_reference
+
+KINDS = {
+    "images": "everyrank.data.sources.images.settings:Images",
+    "midi": "everyrank.data.sources.midi.settings:Midi",
+    "meshes": "everyrank.data.sources.meshes.settings:Meshes",
+    "table": "everyrank.data.sources.table.settings:Table",
+    "prompts": "everyrank.data.sources.prompts.settings:Prompts",
+    "text": "everyrank.data.sources.text.settings:Text",
+    "webdataset": "everyrank.data.sources.webdataset.settings:WebDataset",
+}
+CUSTOM_DATASET = "everyrank.data.sources.custom.settings:CustomDataset"
+
+
+def kind_named(kind: str) -> type[DatasetKind]:
+    if kind in KINDS:
+        return load_reference(KINDS[kind])
+    if not is_user_code(kind):
+        raise StudyError(f"unknown kind '{kind}'; {suggest(kind, [*KINDS, 'file.py:ClassName'])}")
+    return load_reference(kind if derives_from(kind, DatasetKind) else CUSTOM_DATASET)

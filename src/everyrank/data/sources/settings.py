@@ -1,0 +1,163 @@
+"""The keys that all datasets share, and what the pipeline asks of a kind before it reads it."""
+
+import codecs
+import math
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Annotated, ClassVar, Literal, Self
+from urllib.parse import unquote, urlsplit
+
+from pydantic import Field, field_validator, model_validator
+
+from everyrank.data.shards.limits import Limits
+from everyrank.utils.corrections import Correction
+from everyrank.utils.settings import Count, Positive, Settings, Share, Whole, expand_path
+from everyrank.utils.user_code import beside
+
+
+@dataclass(frozen=True)
+class Bundled:
+    """Data that is generated, or that comes inside an installed package."""
+
+    package: str | None = None
+
+
+@dataclass(frozen=True)
+class Download:
+    """Files that are fetched from the first of `mirrors` that serves them."""
+
+    licence: str
+    mirrors: tuple[str, ...]
+    files: dict[str, str | None] = field(default_factory=dict)
+    """Each file's path below a mirror, and its sha256 unless `sha256_of_all` covers it."""
+    sha256_of_all: str | None = None
+    """The sha256 of the files' hexadecimal sha256 sums, joined in order."""
+
+
+GITHUB = "https://raw.githubusercontent.com"
+
+
+SPLITS = ("train", "validation", "test")
+
+
+class Split(Settings):
+    """Shares of the samples. A source's own split takes their place."""
+
+    train: Share | None = None
+    """The share for training; by default what the others leave."""
+    validation: Share = 0.0
+    """The share that `keep_best` chooses by."""
+    test: Share | None = None
+    """The held-out share; by default what the others leave, or 0.2 without `train`."""
+    seed: Whole = 0
+    """Decides which samples fall where."""
+    keep_duplicates_together: bool = False
+    """Put samples of the same content, such as repeated rows of a table, in the same split."""
+
+    @property
+    def shares(self) -> dict[str, float]:
+        train, test = self.train, self.test
+        if test is None:
+            test = 0.2 if train is None else max(0.0, round(1 - train - self.validation, 12))
+        if train is None:
+            train = round(1 - test - self.validation, 12)
+        return {"train": train, "validation": self.validation, "test": test}
+
+    @model_validator(mode="after")
+    def _adds_up(self) -> Self:
+        total = sum(self.shares.values())
+        if not math.isclose(total, 1, abs_tol=1e-6):
+            raise ValueError(f"the shares add up to {total:g}; make them add up to 1")
+        if self.shares["train"] <= 0:
+            raise ValueError("nothing is left to train on; give train a share above 0")
+        return self
+
+
+class Audit(Settings):
+    """How the job that counts every sample is spread out."""
+
+    world_size: Count = 2
+    """Ranks."""
+    workers: Whole = 1
+    """DataLoader workers for each rank."""
+    batch: Count = 64
+    """Samples in a batch."""
+
+
+class DatasetKind(Settings):
+    """Keys of every dataset."""
+
+    implementation: ClassVar[str] = ""
+    """The kind's `Reader`. It is imported only to shard, audit and preview."""
+    built_in: ClassVar[dict[str, Bundled | Download]] = {}
+    """The names that `source` may give in place of a path."""
+    corrections: ClassVar[tuple[Correction, ...]] = ()
+    """Fixes of the reader. Shards that one of them affects are written again."""
+
+    kind: str
+    """One of the kinds below, or your own Dataset or kind as `file.py:ClassName`."""
+    source: Annotated[str, Field(min_length=1)]
+    """A built-in name, a folder, a file, an archive or a URL."""
+    sha256: Annotated[str, Field(pattern=r"^[0-9a-fA-F]{64}$")] | None = None
+    """The checksum that a URL's file must have."""
+    mirrors: tuple[str, ...] = ()
+    """Addresses of folders that hold a download's files, tried before the usual ones."""
+    encoding: str | None = None
+    """Of its text files, such as `latin-1`; by default UTF-8, UTF-16, UTF-32 or Windows-1252."""
+    split: Split = Split()
+    """How the samples are divided."""
+    on_bad_file: Literal["fail", "skip"] = "fail"
+    """`skip` leaves unreadable files out and lists them in the `rejected` table."""
+    trust_labels: bool = False
+    """Let `cnn` and `mlp` train although the classes look wrong, as in open-set testing."""
+    expect_samples: Count | None = None
+    """Fail unless the dataset has exactly this many samples."""
+    shard_samples: Count = 10_000
+    """The most samples in a shard."""
+    shard_mb: Positive = 256
+    """A shard ends once it has reached this size, in MiB."""
+    limits: Limits = Limits()
+    """Bounds on unpacking."""
+    audit: Audit = Audit()
+    """The size of the audit job."""
+
+    @property
+    def is_url(self) -> bool:
+        return self.source.lower().startswith(("http://", "https://"))
+
+    @property
+    def origin(self) -> Bundled | Download | Path:
+        """Where the data comes from. A built-in name wins over a folder; write `./mnist`."""
+        if self.is_url:
+            name = PurePosixPath(unquote(urlsplit(self.source).path)).name.lstrip(".") or "data"
+            return Download("see its source", (), {name: str(self.sha256).lower()})
+        return self.built_in.get(self.source) or expand_path(self.source)
+
+    @property
+    def reader_reference(self) -> str:
+        return beside(self.kind, self.implementation)
+
+    def existing_shards(self) -> dict[str, Path]:
+        """Return the source's files if they are shards, which are too large to read to plan."""
+        return {}
+
+    @property
+    def is_read_in_place(self) -> bool:
+        """Whether those shards are audited where they lie, and not copied."""
+        return False
+
+    @field_validator("encoding")
+    @classmethod
+    def _is_known(cls, name: str | None) -> str | None:
+        try:
+            return name and codecs.lookup(name).name
+        except LookupError as error:
+            raise ValueError(f"'{name}' is not an encoding that Python knows") from error
+
+    @model_validator(mode="after")
+    def _checksum_goes_with_url(self) -> Self:
+        if self.is_url and self.sha256 is None:
+            raise ValueError("a URL needs its checksum; add sha256: (sha256sum prints it)")
+        if self.sha256 is not None and not self.is_url:
+            raise ValueError("sha256 goes with a URL; remove it")
+        return self

@@ -1,0 +1,90 @@
+"""Builds a finished run's model through its task, and gives it the stored weights."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from everyrank.core.seeding import seed_everything
+from everyrank.data.sources.causes import abridged
+from everyrank.inference.stored import StoredRun, opened
+from everyrank.tasks.base import Task
+from everyrank.tasks.loading import load_task
+from everyrank.tasks.specialized import loads_starting_weights, saves_frozen_weights
+from everyrank.train.init_from import warm_start_task
+from everyrank.utils.errors import DataError, bullets
+
+
+def load_model(run_dir: str | Path, device: str | torch.device = "cpu") -> nn.Module:
+    """Return a run's model in evaluation mode. `run_dir` may also be its `best/` or `ema/`.
+
+    The model's `dataset_info` has the facts about its data, such as `classes`.
+    """
+    with _callers_random_state(), opened(run_dir) as run:
+        task, model = restore(run)
+    model.dataset_info = task.info  # type: ignore[assignment]
+    return model.to(device).eval()
+
+
+@contextmanager
+def _callers_random_state() -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state()
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    try:
+        with torch.random.fork_rng(devices=gpus):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+def restore(run: StoredRun) -> tuple[Task, nn.Module]:
+    """The seeds are those of training, so what the file leaves out is built as it was then."""
+    seed_everything(run.settings.seed, "task")
+    task = load_task(run.settings, run.dataset["info"])
+    task.revisions, task.is_restoring = run.result.get("revisions", {}), True
+    task.starting_weights = run.starting_weights()
+    needs_start = loads_starting_weights(task) or not saves_frozen_weights(task)
+    if needs_start and run.result["starting_weights"] and not task.starting_weights:
+        raise DataError(
+            f"{run.folder}: builds on the weights in {run.result['starting_weights']}, which are "
+            "gone or have changed. Restore them there, or beside the run as they lay."
+        )
+    seed_everything(run.settings.seed, "first weights")
+    model = task.build_model()
+    if needs_start and task.starting_weights and not loads_starting_weights(task):
+        warm_start_task(task, model)
+    _load_weights(task, model, run.weights)
+    return task, model
+
+
+def _load_weights(task: Task, model: nn.Module, path: Path) -> None:
+    try:
+        stored = load_file(path)
+    except (OSError, SafetensorError) as error:
+        raise DataError(f"{path}: cannot be read ({error}). Restore it.") from error
+    own = model.state_dict(keep_vars=True)
+    filled = {id(own[name]) for name in stored if name in own}  # A tied weight has several names.
+    if not saves_frozen_weights(task):
+        filled |= {id(weight) for weight in model.parameters() if not weight.requires_grad}
+    shaped = [name for name in stored if name in own and not is_lazy(own[name])]
+    faults = {
+        "missing": [name for name, tensor in own.items() if id(tensor) not in filled],
+        "unexpected": [name for name in stored if name not in own],
+        "of another shape": [name for name in shaped if stored[name].shape != own[name].shape],
+    }
+    if lines := [
+        f"{len(names)} {what}: {abridged(names)}" for what, names in faults.items() if names
+    ]:
+        raise DataError(
+            f"{path}: does not fit the model that {task.settings.task} builds now:{bullets(lines)}"
+            "\nRestore the task's code as it was when the run was trained."
+        )
+    model.load_state_dict(stored, strict=False)

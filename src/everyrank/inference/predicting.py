@@ -1,0 +1,123 @@
+"""`everyrank predict`: one line of a CSV file for each new sample."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from everyrank.core.sampler import cut
+from everyrank.core.seeding import seed_everything
+from everyrank.data.shards.reader import ShardDataset
+from everyrank.data.sources.base import Origin
+from everyrank.data.sources.new_data import ALL
+from everyrank.inference import setup
+from everyrank.inference.stored import opened
+from everyrank.tasks.base import SampleSpan, Task
+from everyrank.tasks.specialized import collate_rows
+from everyrank.tasks.train_module import TrainModule
+from everyrank.train.batches import to_device
+from everyrank.utils.errors import DataError, StudyError
+from everyrank.utils.progress import Progress, echo, warn
+from everyrank.utils.storage import Record, write_text
+
+# A number such as -1 is no formula, and a class of that name has to stay what it is.
+_FORMULA = re.compile(r"(?![-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\Z)[=+\-@\t\r']")
+_OUR_HEADER = re.compile(rb"(file,|row,)+prediction\b")
+
+
+def predict(
+    run_dir: Path, source: str, out: Path, changes: Record, device: str | None = None
+) -> None:
+    source, out = setup.from_here(source), out.expanduser().absolute()
+    _refuse_to_overwrite(out, Path(source))
+    with opened(run_dir) as run, setup.explaining_keys():
+        dataset = setup.dataset_like(run, source, changes)
+        chosen = setup.device_for(run, device)
+        train_module = setup.train_module_of(run, chosen)
+        if type(train_module.task).predict is Task.predict:
+            train_module.task.predict(train_module.model, None)  # Refuses, before any file is read.
+        with setup.new_data(run, dataset, False, ALL, None) as data:
+            made = _predictions(train_module, data.samples, chosen, setup.uses_bf16(run, chosen))
+            rows = [_row(origin, own) for origin, own in zip(data.origins, made, strict=True)]
+    if broken := sum(any(map(_is_not_finite, row.values())) for row in rows):
+        warn(f"{broken:,} predictions have numbers that are not finite. The run may have diverged.")
+    try:
+        write_text(out, _as_csv(rows))
+    except OSError as error:
+        raise DataError(f"{out}: cannot be written ({error.strerror}). Name another.") from error
+    echo(f"{len(rows):,} predictions: {out}")
+
+
+def _refuse_to_overwrite(out: Path, source: Path) -> None:
+    if out.is_dir():
+        raise DataError(f"{out}: is a folder. Give --out a file, such as predictions.csv")
+    if not (out.exists() and out.resolve().is_relative_to(source.resolve())):
+        return
+    with out.open("rb") as file:
+        is_ours = _OUR_HEADER.match(file.read(100))
+    if out.samefile(source) or not is_ours:
+        raise DataError(
+            f"{out}: is part of the source, and would be lost. Give --out another file."
+        )
+
+
+def _predictions(
+    train_module: TrainModule, samples: ShardDataset, device: torch.device, bf16: bool
+) -> Iterator[Record]:
+    task, settings = train_module.task, train_module.task.settings
+    slots = cut(range(len(samples)), settings.test_batch or settings.micro_batch)
+    progress = Progress("predict", len(slots), "batch", only_if_slow=True)
+    for slot, positions in enumerate(slots):
+        # One whole sample a row, also for a task that packs or cuts them to train.
+        rows = [[SampleSpan(samples[p], 0, int(samples.index["length"][p]))] for p in positions]
+        seed_everything(settings.seed, "evaluate", slot)
+        batch = to_device(collate_rows(task, rows, training=False), device)
+        with torch.no_grad(), torch.autocast(device.type, torch.bfloat16, enabled=bf16):
+            made = task.predict(train_module.model, batch)
+        is_rows = isinstance(made, list) and len(made) == len(rows)
+        if not (is_rows and all(isinstance(row, dict) and "prediction" in row for row in made)):
+            raise StudyError(
+                f"{settings.task}: for a batch of {len(rows)} samples, predict has to return a "
+                f"list of {len(rows)} dicts, each with the key 'prediction'."
+            )
+        yield from made
+        progress.advance()
+
+
+def _row(origin: Origin, predicted: Record) -> Record:
+    place = {"file": origin.file, "row": origin.row}
+    row = {key: value for key, value in place.items() if value is not None}
+    row |= {key: _plain(value) for key, value in predicted.items() if key not in row}
+    return row | {f"source_{k}" if k in row else k: cell for k, cell in origin.cells.items()}
+
+
+def _plain(value: Any) -> Any:
+    value = value.tolist() if isinstance(value, torch.Tensor | np.ndarray | np.generic) else value
+    is_nested = isinstance(value, list | tuple | dict)
+    return json.dumps(value, ensure_ascii=False, default=_plain_part) if is_nested else value
+
+
+def _plain_part(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def _is_not_finite(value: Any) -> bool:
+    return isinstance(value, float) and not np.isfinite(value)
+
+
+def _guarded(cell: Any) -> Any:
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
+
+
+def _as_csv(rows: list[Record]) -> str:
+    columns, text = list(dict.fromkeys(key for row in rows for key in row)), io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(map(_guarded, columns))
+    writer.writerows([_guarded(row.get(column)) for column in columns] for row in rows)
+    return text.getvalue()

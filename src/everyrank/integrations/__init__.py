@@ -1,0 +1,1 @@
+"""everyrank inside other libraries: `ExactTrainer` for transformers."""

@@ -1,1 +1,0 @@
-"""Ranks, the watchdog over them, and the strategies by which they share a step."""

@@ -1,0 +1,245 @@
+"""What the training loop asks of a way to share a step among ranks."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from everyrank.core.buffers import saved_buffers
+from everyrank.core.gradients import GradientSum
+from everyrank.core.ranks import Ranks
+from everyrank.core.tensors import is_dtensor, to_local
+from everyrank.strategies import dtensor
+from everyrank.strategies.optimizers import PlainState, built_in_optimizer, parameter_groups
+from everyrank.strategies.tensor_files import StoredTensors
+from everyrank.tasks.base import Loss
+from everyrank.tasks.specialized import (
+    generates,
+    saves_frozen_weights,
+)
+from everyrank.tasks.train_module import TrainModule
+from everyrank.utils.errors import StudyError
+from everyrank.utils.storage import Record
+
+Tensors = dict[str, Tensor]
+Named = Iterable[tuple[str, Tensor]]
+# A whole copy of sharded weights stays on a GPU between its uses, up to this share of the memory.
+_ROOM_FOR_A_COPY = 0.15
+
+
+class Strategy(ABC):
+    """Owns the distributed model and its optimizer.
+
+    Methods named `whole_*` are collectives: every rank calls them, and the leader gets the result.
+    """
+
+    needs_equal_micro_batches = True
+    """Whether all ranks have to run equally many passes."""
+    shards_weights = False
+    init_on_cpu = False
+    """Whether it takes the model on the CPU, and asks nothing of other ranks while it cuts it."""
+
+    def __init__(
+        self, train_module: TrainModule, ranks: Ranks, plain_module: Callable[[], TrainModule]
+    ) -> None:
+        self.train_module, self.model, self.ranks = train_module, train_module.model, ranks
+        self.settings = train_module.task.settings
+        self.plain_module = plain_module
+        self._copy: TrainModule | None = None
+        self.sizes = {name: p.numel() for name, p in self.model.named_parameters()}
+        self.gradient_sum = GradientSum((), None, 1)
+        """It stays empty under strategies that add up the gradients themselves."""
+        if ranks.tp_size > 1:
+            self._split_layers()
+        self.distribute()
+        self.trainable = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
+        self._updated = self._what_to_update()
+        self.optimizer = self._build_optimizer()
+        self._plain_state = PlainState(self.optimizer, self._updated)
+
+    def _split_layers(self) -> None:
+        from torch.distributed.tensor.parallel import parallelize_module
+
+        plan = self.train_module.task.tensor_parallel_plan()
+        # Every rank has built the same weights, so each cuts its part from its own copy.
+        parallelize_module(self.model, self.ranks.mesh["tensor"], plan, src_data_rank=None)
+        if not any(map(is_dtensor, self.model.parameters())):
+            raise StudyError(
+                f"{self.settings.task}: tensor_parallel_plan splits no weight. Name some of the "
+                f"submodules {', '.join(name for name, _ in self.model.named_children())}."
+            )
+
+    def _what_to_update(self) -> Tensors:
+        """Return the tensor that the optimizer gets for each trainable weight."""
+        return dict(self.trainable)
+
+    def _build_optimizer(self) -> torch.optim.Optimizer:
+        groups = parameter_groups(self.train_module, self._updated)
+        own = self.train_module.task.build_optimizer(groups)
+        if own is not None:
+            self._review_own_optimizer(own)
+        optimizer = own or built_in_optimizer(groups, self.settings.optimizer)
+        for group in optimizer.param_groups:
+            group["peak_lr"] = group["lr"]
+        return optimizer
+
+    def _review_own_optimizer(self, optimizer: torch.optim.Optimizer) -> None:  # noqa: B027
+        """Raise `StudyError` if this strategy cannot run it."""
+
+    @abstractmethod
+    def distribute(self) -> None:
+        """Spread the model over the data-parallel ranks."""
+
+    @abstractmethod
+    def backward(self, batch: Any, weight: float, last: bool) -> Loss:
+        """Add the gradient of `weight` times the loss. `last` marks this rank's last pass."""
+
+    def finish_gradients(self) -> None:  # noqa: B027
+        """After this and `gradient_sum`, each `grad` has to hold the sum over all ranks' passes."""
+
+    def state(self) -> Record:
+        """Return what a checkpoint has to hold beside the tensors."""
+        return {"optimizer": self._plain_state.save()}
+
+    def load_state(self, state: Record) -> None:
+        """The checkpoint may be another strategy's."""
+        self._plain_state.load(state.get("optimizer", {}))
+
+    def _norms(self, gradients: list[Tensor]) -> Tensor:
+        return dtensor.norms_of([to_local(gradient) for gradient in gradients])
+
+    def gradient_norm(self) -> float:
+        """Return the whole gradient's norm, to the bit the same at any data-parallel size."""
+        ranks = self.ranks
+        gradients = [p.grad for p in self.trainable.values() if p.grad is not None]
+        norms = self._norms(gradients).cpu()
+        if ranks.tp_rank:  # Of replicas, one counts.
+            norms *= torch.tensor(["tensor" in dtensor.shard_coordinates(g) for g in gradients])
+        return math.hypot(*self._of_all_parts(norms).tolist())
+
+    def _of_all_parts(self, norms: Tensor) -> Tensor:
+        ranks = self.ranks
+        return ranks.all_gather(norms, ranks.tp_group)
+
+    @torch.no_grad()
+    def update(self, lr_for_peak: Callable[[float], float], gradient_scale: float) -> None:
+        if gradient_scale != 1:
+            gradients = [to_local(p.grad) for p in self.trainable.values() if p.grad is not None]
+            dtensor.scale_all(gradients, gradient_scale)
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr_for_peak(group["peak_lr"])
+        self._step()
+        for parameter in self.trainable.values():
+            parameter.grad = None
+
+    def _step(self) -> None:
+        self.optimizer.step()
+
+    def _readable(self, named: Named) -> Named:
+        """Yield each tensor whole, or as a distributed one."""
+        return named
+
+    def weights(self) -> Named:
+        """Yield a state dict for the plain model. A tied weight stands under each of its names."""
+        train_module = self.train_module
+        everything, also = saves_frozen_weights(train_module.task), train_module.frozen_by_settings
+        named = self.model.named_parameters(remove_duplicate=False)
+        saved = ((n, p) for n, p in named if everything or p.requires_grad or n in also)
+        yield from self._readable(saved)
+        yield from saved_buffers(self.model).items()
+
+    def optimizer_state(self) -> Named:
+        for name, updated in self._updated.items():
+            for key, value in self.optimizer.state.get(updated, {}).items():
+                if isinstance(value, Tensor):
+                    is_by_entry = value.shape == updated.shape and key != "step"
+                    yield f"{name}/{key}", self._as_weight(name, value) if is_by_entry else value
+
+    def load_optimizer_state(self, stored: StoredTensors) -> None:
+        fused = self.optimizer.defaults.get("fused") or self.optimizer.defaults.get("capturable")
+        for path, shape in stored.shapes.items():
+            name, _, key = path.rpartition("/")
+            if name not in self.trainable:  # It has been frozen since.
+                continue
+            weight = self.trainable[name]
+            if shape == weight.shape and key != "step":
+                value = self._as_updated(name, stored.cut_like(path, weight))
+            else:
+                value = stored[path].to("cpu" if key == "step" and not fused else weight.device)
+            self.optimizer.state[self._updated[name]][key] = value
+
+    def _as_weight(self, name: str, state: Tensor) -> Tensor:
+        """Lay out the optimizer's state for a weight as that weight is."""
+        return state
+
+    def _as_updated(self, name: str, state: Tensor) -> Tensor:
+        return state
+
+    def gathered(self, named: Named) -> Iterator[tuple[str, Tensor]]:
+        """Yield whole tensors, one at a time. Every rank has to take part."""
+        for name, tensor in named:
+            self.ranks.watchdog.heartbeat()
+            yield name, dtensor.whole(tensor.detach())
+
+    def snapshot(self, named: Named) -> Tensors:
+        """Return copies: of distributed tensors on every rank, and of others on the leader."""
+        kept = {}
+        for name, tensor in named:
+            self.ranks.watchdog.heartbeat()
+            if is_dtensor(tensor):
+                kept[name] = tensor.detach().clone()
+            elif self.ranks.is_rank_zero:
+                kept[name] = tensor.detach().to("cpu", copy=True).contiguous()
+        return kept
+
+    def full_state_dict(self) -> Tensors:
+        return self.snapshot(self.gathered(self.weights()))
+
+    def full_gradients(self) -> Tensors:
+        gradients = ((n, p.grad) for n, p in self.trainable.items() if p.grad is not None)
+        return self.snapshot(self.gathered(gradients))
+
+    @contextmanager
+    def eval_mode(self) -> Iterator[TrainModule]:
+        """Lend the model in evaluation mode. Every rank has to enter this.
+
+        Ranks generate for different lengths of time, and sharded weights would make them wait for
+        passes that never come. So a task that generates gets a whole copy.
+        """
+        if not (self.shards_weights and generates(self.train_module.task)):
+            yield self.train_module.eval()
+            self.train_module.train()
+            return
+        copy = self._copy = self._copy or self.plain_module().eval()
+        device = self.ranks.device
+        own = copy.to(device).model.state_dict()
+        for name, tensor in self.gathered(self.weights()):
+            own[name].copy_(tensor)
+        yield copy
+        if device.type == "cuda":
+            room = _ROOM_FOR_A_COPY * torch.cuda.get_device_properties(device).total_memory
+            if sum(tensor.nbytes for tensor in own.values()) > room:
+                copy.cpu()
+
+    def local_shards(self) -> dict[str, tuple[Tensor, dict[str, int]]]:
+        """Return what this rank holds of each weight and buffer, and which part that is."""
+        named = dict(self.model.named_parameters()) | saved_buffers(self.model)
+        return {
+            name: (to_local(tensor).detach(), dtensor.shard_coordinates(tensor))
+            for name, tensor in named.items()
+        }
+
+    def describe_parameters(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "name": name,
+                "global_shape": list(parameter.shape),
+                "local_shape": list(to_local(parameter).shape),
+                "placement": dtensor.placement(parameter),
+            }
+            for name, parameter in self.model.named_parameters()
+        ]

@@ -1,0 +1,94 @@
+"""Builds the optimizer, and saves the part of its state that is not tensors."""
+
+import json
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from everyrank.tasks.optimization import Optimizer, ParameterGroup
+from everyrank.tasks.patterns import matching
+from everyrank.tasks.train_module import TrainModule
+from everyrank.utils.errors import StudyError, describe
+from everyrank.utils.storage import Record
+
+
+def _groups_by_name(model: nn.Module, given: Optimizer) -> dict[str, ParameterGroup]:
+    trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+    chosen: dict[str, ParameterGroup] = {}
+    for group in given.groups:
+        names = matching(model, group.match, "optimizer.groups") & trained - chosen.keys()
+        if not names:
+            raise StudyError(
+                f"optimizer.groups: all that {', '.join(group.match)} matches is frozen, or "
+                "belongs to an earlier group. Remove the group, or put it first."
+            )
+        chosen |= dict.fromkeys(names, group)
+    return chosen
+
+
+def parameter_groups(
+    train_module: TrainModule, updated: Mapping[str, Tensor]
+) -> list[dict[str, Any]]:
+    given = train_module.task.settings.optimizer
+    chosen = _groups_by_name(train_module.model, given)
+    # One kernel updates a whole group, so a group's tensors have to share a device mesh.
+    grouped: dict[Any, list[Tensor]] = defaultdict(list)
+    for name, parameter in updated.items():
+        spared = given.name == "adamw" and parameter.ndim < 2
+        rate, decay = given.lr, 0.0 if spared else given.weight_decay
+        if own := chosen.get(name):
+            rate, decay = own.lr or rate, decay if own.weight_decay is None else own.weight_decay
+        grouped[rate, decay, getattr(parameter, "device_mesh", None)].append(parameter)
+    return [
+        {"params": members, "lr": rate, "weight_decay": decay}
+        for (rate, decay, _), members in grouped.items()
+    ]
+
+
+def built_in_optimizer(groups: list[dict[str, Any]], given: Optimizer) -> torch.optim.Optimizer:
+    if given.name == "sgd":
+        return torch.optim.SGD(groups, lr=given.lr, momentum=given.momentum)
+    kind = torch.optim.AdamW if given.name == "adamw" else torch.optim.Adam
+    fused = not any(p.is_complex() for group in groups for p in group["params"])
+    return kind(groups, lr=given.lr, betas=given.betas, eps=given.eps, fused=fused)
+
+
+class PlainState:
+    """What a task's own optimizer keeps as Python values, for each weight and for each group."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, updated: Mapping[str, Tensor]) -> None:
+        self._optimizer, self._updated = optimizer, updated
+        self._at_first = [dict(group) for group in optimizer.param_groups]
+
+    def save(self) -> Record:
+        state = self._optimizer.state
+        weights = {
+            name: {k: v for k, v in state.get(weight, {}).items() if not isinstance(v, Tensor)}
+            for name, weight in self._updated.items()
+        }
+        groups = [
+            {k: v for k, v in group.items() if k != "lr" and (k not in first or v is not first[k])}
+            for group, first in zip(self._optimizer.param_groups, self._at_first, strict=True)
+        ]
+        found = {"weights": {name: own for name, own in weights.items() if own}, "groups": groups}
+        try:
+            if len(state) > sum(weight in state for weight in self._updated.values()):
+                raise TypeError("some of it belongs to no weight")
+            return json.loads(json.dumps(found))
+        except TypeError as error:
+            raise StudyError(
+                f"the state of {type(self._optimizer).__name__} cannot be checkpointed "
+                f"({describe(error)}). Keep tensors and numbers under each weight in its state."
+            ) from error
+
+    def load(self, saved: Record) -> None:
+        for name, values in saved.get("weights", {}).items():
+            self._optimizer.state[self._updated[name]].update(values)
+        # A resumed run may have other groups.
+        for group, values in zip(
+            self._optimizer.param_groups, saved.get("groups", ()), strict=False
+        ):
+            group.update(values)

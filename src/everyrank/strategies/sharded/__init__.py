@@ -1,0 +1,1 @@
+"""`exact` with `shard_weights`."""

@@ -1,0 +1,157 @@
+"""Which of a run's checkpoints to carry on from, and which may go.
+
+A checkpoint is deleted only once a newer one has been written and verified.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from everyrank.study.provenance import Provenance, Recipe
+from everyrank.study.run_folder import RunFolder, tag_of
+from everyrank.study.state import is_up_to_date
+from everyrank.tasks.settings import Experiment
+from everyrank.train.checkpoint import files as checkpoints
+from everyrank.train.checkpoint.files import Checkpoint, HistoryLog
+from everyrank.utils.errors import DataError, Unreadable
+from everyrank.utils.progress import echo, warn
+from everyrank.utils.storage import Record, remove_folder
+
+
+def _step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.split("-")[1])
+
+
+class CheckpointStore:
+    """Only the leader uses it."""
+
+    def __init__(self, folder: RunFolder, provenance: Provenance, settings: Experiment) -> None:
+        self._folder, self._provenance, self._settings = folder, provenance, settings
+        self._tag = tag_of(provenance.resume_digest)
+        self._replaced = folder.result()
+        self._set_aside = folder.checkpoints / "before-rerun"
+        self.incoming = folder.checkpoints / ".step-parts"
+        """Where ranks write their pieces of the next checkpoint."""
+        self._kept = {
+            use["checkpoints"]: use
+            for use in folder.kept()
+            if use["resumes_as"] == provenance.recipe.resume_digest
+        }
+        self.log = HistoryLog(self._log_of(self._tag))
+
+    def _log_of(self, tag: str) -> Path:
+        return self._folder.checkpoints / f"history-{tag}.jsonl"
+
+    def _candidates(self) -> list[Path]:
+        """Return this run's checkpoints and those that were kept for it, the newest last."""
+        found = [
+            p for tag in (*self._kept, self._tag) for p in self._folder.checkpoints_tagged(tag)
+        ]
+        return sorted(dict.fromkeys(found), key=_step_of)
+
+    def _is_a_rerun(self) -> bool:
+        """A finished run that is asked for on other ranks is trained there, not just relabelled."""
+        result, state = self._replaced, self._folder.rerun()
+        if state or result is None:
+            return state == "requested"
+        tag = tag_of(result["resume_digest"])
+        on_one_path = tag == self._tag or tag in self._kept
+        return on_one_path and not is_up_to_date(self._folder, result, self._provenance)
+
+    def begin(self) -> tuple[Path | None, Record | None]:
+        """Return the verified checkpoint to carry on from, and the `keep` that allows it."""
+        self._folder.checkpoints.mkdir(parents=True, exist_ok=True)
+        if self._is_a_rerun():
+            self._start_over()
+            reason = "this is a rerun"
+        elif found := self._newest(checkpoints.verify) or self._newest_without_its_log():
+            return found, self._kept.get(found.name.rpartition("-")[2])
+        else:
+            reason = self._why_none()
+        if by_hand := self._settings.resume_from:
+            checkpoints.verify(by_hand)
+            return by_hand, None
+        echo(f"starting at step 0: {reason}")
+        return None, None
+
+    def _start_over(self) -> None:
+        self._set_aside.mkdir(exist_ok=True)
+        logs = [self._log_of(tag) for tag in {*self._kept, self._tag}]
+        for path in (*self._candidates(), *filter(Path.exists, logs)):
+            if path.is_dir():
+                remove_folder(self._set_aside / path.name)
+            path.replace(self._set_aside / path.name)
+        self._folder.set_published(self._tag, False)
+        self._folder.set_rerun("begun" if self._folder.rerun() else "on other ranks")
+
+    def _newest(self, verify: Callable[[Path], Record]) -> Path | None:
+        for folder in reversed(self._candidates()):
+            try:
+                record = verify(folder)
+            except Unreadable:
+                raise
+            except DataError as error:
+                warn(f"passing over the damaged checkpoint {folder.name}: {error}")
+                continue
+            if self._provenance.has_materials_of(record):
+                return folder
+        return None
+
+    def _newest_without_its_log(self) -> Path | None:
+        """All checkpoints share the start of the log. Damage there must not cost the weights."""
+        found = self._newest(checkpoints.verify_own_files)
+        if found and (log := self._log_of(found.name.rpartition("-")[2])).exists():
+            log.replace(log.with_suffix(".damaged"))
+        return found
+
+    def _why_none(self) -> str:
+        others = [r for tag, r in self._folder.newest_checkpoints().items() if tag != self._tag]
+        if not others:
+            return "there is no whole checkpoint"
+        recipe = self._provenance.recipe
+        changes = [recipe.changes_since(Recipe.recorded(r, self._settings)) for r in others]
+        fewest = min(changes, key=len)
+        closest = "; ".join(fewest) or "the data or the first weights"
+        return f"the checkpoints here belong to other settings, data or code ({closest})"
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        step = checkpoint.history.step
+        path = self._folder.checkpoints / f"step-{step:08}-{self._tag}"
+        checkpoints.save(path, checkpoint, self.log)
+        checkpoints.verify_own_files(path)
+        own = [p for p in self._folder.checkpoints_tagged(self._tag) if _step_of(p) <= step]
+        for old in own[: -self._settings.keep_checkpoints]:
+            remove_folder(old)
+
+    def finish(self) -> None:
+        """Clear away what this run has superseded. Unfinished runs of other settings stay.
+
+        So does the last checkpoint of the result that this one replaces: if the change is undone,
+        that result comes back without training.
+        """
+        replaced = self._replaced and tag_of(self._replaced["resume_digest"])
+        self._folder.set_published(self._tag, True)
+        for tag in self._folder.newest_checkpoints():
+            if tag == self._tag:
+                continue
+            found = self._folder.checkpoints_tagged(tag)
+            if tag == replaced:
+                self._remove(found[:-1])
+                self._folder.set_published(tag, True)
+            elif tag in self._kept:  # If it was the last step's, this job has written none.
+                self._remove(found if self._folder.checkpoints_tagged(self._tag) else found[:-1])
+            elif self._folder.has_published(tag):
+                self._remove(found)
+            else:
+                echo(f"{found[-1]}: is of an unfinished run with other settings, data or code")
+            if not self._folder.checkpoints_tagged(tag):
+                self._log_of(tag).unlink(missing_ok=True)
+                self._folder.set_published(tag, False)
+        self._remove([self._set_aside, *self._folder.checkpoints.glob(".step-*")])
+        self._folder.set_rerun(None)
+        self._folder.forget_kept()
+
+    def _remove(self, folders: list[Path]) -> None:
+        by_hand = self._settings.resume_from
+        for folder in folders:
+            if not (by_hand and by_hand.resolve().is_relative_to(folder.resolve())):
+                remove_folder(folder)

@@ -1,0 +1,1 @@
+"""The checks that every run makes of itself."""

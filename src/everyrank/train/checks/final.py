@@ -1,0 +1,57 @@
+"""The checks of a finished run: `exactly_once` and `ranks_agree`."""
+
+from collections import defaultdict
+
+from everyrank.core.ledger import Ledger
+from everyrank.core.rows import WholeSamples, first_spans
+from everyrank.core.tensors import checksum
+from everyrank.strategies.base import Strategy, Tensors
+from everyrank.train.batches import BatchSampler, Step, sample_lengths
+from everyrank.utils.checks import check_result
+from everyrank.utils.storage import Record
+
+
+def close_epoch(ledger: Ledger, sampler: BatchSampler, last: Step) -> Record:
+    """A run that ends within an epoch is compared with its plan. Every rank has to call this."""
+    if last.ends_epoch:
+        samples = sampler.samples
+        lengths = sample_lengths(sampler.task, sampler.split, samples)
+        expected = first_spans(WholeSamples(samples, lengths), len(samples))
+    else:
+        expected = first_spans(last.rows, last.micro_batches[-1].stop)
+    return {"epoch": last.epoch, "complete": last.ends_epoch} | ledger.close_epoch(expected)
+
+
+def exactly_once(epochs: list[Record], unit: str) -> Record:
+    def total(key: str) -> int:
+        return sum(epoch[key] for epoch in epochs)
+
+    faults = total("missing") + total("repeated")
+    detail = (
+        f"{total('used'):,} of {total('expected'):,} {unit} used up to epoch "
+        f"{epochs[-1]['epoch']}; {total('missing'):,} missing, {total('repeated'):,} repeated"
+    )
+    if not faults and (faults := total("misplaced")):
+        detail += ", but some were used in place of others"
+    return check_result("exactly_once", faults, 0, detail)
+
+
+def ranks_agree(strategy: Strategy, buffers: Tensors) -> Record:
+    held = {name: (buffer, dict[str, int]()) for name, buffer in buffers.items()}
+    mine = {
+        (name, str(part)): checksum(tensor)
+        for name, (tensor, part) in (held | strategy.local_shards()).items()
+    }
+    copies = defaultdict(list)
+    for of_rank in strategy.ranks.all_gather_object(mine):
+        for key, found in of_rank.items():
+            copies[key].append(found)
+    replicated = {name for (name, _), checksums in copies.items() if len(checksums) > 1}
+    differing = sorted({name for (name, _), checksums in copies.items() if len(set(checksums)) > 1})
+    if differing:
+        detail = f"ranks hold different values of {', '.join(differing[:5])}"
+    elif replicated:
+        detail = f"{len(replicated)} replicated tensors are identical on all their ranks"
+    else:
+        detail = "no tensor is held by more than one rank, so there is nothing to compare"
+    return check_result("ranks_agree", len(differing), 0, detail, applies=bool(replicated))

@@ -1,0 +1,61 @@
+"""What a run has recorded so far. Checkpoints carry it across restarts."""
+
+from dataclasses import dataclass, field, replace
+
+from everyrank.utils.storage import Record
+
+LOGGED = ("steps", "evaluations", "epochs", "parity", "checks", "work", "world_sizes", "kept")
+"""The lists of a `History`. They only grow, so a checkpoint appends what is new to a log."""
+
+
+def numbers_of(record: Record) -> Record:
+    return {key: value for key, value in record.items() if isinstance(value, int | float)}
+
+
+@dataclass
+class History:
+    steps: list[Record] = field(default_factory=list)
+    evaluations: list[Record] = field(default_factory=list)
+    """Their numbers alone."""
+    epochs: list[Record] = field(default_factory=list)
+    """The ledger's verdict on each epoch."""
+    parity: list[Record] = field(default_factory=list)
+    checks: list[Record] = field(default_factory=list)
+    """Verdicts that are reached once, early in the run."""
+    work: list[Record] = field(default_factory=list)
+    """Each rank's share of each epoch, in as many pieces as it had checkpoints."""
+    world_sizes: list[int] = field(default_factory=list)
+    """Of each start that trained."""
+    kept: list[Record] = field(default_factory=list)
+    """The uses of `everyrank keep` by which the run has carried on."""
+    step: int = 0
+    last_evaluation: Record | None = None
+    """With its lists, such as a confusion matrix."""
+    best: Record | None = None
+    last_gain: float | None = None
+    """The value of `best_by` that early stopping last counted as a gain."""
+    evaluations_without_gain: int = 0
+    training_s: float = 0.0
+    """Time in steps, without evaluation, checkpoints and checks."""
+
+    @classmethod
+    def from_version_1(cls, stored: Record) -> "History":
+        """Those checkpoints held all of the history themselves."""
+        evaluations = stored["evaluations"]
+        as_now: Record = stored | {"evaluations": [numbers_of(entry) for entry in evaluations]}
+        return cls(
+            **as_now,
+            world_sizes=[max(entry["rank"] for entry in stored["work"]) + 1],
+            step=len(stored["steps"]),
+            last_evaluation=evaluations[-1] if evaluations else None,
+        )
+
+    def as_it_stands(self) -> "History":
+        """Return a copy that stays as it is while the run goes on."""
+        return replace(self, **{name: getattr(self, name).copy() for name in LOGGED})
+
+    def unlogged(self) -> Record:
+        return {key: value for key, value in vars(self).items() if key not in LOGGED}
+
+    def all_evaluations(self) -> list[Record]:
+        return [*self.evaluations[:-1], self.last_evaluation] if self.last_evaluation else []

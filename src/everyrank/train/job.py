@@ -1,0 +1,267 @@
+"""One run on one rank: sets the loop up, resumes it where it may, and stores what it made."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import filelock
+import torch
+
+from everyrank.core.ranks import Ranks
+from everyrank.core.seeding import seed_everything
+from everyrank.data.shards.manifest import DATASET
+from everyrank.data.shards.reader import ShardDataset
+from everyrank.strategies.base import Strategy
+from everyrank.study import pins
+from everyrank.study.provenance import Provenance
+from everyrank.study.run_folder import RunFolder
+from everyrank.study.schema import Run, Study
+from everyrank.study.state import StudyState, is_up_to_date, is_whole
+from everyrank.tasks.loading import load_task
+from everyrank.tasks.settings import Experiment
+from everyrank.train import environment, portable, results
+from everyrank.train.batches import BatchSampler
+from everyrank.train.checkpoint import files as checkpoints
+from everyrank.train.checkpoint.resume import announce_resume, refuse_unfit
+from everyrank.train.checkpoint.store import CheckpointStore
+from everyrank.train.checkpoint.writer import CheckpointWriter
+from everyrank.train.checks.dry_runs import check_batch_norm_rows
+from everyrank.train.environment import refuse_conflicting_config
+from everyrank.train.init_from import summarise
+from everyrank.train.loop import Loop
+from everyrank.train.model_factory import ModelFactory
+from everyrank.train.trackers import forget_finished, tracking
+from everyrank.utils.errors import DataError, TrainingError, bullets
+from everyrank.utils.progress import echo, warn
+from everyrank.utils.storage import Record, read_record, sha256_of
+from everyrank.utils.user_code import load_reference
+
+_LOCK_WAIT_S = 45
+
+
+@dataclass(frozen=True)
+class Job:
+    run: Run
+    data: Path
+    starting_weights: Path | None
+    find_provenance: Callable[[], Provenance]
+    """It reads the source and the code, so only the leader calls it."""
+    force: bool = False
+    """Start at step 0, even if the run has finished or has checkpoints."""
+    stop_after: int | None = None
+    """End with this step's checkpoint, and no result."""
+
+    @classmethod
+    def from_study(cls, study: Study, run: Run, force: bool = False) -> "Job":
+        data = study.layout.data(run.settings.dataset)
+
+        def find_provenance() -> Provenance:
+            pins.pin(study.layout.pins, run.settings)
+            state = StudyState(study)
+            if provenance := state.provenance(run):
+                return provenance
+            if (earlier := study.starting_run(run)) and state.dataset(run.settings.dataset):
+                raise DataError(f"{run.label} starts from {earlier.label}. Train that first.")
+            raise DataError(f"{data}: is older than its source or settings. Shard it again.")
+
+        return cls(run, data, study.starting_weights(run), find_provenance, force)
+
+
+def train(job: Job) -> Record:
+    """Run this rank's part of a job, and return the result."""
+    settings, folder = job.run.settings, RunFolder(job.run.folder)
+    refuse_conflicting_config(settings)
+    # On a GPU, transformers would fetch kernels from the Hub: code that nothing pins or records.
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")
+    if settings.device == "cpu":  # DeepSpeed would choose a GPU if it saw one.
+        os.environ["DS_ACCELERATOR"] = "cpu"
+    ranks = Ranks(settings.device, settings.tensor_parallel, settings.stall_timeout)
+    with _alone_in(folder.path, ranks), _explaining_memory(settings):
+        # Before the task's code is imported: an edit in between then counts as a change.
+        provenance = ranks.on_rank_zero(job.find_provenance)
+        if finished := ranks.on_rank_zero(lambda: _finished_already(job, folder, provenance)):
+            return finished
+        return _Training(job, provenance, ranks).run()
+
+
+def _finished_already(job: Job, folder: RunFolder, provenance: Provenance) -> Record | None:
+    if job.force:
+        folder.set_rerun("requested")
+    result = folder.result()
+    is_forced = folder.rerun() in ("requested", "begun")
+    if is_forced or result is None or not is_up_to_date(folder, result, provenance):
+        return None
+    if not is_whole(folder.path, result, sha256_of):
+        echo(f"{job.run.label}: its weights or its steps are missing or have changed")
+        return None
+    echo(f"{job.run.label}: has already finished, weights {result['weights_sha256']}")
+    return result
+
+
+class _Training:
+    def __init__(self, job: Job, provenance: Provenance, ranks: Ranks) -> None:
+        self._job, self._provenance, self._ranks = job, provenance, ranks
+        settings = job.run.settings
+        self._dataset = read_record(job.data / DATASET, "dataset")
+        seed_everything(settings.seed, "task")
+        self._task = load_task(settings, self._dataset["info"])
+        self._task.revisions = provenance.revisions
+        self._task.starting_weights = job.starting_weights
+        self._precision = environment.set_up(settings, ranks)  # Last, over a task's own choices.
+        self._splits = {
+            name: ShardDataset(job.data / name, settings.cache_mb)
+            for name in self._dataset["splits"]
+        }
+        self._sampler = BatchSampler(self._task, self._splits["train"])
+        self._make_model = ModelFactory(
+            self._task, self._sampler, ranks.device, self._precision, job.starting_weights
+        )
+        self._origin = provenance.as_record(settings)
+        self._origin["environment"] = environment.describe(settings, ranks, self._precision)
+        self._store = CheckpointStore(RunFolder(job.run.folder), provenance, settings)
+
+    def run(self) -> Record:
+        run, ranks = self._job.run, self._ranks
+        if ranks.is_rank_zero:
+            _announce(run, self._sampler, ranks, self._precision)
+        ranks.on_rank_zero(lambda: self._task.review_data(self._splits))
+        loop = self._set_up_loop()
+        first_step, steps = loop.history.step, self._sampler.steps
+        # Only from here: imports and model downloads may rightly take longer than any step.
+        with (
+            _termination() as terminated,
+            tracking(run, first_step, steps, ranks.is_rank_zero) as track,
+            ranks.watchdog,
+            closing(CheckpointWriter(self._store, self._origin, ranks)) as writer,
+        ):
+
+            def wants_stop() -> bool:
+                return terminated.is_set() or loop.history.step + 1 == self._job.stop_after
+
+            has_ended = loop.run(track, writer, wants_stop)
+            portable.confirm(run.settings)  # The task's code may have undone a pin.
+            if loop.history.step == self._job.stop_after:
+                return {}
+            if not has_ended:
+                raise TrainingError(
+                    f"{run.label} was told to stop, and saved step {loop.history.step}. "
+                    "The same command carries on from there."
+                )
+            result = results.publish(loop, run.folder, self._facts(first_step), self._dataset)
+            ranks.on_rank_zero(self._tidy_up)
+        return result
+
+    def _set_up_loop(self) -> Loop:
+        run, ranks, kind = (
+            self._job.run,
+            self._ranks,
+            load_reference(self._job.run.settings.strategy_reference),
+        )
+        found, kept = ranks.on_rank_zero(self._store.begin)
+        resumed = checkpoints.load(found) if found else None
+
+        def distribute() -> Strategy:
+            train_module = self._make_model.on_cpu() if kind.init_on_cpu else self._make_model()
+            if found and resumed:
+                refuse_unfit(found, resumed, self._origin, train_module, self._sampler.steps)
+                train_module.restore(resumed.tensors["model"], resumed.tensors["buffers"])
+            return kind(train_module, ranks, self._make_model)
+
+        strategy = ranks.in_turn(distribute) if kind.init_on_cpu else distribute()
+        ranks.on_rank_zero(
+            lambda: check_batch_norm_rows(strategy.model, self._make_model, self._sampler)
+        )
+        if ranks.is_rank_zero and (report := self._make_model.init_report):
+            echo(f"init_from {self._job.starting_weights}:{summarise(report)}")
+        if found and resumed:
+            if ranks.is_rank_zero:
+                announce_resume(found, resumed, self._origin)
+                self._store.log.carry_on(found, resumed)
+            resumed.history.kept += [kept] if kept else []
+        return Loop(run.label, strategy, self._splits, self._sampler, self._precision, resumed)
+
+    def _tidy_up(self) -> None:
+        self._store.finish()
+        forget_finished(self._job.run)
+
+    def _facts(self, first_step: int) -> Record:
+        job = self._job
+        return {
+            "experiment": job.run.experiment,
+            "run": job.run.name,
+            "digest": self._provenance.digest,
+            "resumed_from_step": first_step,
+            "data": str(job.data.absolute()),
+            "dataset": self._dataset["settings"],
+            "starting_weights": job.starting_weights and str(job.starting_weights.absolute()),
+            "init_from": self._make_model.init_report,
+            **self._origin,
+        }
+
+
+def _announce(run: Run, sampler: BatchSampler, ranks: Ranks, precision: str) -> None:
+    settings, plan = run.settings, sampler.plan
+    echo(
+        f"{run.label}: {sampler.steps:,} steps; an epoch has {plan.rows_per_epoch:,} rows "
+        f"in {plan.steps_per_epoch:,} steps; a step has {settings.global_batch} rows in "
+        f"micro-batches of {settings.micro_batch}; {ranks.dp_size} data x {ranks.tp_size} "
+        f"tensor ranks on {ranks.device.type}, {settings.strategy}, {precision}"
+        + (", sharded" if settings.shard_weights else "")
+        + (", sharing a GPU" if ranks.share_a_gpu else "")
+    )
+    if (busy := len(sampler.step(1).micro_batches)) < ranks.dp_size:
+        warn(
+            f"a step has {busy} micro-batches, so {ranks.dp_size - busy} of the "
+            f"{ranks.dp_size} data-parallel ranks are idle. Lower micro_batch or world_size."
+        )
+
+
+@contextmanager
+def _termination() -> Iterator[threading.Event]:
+    """Turn SIGTERM and Ctrl-C into a request that the loop honours after the current step."""
+    asked, signals = threading.Event(), (signal.SIGTERM, signal.SIGINT)
+    handlers = [signal.signal(number, lambda *_: asked.set()) for number in signals]
+    try:
+        yield asked
+    finally:
+        for number, handler in zip(signals, handlers, strict=True):
+            signal.signal(number, handler)
+
+
+@contextmanager
+def _alone_in(folder: Path, ranks: Ranks) -> Iterator[None]:
+    if not ranks.is_rank_zero:
+        yield
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        # The wait covers ranks of a killed job that have yet to notice.
+        lock = filelock.FileLock(folder / ".lock").acquire(timeout=_LOCK_WAIT_S)
+    except filelock.Timeout as error:
+        raise TrainingError(f"{folder}: another job is training here. Wait, or stop it.") from error
+    with lock:
+        yield
+
+
+@contextmanager
+def _explaining_memory(settings: Experiment) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not (isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)):
+            raise
+        options = [
+            f"lower micro_batch, now {settings.micro_batch}, and test_batch",
+            *settings.memory_keys,
+            "parity_steps: 0, which spares the first rank a second copy of the model",
+            "share_gpus: false, if ranks share a card",
+            "shard_weights: true on several GPUs, which shards the weights and the optimizer",
+        ]
+        raise TrainingError(
+            f"out of memory ({str(error).splitlines()[0][:160]}). These settings need less:"
+            f"{bullets(options)}"
+        ) from error

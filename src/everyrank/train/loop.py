@@ -1,0 +1,172 @@
+"""The training loop that every task and strategy goes through."""
+
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, closing, nullcontext
+
+from everyrank.core.buffers import saved_buffers
+from everyrank.core.ledger import Ledger
+from everyrank.data.shards.reader import ShardDataset
+from everyrank.strategies.base import Named, Strategy, Tensors
+from everyrank.tasks.specialized import FineTuningTask, RolloutTask
+from everyrank.train.batches import BatchSampler
+from everyrank.train.best_model import AVERAGED, BestModel
+from everyrank.train.checkpoint.files import Loaded
+from everyrank.train.checkpoint.writer import CheckpointWriter
+from everyrank.train.checks.final import close_epoch
+from everyrank.train.checks.in_step import StepChecks
+from everyrank.train.ema import WeightEma
+from everyrank.train.evaluation import evaluate
+from everyrank.train.history import History, numbers_of
+from everyrank.train.model_factory import cache_buffers
+from everyrank.train.prefetcher import Prefetcher
+from everyrank.train.rank_stats import RankStats
+from everyrank.train.step import TrainStep
+from everyrank.train.trackers import Track
+from everyrank.utils.progress import Progress, echo, warn
+from everyrank.utils.storage import Record
+
+
+class Loop:
+    def __init__(
+        self,
+        label: str,
+        strategy: Strategy,
+        splits: dict[str, ShardDataset],
+        sampler: BatchSampler,
+        precision: str,
+        resumed: Loaded | None,
+    ) -> None:
+        self.label, self.strategy, self.sampler = label, strategy, sampler
+        self._held_out = {name: split for name, split in splits.items() if name != "train"}
+        ranks, settings = strategy.ranks, strategy.settings
+        self.history = resumed.history if resumed else History()
+        self.ledger = Ledger(sampler.split.index["key"], ranks.dp_group, ranks.waiting)
+        caches = cache_buffers(strategy, sampler)
+        self.checks = StepChecks(strategy, sampler.split, precision, self.history, caches)
+        self.train_step = TrainStep(strategy, sampler, self.ledger, self.checks, caches)
+        self.best_model = BestModel(settings, self.history, self._held_out)
+        self.average = WeightEma(strategy, settings.ema) if settings.ema else None
+        self.best_weights: Tensors = {}
+        if resumed:
+            self._load(resumed)
+
+    def _load(self, resumed: Loaded) -> None:
+        strategy, stored = self.strategy, resumed.tensors
+        strategy.load_optimizer_state(stored["optimizer"])
+        strategy.load_state(resumed.record.get("strategy", {}))
+        self.ledger.load(dict(stored["ledger"]))
+        if best := stored["best"]:
+            self.best_weights = strategy.snapshot(
+                (name, best.cut_like(name, like))
+                for name, like in strategy.weights()
+                if name in best
+            )
+        if self.average:
+            self.average.load(stored["average"])
+
+    @property
+    def _has_ended(self) -> bool:
+        return self.history.step >= self.sampler.steps or self.best_model.should_stop
+
+    def run(self, track: Track, writer: CheckpointWriter, wants_stop: Callable[[], bool]) -> bool:
+        """Train to the end and return True, or checkpoint and return False when told to."""
+        history, task = self.history, self.strategy.train_module.task
+        if not self._has_ended:
+            history.world_sizes.append(self.strategy.ranks.size)
+        if history.step == 0 and isinstance(task, FineTuningTask) and task.evaluates_at_start:
+            track(0, self._evaluate(0, 0))
+        elif history.step == 0 and self.best_model.is_asked_for:
+            self.best_model.refuse_unknown(self._scores())  # Now, not after the first epoch.
+        with closing(Prefetcher(self.strategy, self.sampler, history.step + 1)) as prefetcher:
+            self._train(prefetcher, track, writer, wants_stop)
+        writer.wait()
+        return self._has_ended
+
+    def _train(
+        self,
+        prefetcher: Prefetcher,
+        track: Track,
+        writer: CheckpointWriter,
+        wants_stop: Callable[[], bool],
+    ) -> None:
+        ranks, settings, history = self.strategy.ranks, self.strategy.settings, self.history
+        steps, work = self.sampler.steps, RankStats(ranks)
+        progress = Progress(self.label, steps, "step", history.step, shown=ranks.is_rank_zero)
+        while not self._has_ended:
+            started, waited = time.perf_counter() - self.checks.seconds, ranks.waited_s
+            step = self.sampler.step(number := history.step + 1)
+            outcome = self.train_step.run(step, prefetcher, wants_stop)
+            if self.average:
+                self.average.update(number)
+            seconds = time.perf_counter() - self.checks.seconds - started
+            work.add(outcome, seconds, ranks.waited_s - waited)
+            history.training_s += seconds
+            history.steps.append(outcome.record)
+            history.step = number
+            track(number, outcome.record)
+            self._show_progress(progress)
+
+            if step.ends_epoch:
+                history.epochs.append(close_epoch(self.ledger, self.sampler, step))
+            every = settings.evaluate_every
+            due = step.ends_epoch if every is None else every and number % every == 0
+            if due or number == steps:
+                track(number, self._evaluate(number, step.epoch))
+            if outcome.stop or self._has_ended or number % settings.checkpoint_every == 0:
+                history.work += work.settle()
+                writer.write(self.strategy, self._state(), history)
+            if outcome.stop:
+                return
+
+    def _show_progress(self, progress: Progress) -> None:
+        task, steps = self.strategy.train_module.task, self.history.steps
+        headline = task.headline if isinstance(task, RolloutTask) else "loss"
+        progress.advance(note=f"{headline} {steps[-1][headline]:.4f}")
+        is_rank_zero = self.strategy.ranks.is_rank_zero
+        if is_rank_zero and isinstance(task, RolloutTask) and (advice := task.advise(steps)):
+            warn(f"{self.label}: {advice}")
+
+    def averaged(self, wanted: bool = True) -> AbstractContextManager[None]:
+        return self.average.in_the_model() if self.average and wanted else nullcontext()
+
+    def _scores(self) -> Record:
+        strategy, results = self.strategy, Record()
+        for prefix in ("", AVERAGED) if self.average else ("",):
+            with self.averaged(bool(prefix)), strategy.eval_mode() as train_module:
+                for name, split in self._held_out.items():
+                    most = strategy.settings.max_test_samples
+                    found = evaluate(train_module, split, strategy.ranks, most).items()
+                    results |= {f"{prefix}{name}_{key}": value for key, value in found}
+        return results
+
+    def _evaluate(self, step: int, epoch: int) -> Record:
+        history, strategy, best_model = self.history, self.strategy, self.best_model
+        results = self._scores()
+        if best_model.is_asked_for:
+            best_model.refuse_unknown(results)
+        if not results:
+            return {}
+        history.last_evaluation = {"step": step, "epoch": epoch} | results
+        history.evaluations.append(numbers_of(history.last_evaluation))
+        if best_model.consider(step, numbers_of(results)):
+            with self.averaged(best_model.is_by_average):
+                self.best_weights = strategy.snapshot(strategy.weights())
+        if strategy.ranks.is_rank_zero:
+            shown = (f"{key} {value:.4f}" for key, value in results.items() if type(value) is float)
+            echo(f"{self.label}: epoch {epoch}, step {step}: {', '.join(shown)}")
+            if best_model.should_stop:
+                echo(f"{self.label}: stopping early, as {best_model.metric} has stopped improving")
+        return numbers_of(results)
+
+    def _state(self) -> dict[str, Named]:
+        strategy, saved = self.strategy, saved_buffers(self.strategy.model)
+        buffers = self.train_step.buffers.tracked().items()
+        return {
+            "model": strategy.weights(),
+            "buffers": ((f"model.{name}", b) for name, b in buffers if name not in saved),
+            "optimizer": strategy.optimizer_state(),
+            "ledger": self.ledger.state().items(),
+            "best": self.best_weights.items(),
+            "average": self.average.state() if self.average else (),
+        }

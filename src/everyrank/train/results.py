@@ -1,0 +1,178 @@
+"""Writes a finished run: the weights, `result.json`, the steps and one record for each rank."""
+
+import math
+import os
+import time
+from contextlib import nullcontext
+from pathlib import Path
+
+from everyrank.data.shards.manifest import DATASET
+from everyrank.strategies.base import Named
+from everyrank.strategies.tensor_files import spilled
+from everyrank.tasks.settings import WEIGHTS
+from everyrank.tasks.specialized import length_unit
+from everyrank.train.checkpoint.files import writing
+from everyrank.train.checks.final import close_epoch, exactly_once, ranks_agree
+from everyrank.train.history import History
+from everyrank.train.loop import Loop
+from everyrank.train.rank_stats import by_rank, peak_memory_mb
+from everyrank.utils.progress import echo, warn
+from everyrank.utils.storage import (
+    Record,
+    flush_to_disk,
+    make_ready,
+    remove_folder,
+    scratch_folder,
+    sha256_of,
+    write_record,
+)
+
+_FRESH = ".partial"
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _metrics(loop: Loop) -> Record:
+    history, sizes = loop.history, loop.strategy.sizes
+    last_epoch = [step for step in history.steps if step["epoch"] == history.steps[-1]["epoch"]]
+    loss_sum = math.fsum(step["loss"] * step["count"] for step in last_epoch)
+    metrics = {
+        "steps": history.step,
+        "train_loss": loss_sum / sum(step["count"] for step in last_epoch),
+        "samples_per_s": sum(step["rows"] for step in history.steps) / history.training_s,
+        "parameters": sum(sizes.values()),
+        "trainable_parameters": sum(sizes[name] for name in loop.strategy.trainable),
+    }
+    if length_unit(loop.strategy.train_module.task) == "tokens":
+        metrics["tokens_per_s"] = sum(step["count"] for step in history.steps) / history.training_s
+    if loop.strategy.settings.early_stopping:
+        metrics["stopped_early"] = int(history.step < loop.sampler.steps)
+    for evaluation in (*history.evaluations[:1], *history.evaluations[-1:]):
+        prefix = "" if evaluation["step"] else "initial_"
+        metrics |= {prefix + k: v for k, v in evaluation.items() if k not in ("step", "epoch")}
+    return metrics | {f"best_{key}": value for key, value in (history.best or {}).items()}
+
+
+def _warnings(loop: Loop) -> list[str]:
+    history, task = loop.history, loop.strategy.train_module.task
+    found = [*loop.best_model.warnings(), *task.review_result(history.evaluations)]
+    if not any(step["grad_norm"] for step in history.steps):
+        found.append(
+            "no step had a gradient, so nothing was learnt. Check the loss or the rewards."
+        )
+    return found
+
+
+def _move_in(fresh: Path, folder: Path, patterns: tuple[str, ...]) -> None:
+    """Swap the old run's files for the new. `result.json` leaves first and comes last."""
+    make_ready(fresh)
+    names = ("result.json", "rank*.json", "best", "ema", *patterns)
+    replaced = [folder / path.name for path in fresh.iterdir() if path.is_dir()]
+    for stale in (*(path for name in names for path in folder.glob(name)), *replaced):
+        if stale.is_dir():
+            remove_folder(stale)
+        else:
+            stale.unlink(missing_ok=True)
+    for path in sorted(fresh.iterdir(), key=lambda path: path.name == "result.json"):
+        path.replace(folder / path.name)
+    flush_to_disk(folder)
+
+
+def _write_ranks(fresh: Path, history: History, held: list[tuple[list[Record], float]]) -> None:
+    """`held` has each rank's parameters, and its peak of memory over the whole job."""
+    work = by_rank(history.work)
+    # A run that resumed on fewer ranks also has the work of those that are gone.
+    for rank in {*range(len(held)), *work}:
+        parameters, peak = held[rank] if rank < len(held) else ([], 0.0)
+        epochs = work.get(rank, [])
+        for last in epochs[-1:]:
+            last["peak_memory_mb"] = max(last["peak_memory_mb"], peak)
+        record = {"rank": rank, "epochs": epochs, "parameters": parameters}
+        write_record(fresh / f"rank{rank}.json", "rank", record)
+
+
+def _export(loop: Loop, named: Named, folder: Path) -> None:
+    """Every rank has to call this. Sharded weights pass through a file, never all in memory."""
+    strategy, spill = loop.strategy, folder / ".weights"
+    with strategy.ranks.watchdog.patient(), writing(folder):
+        if strategy.ranks.is_rank_zero:
+            folder.mkdir(exist_ok=True)
+        if strategy.shards_weights and strategy.ranks.is_rank_zero:
+            weights = spilled(strategy.gathered(named), spill)
+        else:
+            weights = strategy.snapshot(strategy.gathered(named))
+
+    def write() -> None:
+        with writing(folder):
+            strategy.train_module.task.export(weights, folder)
+        weights.clear()
+        spill.unlink(missing_ok=True)
+
+    strategy.ranks.on_rank_zero(write)
+
+
+def _placement(loop: Loop) -> Record:
+    ranks, sizes = loop.strategy.ranks, loop.history.world_sizes
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", ranks.size))
+    return {
+        "world_size": sizes[-1],
+        "world_sizes": sorted(set(sizes)),
+        "nodes": ranks.size // local_ranks,
+        "shared_cores": local_ranks * loop.strategy.settings.threads > _cores(),
+        "shared_gpus": ranks.share_a_gpu,
+    }
+
+
+def publish(loop: Loop, folder: Path, facts: Record, dataset: Record) -> Record:
+    """Check and store a run. Every rank has to call this."""
+    strategy, history = loop.strategy, loop.history
+    ranks, task = strategy.ranks, strategy.train_module.task
+    last = loop.sampler.step(history.step)
+    epochs = list(history.epochs)
+    if not last.ends_epoch:
+        epochs.append(close_epoch(loop.ledger, loop.sampler, last))
+    replicas = ranks_agree(strategy, loop.train_step.buffers.tracked())
+    checks = [exactly_once(epochs, length_unit(task)), replicas, *loop.checks.check_results()]
+    with writing(folder), scratch_folder(folder / _FRESH) if ranks.is_rank_zero else nullcontext():
+        _export(loop, strategy.weights(), folder / _FRESH)
+        if history.best:
+            _export(loop, loop.best_weights.items(), folder / _FRESH / "best")
+        if loop.average:
+            with loop.averaged():
+                _export(loop, strategy.weights(), folder / _FRESH / "ema")
+        held = ranks.all_gather_object(
+            (strategy.describe_parameters(), peak_memory_mb(ranks.device))
+        )
+        found = {"checks": checks, **facts, "kept": history.kept, "ledger": epochs}
+        return ranks.on_rank_zero(lambda: _store(loop, folder, found, held, dataset))
+
+
+def _store(
+    loop: Loop, folder: Path, found: Record, held: list[tuple[list[Record], float]], dataset: Record
+) -> Record:
+    history, task, fresh = loop.history, loop.strategy.train_module.task, folder / _FRESH
+    _write_ranks(fresh, history, held)
+    write_record(fresh / "steps.json", "steps", {"steps": history.steps})
+    write_record(fresh / DATASET, "dataset", dataset)
+    result = {
+        "status": "finished",
+        "time": time.time(),
+        "output_dir": str(folder.absolute()),
+        "weights_sha256": sha256_of(fresh / WEIGHTS),
+        **_placement(loop),
+        "metrics": _metrics(loop),
+        "warnings": _warnings(loop),
+        **found,
+        "evaluations": history.all_evaluations(),
+    }
+    write_record(fresh / "result.json", "result", result)
+    _move_in(fresh, folder, task.settings.run_files)
+    for warning in result["warnings"]:
+        warn(f"{loop.label}: {warning}")
+    for check in found["checks"]:
+        if not check["passed"]:
+            warn(f"{loop.label} failed the check {check['check']}: {check['detail']}")
+    echo(f"{loop.label}: finished, weights {result['weights_sha256']}")
+    return result

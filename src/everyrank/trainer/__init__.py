@@ -1,1 +1,0 @@
-"""transformers' Trainer on `Steps`. It needs no study or shards."""

@@ -1,0 +1,1 @@
+"""Errors, storage, progress and settings, for every other package. Nothing here imports torch."""

@@ -1,0 +1,146 @@
+"""One start of Snakemake: what it has to run, what it says beforehand, and how it sums up."""
+
+import json
+import os
+import shlex
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from everyrank.report.evidence import Evidence
+from everyrank.study.keeping import keep_command, outdated_work
+from everyrank.study.layout import STARTED_IN, Layout
+from everyrank.study.loading import load_study
+from everyrank.study.run_folder import RunFolder
+from everyrank.study.schema import Run, Study
+from everyrank.study.state import StudyState
+from everyrank.utils.errors import EveryrankError, bullets, reported
+from everyrank.utils.progress import echo
+from everyrank.utils.storage import Record, write_text
+from everyrank.workflow import stamps
+from everyrank.workflow.locks import clear_stale_locks
+from everyrank.workflow.placement import Placement
+from everyrank.workflow.snakemake_internals import Snakemake
+
+_MOST_NAMED = 5
+
+
+@contextmanager
+def refusing() -> Iterator[None]:
+    try:
+        yield
+    except EveryrankError as error:
+        sys.stderr.write(f"error: {error}\n")
+        sys.stderr.flush()
+        os._exit(1)  # Snakemake would print a traceback for any exception, even SystemExit.
+
+
+class Invocation:
+    def __init__(
+        self, snakemake: Snakemake, study: Study, layout: Layout, overrides: Record
+    ) -> None:
+        self._snakemake, self._study, self._layout = snakemake, study, layout
+        self._overrides, self._state = overrides, StudyState(study)
+        self._forced: set[str] = set()
+        self._started = self._planned = 0
+        if os.environ.get("EVERYRANK_BRIEF"):
+            snakemake.show_only(self._announce_job)
+
+    def _announce_job(self, name: str) -> None:
+        self._started += 1
+        echo(f"[{self._started}/{self._planned}] {name.removesuffix(' default')}")
+
+    def _stamp_of(self, run: Run) -> str:
+        return str(self._layout.stamp("train", run.experiment, run.name))
+
+    def _runs_to_train(self) -> list[Run]:
+        undone = self._snakemake.jobs_to_run()
+        return [run for run in self._study.runs if self._stamp_of(run) in undone]
+
+    def before_planning(self) -> None:
+        snakemake = self._snakemake
+        self._forced = snakemake.forced_outputs()
+        with refusing():
+            self._refuse_missing_sources()
+            found = list(stamps.stamps_of(self._state))
+            outdated = stamps.outdated_conclusions(Evidence.gather(self._study, self._state))
+        outdated += [stamp.path for stamp in found if stamp.record is None]
+        snakemake.force_outputs(map(str, outdated))
+        if not snakemake.is_a_module:
+            snakemake.rerun_incomplete_jobs()  # A job that had finished will say so, and end.
+        if snakemake.runs_jobs:
+            clear_stale_locks()
+            for stamp in found:
+                stamps.restore(stamp)
+            self._state.digests.save()
+            snakemake.around_jobs(self._start, self._conclude)
+
+    def _refuse_missing_sources(self) -> None:
+        """Only now that all rules are read is it known which sources they make."""
+        origins = [dataset.origin for dataset in self._study.datasets.values()]
+        if not all(origin.exists() for origin in origins if isinstance(origin, Path)):
+            has_rule = self._snakemake.has_rule_for
+            load_study(*self._study.files, overrides=self._overrides, will_be_made=has_rule)
+
+    def after_planning(self) -> None:
+        self._forced |= self._snakemake.outputs_of_forced_rules()
+        self._planned = self._snakemake.count_jobs_to_run()
+        if self._snakemake.runs_jobs or self._snakemake.is_dry_run:
+            with refusing():
+                self._say_what_has_changed()
+
+    def _say_what_has_changed(self) -> None:
+        by_changes: dict[tuple[str, ...], list[Run]] = defaultdict(list)
+        for run in self._runs_to_train():
+            if self._stamp_of(run) not in self._forced and (
+                work := outdated_work(self._state, run)
+            ):
+                by_changes[tuple(work.changes)].append(run)
+        for changes, runs in list(by_changes.items())[:_MOST_NAMED]:
+            more = f" and {len(runs) - _MOST_NAMED} more" if runs[_MOST_NAMED:] else ""
+            named = ", ".join(run.label for run in runs[:_MOST_NAMED]) + more
+            echo(f"{named} will be trained again, as these have changed:{bullets(changes)}")
+        if by_changes:
+            experiments = sorted({run.experiment for runs in by_changes.values() for run in runs})
+            files, overrides = self._study.files, self._overrides
+            if not files:
+                files, overrides = (self._layout.snapshot,), {}
+            echo(
+                "To keep the finished results, and carry on from the checkpoints, stop here and "
+                f"run:\n  {keep_command(files, overrides, experiments)}"
+            )
+
+    def _start(self) -> None:
+        """Before the first job, once Snakemake holds its locks."""
+        snakemake, runs = self._snakemake, self._runs_to_train()
+        on_cpu = ["snakemake", "--cores", str(snakemake.cores), "--config", "device=cpu"]
+        command = shlex.join([*on_cpu, "--configfile", *map(str, self._study.files)])
+        with refusing():
+            Placement(snakemake.cores, snakemake.on_cluster).refuse_unusable_gpus(runs, command)
+        for run in runs:
+            folder = RunFolder(run.folder)
+            if self._stamp_of(run) in self._forced and run.folder.exists():
+                folder.set_rerun("requested")
+            elif folder.rerun() == "requested":  # By an invocation that never came to it.
+                folder.set_rerun(None)
+        # Jobs read their study's own copy, so neither an edit nor another study can reach them.
+        document = json.dumps(self._study.document, indent=1, ensure_ascii=False, default=str)
+        for path in (self._layout.snapshot, self._study.layout.snapshot):
+            write_text(path, document + "\n")
+        write_text(self._layout.snapshot.with_name(STARTED_IN), str(Path.cwd()))
+
+    def _conclude(self) -> None:
+        """Build the report if its rule did not, as after a crash or for one target, and sum up."""
+        with reported():
+            state = StudyState(self._study)
+            undone = sorted(set(self._snakemake.jobs_to_run().values()))
+            evidence = replace(Evidence.gather(self._study, state), failed_jobs=undone)
+            state.digests.save()
+            if undone or self._layout.report in stamps.outdated_conclusions(evidence):
+                from everyrank.report.page import write_report
+
+                write_report(evidence)
+            echo(f"\n{evidence.closing_lines()}")

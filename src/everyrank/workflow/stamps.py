@@ -1,0 +1,58 @@
+"""Rules declare only stamps, since Snakemake deletes outputs. Records say which stamps are true."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from everyrank.data.shards.manifest import DATASET
+from everyrank.report.evidence import Evidence
+from everyrank.study.run_folder import ALSO_TESTED
+from everyrank.study.state import FOLLOW_UP, StudyState
+from everyrank.utils.storage import record_if_any
+
+
+class Stamp(NamedTuple):
+    path: Path
+    record: Path | None
+    """The current record that it stands for, or None if the job has to run."""
+
+
+def stamps_of(state: StudyState) -> Iterator[Stamp]:
+    study, layout = state.study, state.study.layout
+    for name in study.datasets:
+        shards = layout.data(name) / DATASET if state.dataset(name) else None
+        yield Stamp(layout.stamp("download", name), shards)
+        yield Stamp(layout.stamp("shard", name), shards)
+        audit = state.audit(name)
+        passed = audit and all(check["passed"] for check in audit["checks"])
+        yield Stamp(layout.stamp("audit", name), layout.audit(name) if passed else None)
+    for run in study.runs:
+        result = run.folder / "result.json" if state.result(run) else None
+        yield Stamp(layout.stamp("train", run.experiment, run.name), result)
+        for name, job in run.settings.follow_ups().items():
+            record = run.folder / job.folder / FOLLOW_UP if state.follow_up(run, name) else None
+            yield Stamp(layout.stamp(name, run.experiment, run.name), record)
+        if names := run.settings.also_test_on:
+            record = None
+            if all(state.further_test(run, name) for name in names):
+                records = (run.folder / ALSO_TESTED / f"{name}.json" for name in names)
+                record = max(records, key=lambda path: path.stat().st_mtime_ns)
+            yield Stamp(layout.stamp("also_test", run.experiment, run.name), record)
+
+
+def restore(stamp: Stamp) -> None:
+    """Give a current record its stamp back, as after a failed rerun or a kill just at the end."""
+    if stamp.record and not stamp.path.exists():
+        stamp.path.parent.mkdir(parents=True, exist_ok=True)
+        stamp.path.touch()
+        written = stamp.record.stat().st_mtime_ns
+        os.utime(stamp.path, ns=(written, written))
+
+
+def outdated_conclusions(evidence: Evidence) -> list[Path]:
+    """Return the report if it shows other records, and the gate's stamp if the gate would fail."""
+    layout = evidence.study.layout
+    shown = record_if_any(layout.report_record, "report")
+    outdated = [] if shown and shown["digest"] == evidence.digest else [layout.report]
+    return outdated + ([layout.stamp("verify")] if evidence.faults() else [])

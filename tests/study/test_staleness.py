@@ -1,0 +1,231 @@
+"""A result counts only while its settings, data, code and files are those of the study."""
+
+import shutil
+import sys
+
+import pytest
+from helpers import ROOT, flip_byte, killed_after, run, train_here
+
+from everyrank import load_study, load_tables
+from everyrank.cli import main
+from everyrank.report.evidence import Evidence
+from everyrank.report.page import write_report
+from everyrank.study.digests import code_digests
+from everyrank.study.jobs import shard_dataset
+from everyrank.study.state import StudyState, code_of
+from everyrank.utils import import_graph
+from everyrank.utils.errors import StudyError
+
+FILES = {
+    "study.yaml": """
+datasets:
+  rows: {kind: table, source: rows.csv}
+experiments:
+  e: {task: "task.py:Mine", dataset: rows, steps: 6, checkpoint_every: 2, inputs: [weights.txt],
+      optimizer: {lr: 0.01}}
+""",
+    "rows.csv": "a,b,label\n" + "".join(f"{n},{n % 7},{n % 2}\n" for n in range(20)),
+    "weights.txt": "1",
+    "task.py": """
+from torch.nn.functional import cross_entropy
+from everyrank import Task
+from stale_models import net
+
+class Mine(Task):
+    def build_model(self):
+        return net.build()
+
+    def loss(self, model, batch):
+        return cross_entropy(model(batch["features"]), batch["label"], reduction="sum")
+""",
+    "stale_models/__init__.py": "",
+    "stale_models/net.py": """
+from torch import nn
+from . import layers
+
+def build():
+    import stale_config
+    return nn.Linear(2, 2, bias=stale_config.BIAS and layers.BIAS)
+""",
+    "stale_models/layers.py": "BIAS = True\n",
+    "stale_models/unused.py": "SIZE = 1\n",
+    "stale_config.py": "BIAS = True\n",
+}
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    for name, text in FILES.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    shard_dataset(study(), "rows")
+    return tmp_path
+
+
+def study():
+    return load_study("study.yaml")
+
+
+def edit(path, old, new):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
+
+
+def current():
+    return StudyState(study()).result(study().run("e"))
+
+
+CHANGES = [
+    ("study.yaml", "0.01", "0.02", "optimizer.lr: 0.01 then, 0.02 now"),
+    ("task.py", "net.build()", "net.build().train()", "the code of task.py"),
+    ("stale_config.py", "True", "1", "the code of stale_config.py"),
+    ("stale_models/layers.py", "True", "1", "the code of stale_models/layers.py"),
+    ("weights.txt", "1", "2", "the input weights.txt"),
+]
+
+
+@pytest.mark.parametrize(("file", "old", "new", "named"), CHANGES)
+def test_a_change_outdates_a_result_until_it_is_undone_or_kept(folder, file, old, new, named):
+    trained = train_here(study())
+    edit(folder / file, old, new)
+    assert current() is None
+    (folder / file).write_text(FILES[file])
+    assert current()["kept"] == []
+    edit(folder / file, old, new)
+    assert main(["keep", "study.yaml"]) == 0
+    assert current()["kept"][0]["changes"] == [named]
+    assert train_here(study())["metrics"] == trained["metrics"]
+    edit(folder / "study.yaml", "steps: 6", "steps: 7")
+    assert current() is None, "keeping covers that one change"
+
+
+def test_a_kept_checkpoint_is_carried_on_and_the_report_says_so(folder):
+    with killed_after(4):
+        train_here(study())
+    edit(folder / "stale_config.py", "True", "1")
+    with killed_after(2):  # As when the user reads the notice and presses Ctrl-C.
+        train_here(study())
+    main(["keep", "study.yaml", "--only", "e"])
+    assert train_here(study())["resumed_from_step"] == 4
+    write_report(Evidence.gather(study()))
+    assert load_tables()["runs"]["kept"].tolist() == ["the code of stale_config.py"]
+    assert "in spite of the code of stale_config.py" in (folder / "results/report.html").read_text()
+    assert train_here(study(), force=True)["kept"] == []
+
+
+def test_of_two_equally_close_runs_the_newer_is_kept(folder):
+    train_here(study())
+    edit(folder / "stale_config.py", "True", "1")
+    with killed_after(4):
+        train_here(study())
+    edit(folder / "stale_config.py", "1", "2")
+    main(["keep", "study.yaml"])
+    assert current() is None
+    assert train_here(study())["resumed_from_step"] == 4
+
+
+def test_a_run_whose_export_failed_is_kept_and_outlives_a_trial(folder):
+    (folder / "task.py").write_text(FILES["task.py"] + "\n    export = None\n")
+    with pytest.raises(TypeError):
+        train_here(study())
+    (folder / "task.py").write_text(FILES["task.py"])
+    train_here(load_study("study.yaml", overrides={"experiments": {"e": {"steps": 1, "seed": 1}}}))
+    main(["keep", "study.yaml"])
+    assert train_here(study())["resumed_from_step"] == 6
+
+
+def test_a_kept_result_outlives_a_trial_and_is_really_trained_on_other_ranks(folder):
+    def changed(**settings):
+        return load_study("study.yaml", overrides={"experiments": {"e": settings}})
+
+    train_here(study())
+    edit(folder / "stale_config.py", "True", "1")
+    main(["keep", "study.yaml"])
+    shutil.copytree("results", "spare")
+    assert train_here(changed(world_size=2))["resumed_from_step"] == 0
+    shutil.rmtree("results")
+    shutil.move("spare", "results")
+    train_here(changed(steps=2))
+    assert train_here(study())["resumed_from_step"] == 6
+
+
+def test_a_checkpoint_that_cannot_resume_is_not_offered(folder, capsys):
+    with killed_after(2):
+        train_here(study())
+    edit(folder / "study.yaml", "steps: 6", "steps: 6, seed: 7")
+    main(["keep", "study.yaml"])
+    assert "Nothing to keep" in capsys.readouterr().out
+
+
+def test_a_package_counts_whole_where_modules_are_imported_by_name(folder):
+    edit(folder / "task.py", "from everyrank", "import importlib\nfrom everyrank")
+    edit(folder / "study.yaml", "weights.txt", "stale_models")
+    train_here(study())
+    (folder / "stale_models/__pycache__").mkdir(exist_ok=True)
+    (folder / "stale_models/__pycache__/new.pyc").touch()
+    assert current() is not None
+    assert "stale_models/unused.py" in current()["code"]
+
+
+def test_other_data_cannot_be_kept_and_the_same_data_in_other_shards_need_not_be(folder):
+    train_here(study())
+    edit(folder / "study.yaml", "rows.csv}", "rows.csv, shard_samples: 3}")
+    assert current() is None
+    shard_dataset(study(), "rows")
+    assert current() is not None
+    edit(folder / "rows.csv", "19,5,1\n", "")
+    edit(folder / "study.yaml", "0.01", "0.02")
+    main(["keep", "study.yaml"])
+    shard_dataset(study(), "rows")
+    assert current() is None
+
+
+def test_comments_formatting_and_unused_modules_change_nothing(folder):
+    train_here(study())
+    edit(folder / "task.py", "class Mine(Task):", "# Mine.\nclass Mine( Task ):\n    'A note.'\n")
+    edit(folder / "task.py", '"sum"', "'sum',\n        ")
+    edit(folder / "stale_models/unused.py", "1", "2")
+    assert current() is not None
+
+
+@pytest.mark.parametrize("harm", [lambda path: path.unlink(), lambda path: flip_byte(path, -1)])
+def test_a_result_without_its_weights_is_no_result(folder, harm):
+    train_here(study())
+    harm(folder / "results/runs/e/default/model.safetensors")
+    assert current() is None
+
+
+def test_the_code_digest_covers_every_module_that_a_run_loads(folder):
+    code = (
+        "import sys; from everyrank import load_study; study = load_study('study.yaml');"
+        "before = set(sys.modules); from everyrank.train.job import Job, train;"
+        "train(Job.from_study(study, study.run('e')));"
+        "new = [name for name in set(sys.modules) - before if name.startswith('everyrank.')];"
+        "print(*(sys.modules[name].__file__ for name in new))"
+    )
+    loaded = set(run(sys.executable, "-c", code).stdout.splitlines()[-1].split())
+    covered = import_graph.modules_behind(code_of(study().run("e").settings))
+    assert len(loaded) > 30
+    assert loaded <= {str(module.path) for module in covered}
+
+
+def test_everyranks_code_counts_for_the_tasks_that_use_it(tmp_path, monkeypatch):
+    package = shutil.copytree(import_graph.PACKAGE, tmp_path / "everyrank")
+    monkeypatch.setattr(import_graph, "PACKAGE", package)
+    monkeypatch.setattr(import_graph, "_in_everyrank", import_graph._in_everyrank.__wrapped__)
+    runs = load_study(ROOT / "config/quickstart.yaml").runs
+    cnn_and_piano = [code_of(runs[0].settings), code_of(runs[-1].settings)]
+
+    def changed_by(file):
+        before = [code_digests(*code) for code in cnn_and_piano]
+        (package / file).write_text((package / file).read_text() + "edited = True\n")
+        return [code_digests(*code) != old for code, old in zip(cnn_and_piano, before, strict=True)]
+
+    assert changed_by("tasks/cnn/model.py") == [True, False]
+    assert changed_by("data/sources/midi/tokens.py") == [False, True]
+    assert changed_by("exact/order.py") == [True, True]
+    assert changed_by("report/plots.py") == [False, False]
+    with pytest.raises(StudyError, match="is not a module of everyrank"):
+        code_digests("everyrank.checks.ledger")

@@ -1,0 +1,149 @@
+"""A real Slurm cluster on loopback, with Snakemake's real executor."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+from helpers import (
+    ROOT,
+    result_of,
+    run,
+    sharded_study,
+    snakemake,
+    snakemake_command,
+    train_here,
+    wait_until,
+    write_songs,
+)
+
+from everyrank.cli import main
+
+CLUSTER = ROOT / "tests/support/slurm-cluster"
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        not (shutil.which("slurmctld") and os.geteuid() == 0)
+        or not find_spec("snakemake_executor_plugin_slurm"),
+        reason="needs root, Debian's slurm-wlm and the slurm extra",
+    ),
+]
+SLURM = ["--profile", ROOT / "workflow/profiles/slurm"]
+GPU = ["--profile", ROOT / "gpu"]
+OPTIONS = ["--slurm-no-account", "--slurm-status-command", "squeue"]
+OPTIONS += ["--slurm-init-seconds-before-status-checks", "2"]
+ALONE = {"audit": {"world_size": 1, "workers": 0}}
+ROWS = {"rows": {"kind": "table", "source": "demo-table", "split": {"train": 1}} | ALONE}
+EXPERIMENT = {"task": f"{ROOT}/tests/support/faulty_task.py:Faulty", "dataset": "rows", "steps": 20}
+EXPERIMENT |= {"global_batch": 8, "micro_batch": 2}
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    if Path("/etc/slurm/slurm.conf").exists():
+        pytest.skip("another cluster is set up")
+    folder = tmp_path_factory.mktemp("slurm")
+    try:
+        run("bash", CLUSTER, "start", folder)
+        yield
+    finally:
+        run("scancel", "--partition=main", check=False)
+        run("bash", CLUSTER, "stop", folder)
+
+
+@contextmanager
+def submitted(study, *arguments, fault=",,"):
+    """Start Snakemake, and lend it with a function that gives its output so far."""
+    folder = study.files[0].parent
+    command = snakemake_command(study.files[0], *arguments, *OPTIONS)
+    command[command.index("--cores") + 1] = "1024"
+    with (folder / "output").open("w") as output:
+        environment = os.environ | {"FAULT": fault}
+        job = subprocess.Popen(command, cwd=folder, env=environment, stdout=output, stderr=output)
+    try:
+        yield job, (folder / "output").read_text
+    finally:
+        job.kill()
+        run("scancel", "--partition=main")
+
+
+def jobs_of(rule):
+    """Return what Slurm itself says of each waiting or running job of a rule."""
+    lines = run("scontrol", "--oneliner", "show", "job").stdout.splitlines()
+    jobs = [dict(re.findall(r"(\S+?)=(\S*)", line)) for line in lines]
+    alive = (job for job in jobs if job.get("JobState") in ("PENDING", "RUNNING"))
+    return [job for job in alive if job["Comment"].startswith(f"rule_{rule}")]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "ranks", "resources", "expected"),
+    [
+        (1, 2, {}, {"NumCPUs": "2", "TimeLimit": "04:00:00", "MinMemoryNode": "10100M"}),
+        (
+            2,
+            4,
+            {"partition": "main", "time_minutes": 17, "memory_mb": 3000},
+            {"NumCPUs": "4", "TimeLimit": "00:17:00", "MinMemoryNode": "3000M"},
+        ),
+    ],
+    ids=["one node", "two nodes"],
+)
+def test_a_job_gets_its_cpus_and_memory_and_after_a_cancel_ends_with_the_local_hash(
+    cluster, tmp_path, capsys, nodes, ranks, resources, expected
+):
+    experiment = EXPERIMENT | {"world_size": ranks, "nodes": nodes, "resources": resources}
+    local, remote = (sharded_study(tmp_path / name, ROWS, {"e": experiment}) for name in "ab")
+    snakemake(remote.files[0], "audit_rows")
+    # The pause is in step 15. The retry has only five steps left, so it never comes to it.
+    with submitted(remote, "--config", "device=cpu", *SLURM, fault=f"slow,1,{15 * 4 // ranks}") as (
+        job,
+        output,
+    ):
+        wait_until(lambda: (remote.run("e").folder / "progress.json").exists() or job.poll(), 400)
+        main(["status", str(remote.layout.root)])
+        assert re.search(r"e/default +running", capsys.readouterr().out)
+        wait_until(lambda: (tmp_path / "b/hanging").exists() or job.poll() is not None, 400)
+        assert job.poll() is None, output()
+        (running,) = jobs_of("train_e")
+        steps = run("scontrol", "--oneliner", "show", "step", running["JobId"]).stdout
+        run("scancel", running["JobId"])
+        assert job.wait(400) == 0, output()
+    assert {key: running[key] for key in expected} == expected
+    step_of_ranks = rf"StepId=\d+\.0 .* Nodes={nodes} CPUs={ranks} Tasks={nodes} "
+    assert re.search(step_of_ranks, steps), steps
+    there = result_of(remote, "e")
+    assert (there["nodes"], there["resumed_from_step"]) == (nodes, 15)
+    assert there["weights_sha256"] == train_here(local)["weights_sha256"]
+
+
+@pytest.mark.parametrize("profiles", [GPU + SLURM, SLURM + GPU], ids=["gpu first", "slurm first"])
+def test_gpu_jobs_ask_for_what_they_use_and_start(cluster, tmp_path, profiles):
+    """They are held at first, since no card is real; then one is let go, to see it start."""
+    datasets = {"songs": {"kind": "midi", "source": write_songs(tmp_path / "songs")} | ALONE}
+    piano = {"task": "piano", "dataset": "songs", "model": {"preset": "large"}}
+    experiments = {"one": piano, "two": piano | {"world_size": 8, "nodes": 2}}
+    study = sharded_study(tmp_path, datasets, experiments)
+    snakemake(study.files[0], "audit_songs")
+    run("scontrol", "update", "PartitionName=main", "State=DOWN")
+    with submitted(study, *profiles, "--retries", 0) as (job, output):
+        wait_until(lambda: len(jobs_of("train")) == 2 or job.poll() is not None)
+        assert job.poll() is None, output()
+        (one,), (two,) = jobs_of("train_one"), jobs_of("train_two")
+        run("scancel", one["JobId"])
+        run("scontrol", "update", "PartitionName=main", "State=UP")
+        log = study.layout.log("train", "two", "default")
+        wait_until(
+            lambda: (log.exists() and "torchrun" in log.read_text()) or job.poll() is not None
+        )
+        (started,) = jobs_of("train_two")
+    keys = ("NumNodes", "NumTasks", "NumCPUs", "TresPerNode", "TimeLimit")
+    assert [one[key] for key in keys] == ["1-1", "1", "1", "gres:gpu:1", "04:00:00"]
+    assert [started[key] for key in keys] == ["2", "2", "8", "gres:gpu:4", "04:00:00"]
+    assert 6000 < int(one["MinMemoryNode"][:-1]) < int(two["MinMemoryNode"][:-1]) < 32000
+    assert "--nproc-per-node=4" in log.read_text()
+    assert json.loads(study.layout.snapshot.read_text())["device"] == "cuda"
