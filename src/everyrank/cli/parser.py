@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from everyrank import __version__
-from everyrank.cli import jobs
+from everyrank.cli import jobs, preview
 from everyrank.cli.init import init
 from everyrank.study import reference
 from everyrank.study.keeping import keep
@@ -106,6 +106,7 @@ def _parser() -> argparse.ArgumentParser:
     for task in map(task_named, TASKS):
         if task.commands:
             load_reference(task.commands)(commands)
+    preview.add_command(commands)
     jobs.add_commands(commands)
     return parser
 

@@ -60,6 +60,10 @@ class Study:
     def dataset(self, name: str) -> DatasetKind:
         return _pick(self.datasets, name, "the study has no dataset")
 
+    def data_of(self, run: Run) -> Path:
+        """Return the folder with the `dataset.json` and the splits that a run trains on."""
+        return self.layout.data(run.settings.dataset)
+
     def runs_of(self, experiment: str) -> list[Run]:
         return list(_pick(self.experiments, experiment, "the study has no experiment").values())
 

@@ -92,6 +92,8 @@ class Experiment(Settings):
     """One of the tasks below, or your own as `file.py:ClassName`."""
     dataset: str
     """The name of one of the study's datasets."""
+    fold: Count | None = None
+    """Train on only this fold, from 1, of a dataset with `split.folds`; by default on each."""
     world_size: Count | Literal["auto"] = 1
     """Ranks in all, at least `tensor_parallel`. `auto` takes the cores or GPUs it can keep busy."""
     nodes: Count = 1
@@ -144,6 +146,8 @@ class Experiment(Settings):
     """The decay of a moving average of the weights, which is evaluated too and kept in `ema/`."""
     evaluate_every: Whole | None = None
     """Steps between evaluations; by default each epoch; 0 for the end only."""
+    metrics: Patterns = ()
+    """Names of scikit-learn's scorers, computed on all held-out predictions together."""
     keep_best: bool = False
     """Also keep the best weights, in `best/`. `best_by` and `early_stopping` turn this on."""
     best_by: str | None = None

@@ -57,7 +57,7 @@ class Job:
 
     @classmethod
     def from_study(cls, study: Study, run: Run, force: bool = False) -> "Job":
-        data = study.layout.data(run.settings.dataset)
+        data = study.data_of(run)
 
         def find_provenance() -> Provenance:
             pins.pin(study.layout.pins, run.settings)

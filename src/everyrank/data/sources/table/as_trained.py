@@ -58,8 +58,9 @@ def open_columns(
     found = {name: find(name, sheet.header) for name in used}
     if lacking := [name for name, column in found.items() if column is None]:
         raise DataError(
-            f"{path}: lacks columns that the run was trained on: {abridged(map(repr, lacking), "
-            f"10)}. It has {abridged(filter(None, sheet.header), 20)}. Add or rename them."
+            f"{path}: lacks columns that the run was trained on: "
+            f"{abridged(map(repr, lacking), 10)}. "
+            f"It has {abridged(filter(None, sheet.header), 20)}. Add or rename them."
         )
     ignored = tuple(name for name in dataset.ignore if find(name, sheet.header))
     columns = Columns(sheet, dataset.model_copy(update={"ignore": ignored}), labelled)

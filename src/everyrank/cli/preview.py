@@ -1,0 +1,7 @@
+"""`everyrank preview`."""
+
+from typing import Any
+
+
+def add_command(commands: Any) -> None:
+    pass
