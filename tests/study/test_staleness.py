@@ -225,7 +225,7 @@ def test_everyranks_code_counts_for_the_tasks_that_use_it(tmp_path, monkeypatch)
 
     assert changed_by("tasks/cnn/model.py") == [True, False]
     assert changed_by("data/sources/midi/tokens.py") == [False, True]
-    assert changed_by("exact/order.py") == [True, True]
+    assert changed_by("core/order.py") == [True, True]
     assert changed_by("report/plots.py") == [False, False]
     with pytest.raises(StudyError, match="is not a module of everyrank"):
         code_digests("everyrank.checks.ledger")

@@ -33,7 +33,7 @@ def json_schema() -> str:
         for name, block in named.items():
             rule = {"pattern": r"\.py:"} if name == _OWN_KIND else {"const": name}
             definitions[block.__name__]["properties"][key] |= rule
-    definitions["OwnTask"]["properties"]["task"]["pattern"] = r"\.py:"
+    definitions["CustomTask"]["properties"]["task"]["pattern"] = r"\.py:"
     for definition in definitions.values():
         for field in definition["properties"].values():
             field.pop("default", None)  # They differ by task and preset; the Markdown has them.
