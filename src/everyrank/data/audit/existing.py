@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from torch.utils.data import IterableDataset
@@ -139,5 +139,5 @@ def audit_existing(dataset: DatasetKind, folder: Path, ranks: Ranks) -> Findings
         checks=checks,
         fix=f"Restore what is named from a copy.{accept}",
         warnings=_warnings(rows, readings),
-        rejected=[asdict(entry) for entry in rejected],
+        rejected=[entry.as_record() for entry in rejected],
     )

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from traceback import walk_tb
 from types import MappingProxyType
 from typing import Any, TypeVar
 
@@ -51,12 +52,34 @@ class Item:
     """The `content_hash` by which duplicates are found; by default of all fields but `source`."""
     origin: Origin | None = None
     """By default the file in its field `source`, or else its place among the items."""
+    record: Mapping[str, Any] | None = None
+    """The whole record, in which `split.group_by` and `split.order_by` look. It is not stored."""
 
 
 @dataclass(frozen=True)
 class Rejected:
     file: str
     reason: str
+    cause: str = field(default="", compare=False)
+    """Rejections with one cause are reported together; by default those with one reason."""
+
+    @classmethod
+    def of(cls, file: str, error: Exception, reason: str | None = None) -> "Rejected":
+        """Errors of one type from one `raise` statement have one cause, whatever they quote."""
+        raised_at = [(f.f_code.co_filename, line) for f, line in walk_tb(error.__traceback__)][-1:]
+        column = error.column if isinstance(error, BadCell) else None
+        return cls(file, reason or str(error), repr((type(error).__name__, raised_at, column)))
+
+    def as_record(self) -> Record:
+        return {"file": self.file, "reason": self.reason}
+
+
+class BadCell(BadFile):
+    """A fault in one column or field. Each column counts as a cause of its own."""
+
+    def __init__(self, reason: str, column: str = "") -> None:
+        super().__init__(reason)
+        self.column = column
 
 
 @dataclass
@@ -176,9 +199,9 @@ def or_rejected(name: str, make: Callable[[], T]) -> T | Rejected:
     try:
         return make()
     except BadFile as error:
-        return Rejected(name, str(error))
+        return Rejected.of(name, error)
     except Exception as error:  # Parsers raise anything on bad input; each is reported by name.
-        return Rejected(name, f"cannot be read ({describe(error)})")
+        return Rejected.of(name, error, f"cannot be read ({describe(error)})")
 
 
 def one_sample_each(

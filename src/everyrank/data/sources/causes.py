@@ -1,16 +1,12 @@
 """Words a long list of faults as each cause once, with a count and a few examples."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable
-from pathlib import PurePosixPath
 
 from everyrank.data.sources.base import Rejected
 
 _EXAMPLES = 3
 _MOST_CAUSES = 12
-# What varies between two faults of one cause: values, paths and numbers, but not a column's name.
-_PARTICULARS = re.compile(r"((?:column|field) '[^']*')|'[^']*'|\S*/\S*|\d[\d,.]*")
 
 
 def abridged(names: Iterable[object], most: int = _EXAMPLES) -> str:
@@ -22,8 +18,7 @@ def abridged(names: Iterable[object], most: int = _EXAMPLES) -> str:
 def by_cause(rejected: list[Rejected]) -> list[str]:
     groups: dict[str, list[Rejected]] = defaultdict(list)
     for entry in rejected:
-        reason = entry.reason.replace(PurePosixPath(entry.file).name, "")
-        groups[_PARTICULARS.sub(r"\1", reason)].append(entry)
+        groups[entry.cause or entry.reason].append(entry)
     causes = sorted(groups.values(), key=len, reverse=True)
     lines = []
     for first, *others in causes[:_MOST_CAUSES]:

@@ -3,14 +3,18 @@
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
+from urllib.parse import unquote
 
 from everyrank.utils.errors import DataError, describe, require
 
 SUFFIXES = (".parquet", ".parq", ".pq")
+ColumnType = Literal["string", "float", "list"]
 _ROWS_AT_ONCE = 1024
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 
 
@@ -39,6 +43,36 @@ def column_names(path: Path) -> list[str]:
         return [name for name in file.schema_arrow.names if not _PANDAS_INDEX.fullmatch(name)]
 
 
+def column_types(path: Path) -> dict[str, ColumnType]:
+    """Return the type of each column that holds strings, floats, or lists of numbers."""
+    with _opened(path) as file:
+        found = {column.name: _type_of(column.type) for column in file.schema_arrow}
+    return {name: kind for name, kind in found.items() if kind}
+
+
+def _type_of(kind: Any) -> ColumnType | None:
+    from pyarrow import types
+
+    if types.is_dictionary(kind):
+        return _type_of(kind.value_type)
+    if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
+        numeric = (types.is_integer, types.is_floating, types.is_decimal, types.is_boolean)
+        return "list" if any(test(kind.value_type) for test in numeric) else None
+    if str(kind) in ("string", "large_string", "string_view"):
+        return "string"
+    return "float" if types.is_floating(kind) else None
+
+
+def partition_of(name: str) -> dict[str, str | None]:
+    """Return the columns that a file's folders give it, as in `region=north/part-0.parquet`."""
+    pairs = (folder.partition("=") for folder in name.split("/")[:-1])
+    return {
+        unquote(column): None if value == _NULL_PARTITION else unquote(value)
+        for column, equals, value in pairs
+        if column and equals
+    }
+
+
 def class_names(path: Path) -> dict[str, list[str]]:
     """Return the names behind each column that Hugging Face's `datasets` stores as numbers."""
     with _opened(path) as file:
@@ -50,7 +84,37 @@ def class_names(path: Path) -> dict[str, list[str]]:
     }
 
 
+@dataclass(frozen=True)
+class UnreadableCell:
+    """Stands for a value that Python cannot hold, so that only a reader that uses it fails."""
+
+    reason: str
+
+
+def _value(cell: Any) -> Any:
+    from pyarrow import ArrowException, types
+
+    try:
+        return cell.as_py()
+    except (ArrowException, OverflowError, ValueError) as error:
+        if types.is_date(cell.type) or types.is_timestamp(cell.type):  # After the year 9999.
+            with suppress(ArrowException):
+                return cell.cast("string").as_py()
+        return UnreadableCell(describe(error))
+
+
+def _values(column: Any) -> list[Any]:
+    from pyarrow import ArrowException
+
+    try:
+        return column.to_pylist()
+    except (ArrowException, OverflowError, ValueError):
+        return [_value(cell) for cell in column]
+
+
 def rows(path: Path, columns: list[str] | None = None) -> Iterator[dict[str, Any]]:
     with _opened(path) as file:
         for batch in file.iter_batches(_ROWS_AT_ONCE, columns=columns, use_threads=False):
-            yield from batch.to_pylist()
+            names, values = batch.schema.names, list(map(_values, batch.columns))
+            for row in range(batch.num_rows):
+                yield {name: column[row] for name, column in zip(names, values, strict=True)}

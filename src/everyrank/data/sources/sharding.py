@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -69,7 +68,7 @@ def write_dataset(dataset: DatasetKind, folder: Path, digest: str = "", cores: i
             **reader.facts,
             "warnings": warnings,
             "encodings": _other_encodings(reader, scratch / "unpacked"),
-            "rejected": [asdict(entry) for entry in spool.rejected],
+            "rejected": [entry.as_record() for entry in spool.rejected],
         }
         write_record(fresh / DATASET, "dataset", record)
     _announce(folder.name, record)

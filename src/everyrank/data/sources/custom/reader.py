@@ -135,9 +135,9 @@ class CustomReader(Reader):
             fields = fields_of(data[index], self.dataset.fields)
             item = by_content(fields, self._splits.get(index))
         except BadFile as error:
-            return Rejected(f"item {index}", str(error))
+            return Rejected.of(f"item {index}", error)
         except Exception as error:  # The user's code may raise anything; each item is reported.
-            return Rejected(f"item {index}", f"raised {self._with_place(error)}")
+            return Rejected.of(f"item {index}", error, f"raised {self._with_place(error)}")
         return replace(item, label=_label(fields))
 
     def preview(self, samples: list[Sample], info: dict[str, Any]) -> Panel:

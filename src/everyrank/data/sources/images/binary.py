@@ -145,9 +145,11 @@ def open_records(
                 raise BadFile(f"its images are {shape[1:]}, and the others' are {size}")
             parts.append((_own_split(name, folders), shape[0], records, name))
         except BadFile as error:
-            rejected.append(Rejected(name, str(error)))
+            rejected.append(Rejected.of(name, error))
         except _DAMAGE as error:
-            rejected.append(Rejected(name, f"it or its labels cannot be read ({describe(error)})"))
+            rejected.append(
+                Rejected.of(name, error, f"it or its labels cannot be read ({describe(error)})")
+            )
     meta = [path for path in files.values() if path.name == "batches.meta.txt"]
     classes = texts.read(meta[0]).split() if meta else []
 

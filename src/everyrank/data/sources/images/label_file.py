@@ -147,7 +147,7 @@ class LabelFile:
                 own = split_named(named) or split
                 picture = self._one_picture(cells[file_column], own, _folder(name))
             except BadFile as error:
-                self.rejected.append(Rejected(f"{name}, line {line}", str(error)))
+                self.rejected.append(Rejected.of(f"{name}, line {line}", error))
                 continue
             self._labels[picture].add(cells[label_column])
             self.splits[picture] = own

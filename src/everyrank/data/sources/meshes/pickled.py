@@ -53,8 +53,8 @@ def read_shard(
         try:
             fields = mesh_of(data, largest) | {"source": source}
         except BadFile as error:
-            yield Rejected(source, str(error))
+            yield Rejected.of(source, error)
         except Exception as error:  # A damaged pickle can raise anything; it is reported by name.
-            yield Rejected(source, f"is not a readable pickle ({describe(error)})")
+            yield Rejected.of(source, error, f"is not a readable pickle ({describe(error)})")
         else:
             yield Item(fields, split, hashlib.sha256(data or b"").hexdigest() if identify else None)

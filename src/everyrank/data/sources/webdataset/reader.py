@@ -62,7 +62,7 @@ class WebDatasetReader(Reader):
         try:
             return by_content(sample_of(members, self.dataset), split, name)
         except BadFile as error:
-            return Rejected(name, str(error))
+            return Rejected.of(name, error)
 
     def read_shard(self, name: str, archive: CompressedTar) -> Iterator[Item | Rejected]:
         return (self._item(f"{name}:{key}", members) for key, members in grouped(archive))
