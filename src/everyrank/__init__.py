@@ -1,9 +1,10 @@
 """Distributed PyTorch experiments with the same weights on any number of ranks."""
 
-from everyrank.compat import modules as _moved_modules
-from everyrank.utils.lazy import lazy_exports
+from typing import Any
 
-__version__ = "0.1.0"
+from everyrank.utils import moved_modules as _moved_modules
+from everyrank.utils.installation import version as _version
+from everyrank.utils.lazy import lazy_exports
 
 _PUBLIC = {
     "Clip": "everyrank.utils.panels",
@@ -37,5 +38,11 @@ _PUBLIC = {
     "weights_hash": "everyrank.core.replicas",
 }
 __all__ = list(_PUBLIC)
-__getattr__ = lazy_exports(__name__, _PUBLIC)
+_look_up = lazy_exports(__name__, _PUBLIC)
+
+
+def __getattr__(name: str) -> Any:
+    return _version() if name == "__version__" else _look_up(name)
+
+
 _moved_modules.install()

@@ -140,13 +140,17 @@ def test_built_in_checksums_match_the_real_files(server, monkeypatch, tmp_path):
     assert shard(tmp_path, kind="meshes", source="kenney-meshes")[0]["found"] == 15
 
 
-@pytest.mark.parametrize(
-    ("asked", "seconds"), [("7", 7), (40, 40), ("86400", 300), (-40, 0), ("soon", 0)]
-)
+@pytest.mark.parametrize(("asked", "seconds"), [("7", 7), (40, 40), ("86400", 300), (-40, 0)])
 def test_retry_after_is_honoured_within_a_bound(server, monkeypatch, asked, seconds):
     pauses = []
-    monkeypatch.setattr(downloads.time, "sleep", pauses.append)
+    monkeypatch.setattr(time, "sleep", pauses.append)
     date = isinstance(asked, int) and formatdate(time.time() + asked, usegmt=True)
     server.faults.append(("Retry-After", date or asked))
     assert (downloads.fetch(table_at(server)) / "t.csv").read_bytes() == BODY
     assert sum(pauses) == pytest.approx(seconds, abs=3)
+
+
+def test_a_retry_after_that_is_no_time_is_named(server):
+    server.faults.append(("Retry-After", "soon"))
+    with pytest.raises(DataError, match="Invalid Retry-After header: soon"):
+        downloads.fetch(table_at(server))

@@ -1,4 +1,4 @@
-"""Stores a release's outputs as fixtures: python tests/released/store.py COMMIT
+"""Stores a release's outputs as fixtures, from 68737ac on: python tests/released/store.py COMMIT
 
 The release's own code, taken from git, writes every file.
 """
@@ -16,9 +16,9 @@ HERE = Path(__file__).parent.absolute()
 # Trains one run, and dies as a kill would once step 8 is saved.
 KILLED = """
 import os, runpy, sys
-from everyrank.training.checkpoints import Checkpoints
-save = Checkpoints.save
-Checkpoints.save = lambda self, state: save(self, state) or (state.step == 8 and os._exit(1))
+from everyrank.training.checkpoint_store import CheckpointStore as Store
+save = Store.save
+Store.save = lambda self, state: save(self, state) or (state.history.step == 8 and os._exit(1))
 sys.argv = sys.argv[1:]
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
@@ -41,7 +41,7 @@ def main(commit):
         train = [release / "scripts/train.py", "study.yaml", "unfinished"]
         run(sys.executable, "-c", KILLED, *train, check=False, **where)
 
-        left_out = (".snakemake", ".lock", "logs", "plots", "stamps", "report.html")
+        left_out = (".snakemake", ".lock", "logs", "plots", "stamps", "report.html", "studies")
         shutil.copytree(folder, HERE / commit, ignore=shutil.ignore_patterns(*left_out))
 
 

@@ -6,15 +6,16 @@ import sys
 import pytest
 from helpers import ROOT, flip_byte, killed_after, run, train_here
 
-from everyrank import load_study, load_tables
+import everyrank
+from everyrank import load_model, load_study, load_tables
 from everyrank.cli import main
 from everyrank.report.evidence import Evidence
 from everyrank.report.page import write_report
-from everyrank.study.digests import code_digests
+from everyrank.study.code import code_digests
 from everyrank.study.jobs import shard_dataset
 from everyrank.study.state import StudyState, code_of
 from everyrank.utils import import_graph
-from everyrank.utils.errors import StudyError
+from everyrank.utils.errors import DataError, StudyError
 
 FILES = {
     "study.yaml": """
@@ -137,9 +138,6 @@ def test_a_run_whose_export_failed_is_kept_and_outlives_a_trial(folder):
 
 
 def test_a_kept_result_outlives_a_trial_and_is_really_trained_on_other_ranks(folder):
-    def changed(**settings):
-        return load_study("study.yaml", overrides={"experiments": {"e": settings}})
-
     train_here(study())
     edit(folder / "stale_config.py", "True", "1")
     main(["keep", "study.yaml"])
@@ -227,5 +225,81 @@ def test_everyranks_code_counts_for_the_tasks_that_use_it(tmp_path, monkeypatch)
     assert changed_by("data/sources/midi/tokens.py") == [False, True]
     assert changed_by("core/order.py") == [True, True]
     assert changed_by("report/plots.py") == [False, False]
+    (package / "core/seeding.py").write_text(
+        "# A note.\n" + (package / "core/seeding.py").read_text()
+    )
+    assert "everyrank/core/seeding.py" not in code_digests(*cnn_and_piano[0])
     with pytest.raises(StudyError, match="is not a module of everyrank"):
         code_digests("everyrank.checks.ledger")
+
+
+def changed(**settings):
+    return load_study("study.yaml", overrides={"experiments": {"e": settings}})
+
+
+HARMLESS = {
+    "checkpoint_every": 1,
+    "keep_checkpoints": 1,
+    "parity_steps": 1,
+    "check_repeatable": False,
+    "share_gpus": True,
+    "init_partial": True,
+    "workers": 1,
+    "cache_mb": 0,
+    "stall_timeout": 9,
+    "resources": {"memory_mb": 9},
+}
+
+
+def test_a_key_that_cannot_change_the_result_reruns_nothing(folder):
+    weights = train_here(study())["weights_sha256"]
+    for key, value in HARMLESS.items():
+        assert StudyState(changed(**{key: value})).result(changed(**{key: value}).run("e")), key
+    assert train_here(changed(**HARMLESS), force=True)["weights_sha256"] == weights
+
+
+def test_an_optimizer_key_counts_only_where_it_is_read(folder):
+    def recipe(**settings):
+        return StudyState(changed(**settings)).recipe(changed(**settings).run("e")).digest
+
+    assert recipe(task="mlp") == recipe(task="mlp", optimizer={"momentum": 0.5})
+    assert recipe() != recipe(optimizer={"momentum": 0.5}), "a custom optimizer may read it"
+    sgd = [recipe(task="mlp", optimizer={"name": "sgd", "momentum": m}) for m in (0, 0.5)]
+    assert sgd[0] != sgd[1]
+
+
+def test_keep_does_not_make_a_short_run_the_long_one(folder, capsys):
+    train_here(study())
+    edit(folder / "study.yaml", "steps: 6", "steps: 60")
+    main(["keep", "study.yaml"])
+    assert "cannot keep a result of another length" in capsys.readouterr().out
+    assert current() is None
+
+
+@pytest.mark.parametrize("name", ["best/model.safetensors", "ema/model.safetensors"])
+@pytest.mark.parametrize("harm", [lambda path: path.unlink(), lambda path: flip_byte(path, -1)])
+def test_every_exported_file_is_checked_and_comes_back_without_training(folder, name, harm):
+    edit(folder / "study.yaml", "steps: 6", "steps: 6, ema: 0.5, keep_best: true")
+    train_here(study())
+    path = study().run("e").folder / name
+    exported = path.read_bytes()
+    harm(path)
+    assert current() is None
+    with pytest.raises(DataError, match="Restore it"):
+        load_model(path.parent)
+    assert train_here(study())["resumed_from_step"] == 6
+    assert path.read_bytes() == exported
+
+
+def test_a_settings_class_may_derive_from_experiment_indirectly(folder):
+    (folder / "lab_base.py").write_text(
+        "import everyrank\nclass Lab(everyrank.Experiment):\n    implementation = 'task.py:Mine'\n"
+    )
+    (folder / "mine.py").write_text("from lab_base import Lab\nclass Mine(Lab):\n    size: int = 1")
+    assert train_here(changed(task="mine.py:Mine", size=2))["settings"]["size"] == 2
+
+
+def test_the_version_names_the_commit_and_goes_into_the_record(folder):
+    commit = run("git", "rev-parse", "--short", "HEAD", cwd=ROOT, check=False)
+    assert ("unknown" if commit.returncode else commit.stdout.strip()) in everyrank.__version__
+    assert train_here(study())["environment"]["everyrank"] == everyrank.__version__

@@ -148,7 +148,7 @@ def test_a_sweep_crosses_values_and_growing_it_changes_no_run(tmp_path):
         ("seed: 1", True, False),
         ("epochs: 6", True, False),
         ("world_size: 3", True, True),
-        ("checkpoint_every: 7", True, True),
+        ("checkpoint_every: 7", False, True),
         ("stall_timeout: 5", False, True),
     ],
 )

@@ -5,7 +5,6 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from everyrank import __version__
 from everyrank.cli import jobs, preview
 from everyrank.cli.init import init
 from everyrank.study import reference
@@ -14,6 +13,7 @@ from everyrank.study.loading import load_study
 from everyrank.study.state import StudyState
 from everyrank.tasks.registry import TASKS, task_named
 from everyrank.utils.errors import reported
+from everyrank.utils.installation import version
 from everyrank.utils.progress import echo
 from everyrank.utils.user_code import load_reference
 
@@ -58,7 +58,7 @@ def _reproduce(arguments: argparse.Namespace) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="everyrank")
-    parser.add_argument("--version", action="version", version=__version__)
+    parser.add_argument("--version", action="version", version=version())
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     new = commands.add_parser("init", help="make a new study folder")

@@ -1,1 +1,1 @@
-"""What keeps the programs and the stored results of earlier releases working."""
+"""What it takes to recognise the stored work of earlier releases."""

@@ -1,20 +1,25 @@
 """A finished run's metrics on other data: `everyrank evaluate`, and the job of `also_test_on`."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 from everyrank.core.ranks import Ranks
+from everyrank.data.shards.codec import KEY, Sample, content_hash
+from everyrank.data.shards.reader import ShardDataset
+from everyrank.data.sources.new_data import NewData
 from everyrank.data.sources.settings import SPLITS
 from everyrank.inference import setup
 from everyrank.inference.stored import StoredRun, opened
-from everyrank.study.run_folder import ALSO_TESTED, OTHER_WEIGHTS
+from everyrank.study.run_folder import ALSO_TESTED, OTHER_WEIGHTS, RunFolder
 from everyrank.study.schema import Run, Study
 from everyrank.study.state import StudyState, split_to_test_on
 from everyrank.tasks.settings import WEIGHTS
+from everyrank.train.batches import chosen_samples
 from everyrank.train.evaluation import evaluate as evaluate_split
 from everyrank.train.history import numbers_of
 from everyrank.utils.errors import DataError, StudyError
-from everyrank.utils.progress import echo
+from everyrank.utils.progress import echo, warn
 from everyrank.utils.settings import expand_path
 from everyrank.utils.storage import Record, write_record
 
@@ -23,19 +28,62 @@ def evaluate(
     run_dir: Path, source: str, changes: Record, split: str | None = None, device: str | None = None
 ) -> Record:
     source = setup.from_here(source)
-    with opened(run_dir) as run, setup.explaining_keys():
+    with opened(run_dir) as run:
         dataset = setup.dataset_like(run, source, changes)
         chosen = setup.device_for(run, device)
-        if split is None and _is_own_source(run, source):  # Most of it has been trained on.
-            split = next(name for name in SPLITS[::-1] if name in run.dataset["splits"])
-        with setup.new_data(run, dataset, True, split, None) as data:
+        trained = _trained_on(run)
+        with ExitStack() as stack:
+            data = stack.enter_context(setup.new_data(run, dataset, True, split, None))
+            if split is None and _is_the_runs_source(run, source, trained, data):
+                split = next(name for name in SPLITS[::-1] if name in run.dataset["splits"])
+                data = stack.enter_context(setup.new_data(run, dataset, True, split, None))
+            overlap, warnings = _overlap(trained, data.samples, None)
+            for warning in warnings:
+                warn(warning)
             train_module = setup.train_module_of(run, chosen)
-            return numbers_of(evaluate_split(train_module, data.samples, Ranks(chosen.type)))
+            scores = evaluate_split(train_module, data.samples, Ranks(chosen.type))
+            return numbers_of(scores) | overlap
 
 
-def _is_own_source(run: StoredRun, source: str) -> bool:
-    own = run.dataset["settings"]["source"]
-    return expand_path(own).resolve() == expand_path(source).resolve()
+def _input_hashes(split: ShardDataset, most: int | None) -> list[int]:
+    """Hash each sample by what the model reads, whatever its file's name or its label."""
+
+    def hash_of(sample: Sample) -> int:
+        fields = {name: sample[name] for name in sorted(sample.keys() - {KEY, "source", "label"})}
+        return content_hash(fields or {"label": sample.get("label")})
+
+    return [hash_of(split[position]) for position in chosen_samples(split, most).tolist()]
+
+
+def _trained_on(run: StoredRun) -> set[int] | None:
+    """None if the run's shards are gone."""
+    if (shards := RunFolder(run.folder).shards_of(run.result)) is None:
+        return None
+    return set(_input_hashes(ShardDataset(shards / "train"), run.settings.max_samples))
+
+
+def _is_the_runs_source(
+    run: StoredRun, source: str, trained: set[int] | None, data: NewData
+) -> bool:
+    if trained is None:
+        own = run.dataset["settings"]["source"]
+        return own == source or expand_path(own).resolve() == expand_path(source).resolve()
+    has_as_many = len(data.samples) == sum(run.dataset["splits"].values())
+    return has_as_many and trained <= set(_input_hashes(data.samples, None))
+
+
+def _overlap(
+    trained: set[int] | None, samples: ShardDataset, most: int | None
+) -> tuple[Record, list[str]]:
+    """Return how many of the scored samples the run has trained on, and a warning of any."""
+    if trained is None:
+        return {}, ["the run's shards are gone, so its training samples cannot be recognised."]
+    hashes = _input_hashes(samples, most)
+    count = sum(found in trained for found in hashes)
+    warning = (
+        f"{count:,} of the {len(hashes):,} samples were trained on, which flatters the scores."
+    )
+    return {"trained_on": count}, [warning] if count else []
 
 
 def also_test(study: Study, run: Run) -> None:
@@ -56,7 +104,7 @@ def also_test(study: Study, run: Run) -> None:
 
 def _score(study: Study, run: Run, name: str) -> Record:
     dataset = study.datasets[name]
-    metrics: Record = {}
+    metrics, most = Record(), run.settings.max_test_samples
     with opened(run.folder) as stored:
         device = setup.device_for(stored, None)
         split = split_to_test_on(dataset)
@@ -64,10 +112,11 @@ def _score(study: Study, run: Run, name: str) -> Record:
             for kept in ("", *OTHER_WEIGHTS):
                 if (weights := stored.folder / kept / WEIGHTS).exists():
                     train_module = setup.train_module_of(replace(stored, weights=weights), device)
-                    most = run.settings.max_test_samples
                     scores = numbers_of(
                         evaluate_split(train_module, data.samples, Ranks(device.type), most)
                     )
                     prefix = f"{kept}_test_{name}" if kept else f"test_{name}"
                     metrics |= {f"{prefix}_{key}": value for key, value in scores.items()}
-            return {"metrics": metrics, "tally": data.tally, "warnings": data.warnings}
+            overlap, warnings = _overlap(_trained_on(stored), data.samples, most)
+            metrics |= {f"test_{name}_{key}": value for key, value in overlap.items()}
+            return {"metrics": metrics, "tally": data.tally, "warnings": data.warnings + warnings}

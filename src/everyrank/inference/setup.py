@@ -1,10 +1,9 @@
 """What predicting and scoring share: the run's arithmetic, its model, and new files."""
 
 import os
-import re
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import torch
@@ -23,7 +22,6 @@ from everyrank.utils.storage import Record
 from everyrank.utils.validation import Problems
 
 _OF_THE_OLD_SOURCE = ("sha256", "mirrors", "expect_samples")
-_ADVISES_A_KEY = re.compile(r"  \w+:|on_bad_file|the dataset")
 
 
 def device_for(run: StoredRun, wanted: str | None) -> torch.device:
@@ -67,14 +65,12 @@ def dataset_like(run: StoredRun, source: str, changes: Record) -> DatasetKind:
 
 
 @contextmanager
-def explaining_keys() -> Iterator[None]:
+def _explaining_keys() -> Iterator[None]:
     """Readers word their advice for a study file, and a command has none."""
     try:
         yield
     except DataError as error:
-        if not _ADVISES_A_KEY.search(str(error)):
-            raise
-        raise DataError(f"{error}\nHere, a dataset's key is given as --set KEY=VALUE") from error
+        raise DataError(f"{error}\nTo change a key of the dataset, add --set KEY=VALUE") from error
 
 
 @contextmanager
@@ -83,8 +79,12 @@ def new_data(
 ) -> Iterator[NewData]:
     """`near` is the folder for the temporary shards; by default the system's."""
     with tempfile.TemporaryDirectory(prefix=".everyrank-", dir=near) as scratch:
-        data = read_new_data(dataset, run.dataset, Path(scratch), labelled, split)
+        with _explaining_keys():
+            data = read_new_data(dataset, run.dataset, Path(scratch), labelled, split)
         for warning in data.warnings:
             warn(warning)
         echo(f"{dataset.source}: {data.tally}")
         yield data
+
+
+explaining_keys = nullcontext

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from everyrank.data.sources.causes import abridged
-from everyrank.study.digests import code_digests
+from everyrank.study.code import code_digests
 from everyrank.study.layout import STARTED_IN
+from everyrank.study.pins import pinning_downloads
 from everyrank.study.provenance import starting_point
 from everyrank.study.run_folder import OTHER_WEIGHTS, RunFolder
 from everyrank.tasks.registry import task_named
@@ -33,9 +34,8 @@ class StoredRun:
         """Return the file that `init_from` meant, if it is still there, or has moved along."""
         if not self.result["starting_weights"]:
             return None
-        recorded = Path(self.result["starting_weights"])
-        moved = self.folder / os.path.relpath(recorded, self.result["output_dir"])
-        for path in filter(Path.is_file, (moved.resolve(), recorded)):
+        places = RunFolder(self.folder).places_of(self.result["starting_weights"], self.result)
+        for path in filter(Path.is_file, places):
             if starting_point(self.settings, path, sha256_of) == self.result["starting_point"]:
                 return path
         return None
@@ -45,6 +45,8 @@ class StoredRun:
 def opened(run_dir: str | Path) -> Iterator[StoredRun]:
     """Inside the block, the working directory is the one where the run's own paths begin."""
     given = expand_path(run_dir).resolve()
+    if (given / WEIGHTS).is_symlink() and not (given / "result.json").exists():
+        given = (given / WEIGHTS).resolve()  # As in the folder of `pipeline.weights()`.
     given = given.parent if given.name == WEIGHTS else given
     folder = RunFolder.holding(given)
     if folder is None or (result := folder.result()) is None:
@@ -53,7 +55,9 @@ def opened(run_dir: str | Path) -> Iterator[StoredRun]:
     if not weights.is_file():
         kept = "" if given == folder.path else " A run has best/ with keep_best, and ema/ with ema."
         raise DataError(f"{weights}: does not exist. Restore it, or train again.{kept}")
-    if given == folder.path and sha256_of(weights) != result["weights_sha256"]:
+    listed = result.get("files", {WEIGHTS: result["weights_sha256"]})
+    expected = listed.get(weights.relative_to(folder.path).as_posix())
+    if expected and sha256_of(weights) != expected:
         raise DataError(f"{weights}: does not have the hash in its result.json. Restore it.")
     if (dataset := folder.dataset()) is None:
         raise DataError(
@@ -65,7 +69,8 @@ def opened(run_dir: str | Path) -> Iterator[StoredRun]:
         settings = schema.model_validate(schema.as_recorded(result["settings"]))
         if changed := _changed_code(settings.code(), result):
             warn(f"{folder.path}: {abridged(changed)} has changed since the run was trained.")
-        yield StoredRun(folder.path, weights, result, dataset, settings)
+        with pinning_downloads(settings, None, dict(result.get("hub_commits", {}))):
+            yield StoredRun(folder.path, weights, result, dataset, settings)
 
 
 def _no_run(path: Path) -> DataError:
@@ -83,38 +88,30 @@ def _changed_code(references: list[str], result: Record) -> list[str]:
     """Only the user's own files count. The first release recorded no digest of each."""
     own = [reference for reference in references if is_user_code(reference)]
     now, then = code_digests(*own) if own else {}, result.get("code", {})
-    return [name for name in now if name != "everyrank" and then.get(name, now[name]) != now[name]]
-
-
-def _texts_in(value: object) -> Iterator[str]:
-    if isinstance(value, str):
-        yield str(split_reference(value)[0]) if is_user_code(value) else value
-    elif isinstance(value, dict | list):
-        for entry in value.values() if isinstance(value, dict) else value:
-            yield from _texts_in(entry)
+    return [name for name in now if then.get(name, now[name]) != now[name]]
 
 
 def _home(folder: Path, result: Record) -> Path:
-    """Choose the folder that has most of the files that the run names, with the task unchanged."""
-    settings, task = result["settings"], result["settings"]["task"]
-    notes = sorted(folder.parent.parent.parent.glob(f"studies/*/{STARTED_IN}"))
-    places = [Path.cwd(), *(Path(note.read_text()) for note in notes), folder, *folder.parents]
-    named = [task, settings["model"], settings.get("inputs"), result["dataset"]["kind"]]
-    paths = [expand_path(text) for text in _texts_in(named) if text]
+    """Return the folder where the run's relative paths begin: the one that it was started in.
 
-    def fit(place: Path) -> tuple[bool, bool, int]:
-        has_task = not is_user_code(task) or (place / split_reference(task)[0]).is_file()
-        if not has_task:
-            return False, False, 0
-        with chdir(place):
-            # Path.exists would raise on a text that is too long for a path, such as a prompt.
-            found = sum(map(os.path.exists, paths))
-            return True, not _changed_code([task], result), found
-
-    home = max((place for place in places if os.access(place, os.X_OK)), key=fit)
-    if not fit(home)[0]:
-        raise StudyError(
-            f"{folder}: its task is {task}, and that file is not here. Work in the study's "
-            "folder, or copy the file to that path below the run's folder."
-        )
-    return home
+    If the run has been copied away from there, a custom task's file may also be in the working
+    directory, or in the run's own folder.
+    """
+    results, trained_in = folder.parent.parent.parent, Path(result["output_dir"])
+    # Runs of the first two releases do not record it, but the study beside them may.
+    notes = [note.read_text() for note in sorted(results.glob(f"studies/*/{STARTED_IN}"))]
+    places = []
+    for started in [result["working_directory"]] if "working_directory" in result else notes:
+        moved, recorded = RunFolder(folder).places_of(started, result)
+        has_moved_along = moved / os.path.relpath(trained_in, recorded) == folder
+        places += [moved, recorded] if has_moved_along else [recorded]
+    places += [Path.cwd(), results.parent, folder]
+    task = result["settings"]["task"]
+    needed = split_reference(task)[0] if is_user_code(task) else Path()
+    for place in places:
+        if os.access(place, os.X_OK) and (place / needed).exists():
+            return place
+    raise StudyError(
+        f"{folder}: its task is {task}, and that file is not here. Work in the study's "
+        "folder, or copy the file to that path below the run's folder."
+    )

@@ -55,16 +55,15 @@ def run_names(snapshot: Path) -> list[tuple[str, str]]:
 
 
 def _working_directory(results: Path, written: Path, snapshot: Path) -> Path:
-    """Find where the study was started, as its relative paths begin there."""
-    places = [Path.cwd(), *Path(os.path.abspath(results)).parents]  # noqa: PTH100
-    if not written.is_absolute():
-        for place in (*places, *results.resolve().parents):
-            if (place / written).resolve() == results.resolve():
-                return place
+    """Return where the study was started, or is now if it has moved with its results."""
+    if not written.is_absolute() and ".." not in written.parts:
+        for path in (Path(os.path.abspath(results)), results.resolve()):  # noqa: PTH100
+            if written.parts and path.parts[-len(written.parts) :] == written.parts:
+                return path.parents[len(written.parts) - 1]
     noted = snapshot.with_name(STARTED_IN)
     if noted.exists() and (recorded := Path(noted.read_text())).is_dir():
         return recorded
-    return next((place for place in places if (place / ".snakemake").is_dir()), Path.cwd())
+    return Path.cwd()
 
 
 @contextmanager

@@ -5,22 +5,13 @@ from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
+from everyrank.compat import digests as released
 from everyrank.data.sources.listing import source_files
+from everyrank.study.code import code_digests
 from everyrank.study.schema import Study
-from everyrank.utils.import_graph import PARSED, modules_behind
-from everyrank.utils.storage import digest_of, sha256_of, write_text
+from everyrank.utils.import_graph import PARSED
+from everyrank.utils.storage import Record, digest_of, sha256_of, write_text
 from everyrank.utils.user_code import is_user_code
-
-
-def code_digests(*references: str) -> dict[str, str]:
-    """Return one digest for everyrank's modules behind the references, and one for each other."""
-    modules = modules_behind(references)
-    ours = {module.name: module.digest for module in modules if not module.is_user_code}
-    digests = {"everyrank": digest_of(ours)}
-    for module in modules:
-        if module.is_user_code:  # Two folders may each have a module of one name.
-            digests[module.name] = digests.get(module.name, "") + module.digest
-    return digests
 
 
 def content_digest(path: Path, checksum: Callable[[Path], str]) -> str:
@@ -68,22 +59,52 @@ class Digests:
             # Sharding reports such a file by name; here it only has to count as a change.
             return f"unreadable: {error.strerror}"
 
-    def _dataset(self, name: str) -> str:
+    def _source(self, name: str) -> Record:
+        """Return the key `source` with its files' digests, if it names files."""
         dataset = self._study.datasets[name]
-        origin = dataset.origin
-        values = dataset.model_dump(mode="json", exclude={"audit", "mirrors"})
         if shards := dataset.existing_shards():
             # These run to terabytes, so planning must not read them.
-            values["source"] = {
+            found: Record = {
                 relative: path.exists() and (path.stat().st_size, path.stat().st_mtime_ns)
                 for relative, path in shards.items()
             }
-        elif isinstance(origin, Path):
-            files = source_files(origin).items()
-            values["source"] = {relative: self._content(path) for relative, path in files}
-        code = [dataset.reader_reference, *([dataset.kind] if is_user_code(dataset.kind) else [])]
-        return digest_of([values, self.code("everyrank.data.sources.sharding", *code)])
+        elif isinstance(dataset.origin, Path):
+            files = source_files(dataset.origin).items()
+            found = {relative: self._content(path) for relative, path in files}
+        else:
+            return {}
+        return {"source": found}
+
+    def _reader_code(self, name: str) -> dict[str, str]:
+        dataset = self._study.datasets[name]
+        code = [dataset.reader_reference, *filter(is_user_code, [dataset.kind])]
+        return self.code("everyrank.data.sources.sharding", *code)
+
+    def _settings(self, name: str, exclude_defaults: bool) -> Record:
+        return self._study.datasets[name].model_dump(
+            mode="json", exclude={"audit", "mirrors"}, exclude_defaults=exclude_defaults
+        )
+
+    def _dataset(self, name: str) -> str:
+        """Defaults are left out, so that a key which a later release adds changes nothing."""
+        return digest_of([self._settings(name, True) | self._source(name), self._reader_code(name)])
 
     def audit(self, name: str) -> str:
-        settings = self._study.datasets[name].audit.model_dump()
+        settings = self._study.datasets[name].audit.model_dump(exclude_defaults=True)
         return digest_of([settings, self.dataset(name), self.code("everyrank.data.audit.job")])
+
+    def matches_dataset(self, name: str, record: Record) -> bool:
+        """Whether these shards were made from the study's source, settings and code."""
+        if record["digest"] == self.dataset(name):
+            return True
+        settings = (self._settings(name, False), self._settings(name, True), record["settings"])
+        values = released.with_its_keys(*settings) | self._source(name)
+        return record["digest"] in released.dataset_digests(values, self._reader_code(name))
+
+    def matches_audit(self, name: str, record: Record, dataset: Record | None) -> bool:
+        if record["digest"] == self.audit(name):
+            return True
+        settings = self._study.datasets[name].audit.model_dump()
+        return bool(
+            dataset and record["digest"] in released.audit_digests(settings, dataset["digest"])
+        )

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from everyrank.study.provenance import Recipe
 from everyrank.study.run_folder import RunFolder, tag_of
 from everyrank.study.schema import Run
-from everyrank.study.state import StudyState, is_whole, kept_use
+from everyrank.study.state import StudyState
 from everyrank.utils.errors import bullets
 from everyrank.utils.progress import echo
 from everyrank.utils.storage import Record
@@ -26,31 +26,31 @@ class Outdated:
     def is_finished(self) -> bool:
         return "weights_sha256" in self.record
 
+    @property
+    def can_be_kept(self) -> bool:
+        """A finished run of one length is never the run of another."""
+        has_other_length = any(line.startswith(("steps:", "epochs:")) for line in self.changes)
+        return not (self.is_finished and has_other_length)
+
 
 def outdated_work(state: StudyState, run: Run) -> Outdated | None:
     """Return the stored work that is closest to the study, and of equals the newest."""
-    folder, recipe = RunFolder(run.folder), state.recipe(run)
-    result = folder.result()
-    if result and kept_use(folder, result, recipe):
+    work, provenance = state.stored_work(run), state.provenance(run)
+    folder, recipe, result = work.folder, work.recipe, work.folder.result()
+    resumable = work.resumable()
+    if (result and work.kept_use(result)) or any(resumable.get(tag) for tag in work.checkpoints):
         return None
     stored: list[Record] = []
-    kept = {
-        use["checkpoints"] for use in folder.kept() if use["resumes_as"] == recipe.resume_digest
-    }
-    for tag, record in folder.newest_checkpoints().items():
-        if tag in kept:
-            return None
+    for tag, record in work.checkpoints.items():
         is_of_result = result and tag == tag_of(result["resume_digest"])
-        then = Recipe.recorded(record, run.settings)
-        needs_keeping = then.resume_digest != recipe.resume_digest
         is_unfinished = not (is_of_result or folder.has_published(tag))
-        if needs_keeping and is_unfinished and not recipe.bars_resuming(then, run.settings):
+        is_barred = recipe.bars_resuming(Recipe.recorded(record, run.settings), run.settings)
+        if tag not in resumable and is_unfinished and not is_barred:
             stored.append(record)
-    if result and is_whole(run.folder, result, state.digests.checksum):
+    if result and not folder.damaged_files(result, state.digests.checksum):
         stored.append(result)
-    provenance = state.provenance(run)
     found = [
-        Outdated(record, recipe.changes_since(Recipe.recorded(record, run.settings)))
+        Outdated(record, work.changes_since(record))
         for record in stored
         if provenance is None or provenance.has_materials_of(record)
     ]
@@ -62,15 +62,16 @@ def outdated_work(state: StudyState, run: Run) -> Outdated | None:
 def keep(state: StudyState, runs: Sequence[Run]) -> None:
     outdated = [(run, work) for run in runs if (work := outdated_work(state, run))]
     for run, work in outdated:
-        recipe = state.recipe(run)
+        if not work.can_be_kept:
+            echo(f"{run.label}: cannot keep a result of another length:{bullets(work.changes)}")
+            continue
         RunFolder(run.folder).add_kept(
             {
                 "time": datetime.now(UTC).isoformat(timespec="seconds"),
                 "changes": work.changes,
                 "result": work.record["digest"] if work.is_finished else None,
-                "as": recipe.digest,
                 "checkpoints": tag_of(work.record["resume_digest"]),
-                "resumes_as": recipe.resume_digest,
+                "recipe": state.recipe(run).as_record(run.settings),
             }
         )
         what = "its result" if work.is_finished else f"its checkpoint of step {work.record['step']}"

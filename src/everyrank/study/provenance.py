@@ -1,21 +1,28 @@
 """What a run is made from. Its result and its checkpoints record this, and are judged by it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
+
+from everyrank.study.corrections import corrections_of
 from everyrank.tasks.settings import Experiment
+from everyrank.utils.installation import version
+from everyrank.utils.settings import flattened
 from everyrank.utils.storage import Record, differences, digest_of
 
-# Settings that change neither the weights nor the records.
-_OPERATIONAL = {"resources", "stall_timeout", "cache_mb", "keep_checkpoints", "trackers"}
-_OPERATIONAL |= {"check_repeatable", "workers", "also_test_on"}
+# Settings that change how a run is carried out or watched, and neither its weights nor its scores.
+_OPERATIONAL = {"resources", "nodes", "stall_timeout", "cache_mb", "workers", "trackers"}
+_OPERATIONAL |= {"checkpoint_every", "keep_checkpoints", "check_repeatable", "parity_steps"}
+_OPERATIONAL |= {"also_test_on"}
 # Settings that only name something, whose content counts instead.
 _NAMES = {"dataset", "init_from", "inputs", "sweep", "variants"}
-# Settings that an unfinished run may change and still carry on.
-_RESUMABLE = {"world_size", "nodes", "share_gpus", "checkpoint_every"}
-_RESUMABLE |= {"shard_weights", "parity_steps"}
+# Settings that an unfinished run may change and still resume. A finished one is trained again,
+# since its tables report on its ranks, and its hash is evidence about them.
+_RESUMABLE = {"world_size", "share_gpus", "shard_weights"}
 _FIXED_FOR_A_RUN = ("task", "seed", "global_batch", "max_samples", "optimizer.name")
 
 
@@ -27,19 +34,23 @@ def starting_point(
     return digest_of([checksum(path) for path in files if path.exists()]) if files else None
 
 
-def _flattened(block: Record, prefix: str = "") -> Record:
-    flat: Record = {}
-    for key, value in block.items():
-        nested = isinstance(value, dict) and value
-        flat |= _flattened(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value}
-    return flat
+def _with_defaults(stored: Record, block: BaseModel) -> Record:
+    """Give the keys that a later release has added their defaults."""
+    filled = dict(stored)
+    for key, field in type(block).model_fields.items():
+        if key not in stored:
+            filled[key] = to_jsonable_python(field.get_default(call_default_factory=True))
+        elif isinstance(inner := getattr(block, key), BaseModel) and isinstance(stored[key], dict):
+            filled[key] = _with_defaults(stored[key], inner)
+    return filled
 
 
 def _deciding(values: Record, settings: Experiment) -> Record:
     """Return, by dotted key, those of an experiment's values that its result depends on."""
-    kept = {key: value for key, value in values.items() if key not in _OPERATIONAL | _NAMES}
-    kept["model"] = {k: v for k, v in values["model"].items() if k not in settings.follow_up_keys}
-    return {key: value for key, value in _flattened(kept).items() if value != {}}
+    of_model = (*settings.follow_up_keys, *settings.idle_model_keys())
+    ignored = {*_OPERATIONAL, *_NAMES, *settings.idle_keys(), *(f"model.{k}" for k in of_model)}
+    prefixes = tuple(f"{key}." for key in ignored)
+    return {k: v for k, v in flattened(values).items() if not f"{k}.".startswith(prefixes)}
 
 
 @dataclass(frozen=True)
@@ -49,19 +60,31 @@ class Recipe:
     settings: Record
     code: dict[str, str]
     inputs: dict[str, str]
+    corrections: list[str]
+    """The names of those that everyrank had."""
 
     @classmethod
     def of(cls, settings: Experiment, code: dict[str, str], inputs: dict[str, str]) -> "Recipe":
-        return cls(_deciding(settings.model_dump(mode="json"), settings), code, inputs)
+        values = _deciding(settings.model_dump(mode="json"), settings)
+        return cls(values, code, inputs, [fix.name for fix in corrections_of(settings)])
 
     @classmethod
     def recorded(cls, record: Record, settings: Experiment) -> "Recipe":
-        """Records of the first release have one digest for all code, and lack later settings."""
-        values = _deciding(settings.as_recorded(record["settings"]), settings)
-        if "code" in record:
-            return cls(values, record["code"], record["inputs"])
-        later = Recipe.of(settings, {}, {}).settings
-        return cls(later | values, {"everyrank": record["source_digest"]}, {})
+        """Return the recipe of a result or a checkpoint of any release, in today's terms."""
+        stored = _with_defaults(settings.as_recorded(record["settings"]), settings)
+        values = _deciding(stored, settings)
+        if "code" not in record:  # 7ebf85f has one digest for all code, so an edit may hide in it.
+            return cls(values, {"everyrank": record["source_digest"]}, {}, [])
+        code = {name: digest for name, digest in record["code"].items() if name != "everyrank"}
+        return cls(values, code, record["inputs"], record.get("corrections", []))
+
+    def as_record(self, settings: Experiment) -> Record:
+        return vars(self) | {"settings": settings.model_dump(mode="json")}
+
+    def to_resume(self) -> "Recipe":
+        """Return the part that has to stay the same for a checkpoint to be resumed."""
+        free = _RESUMABLE | ({"tensor_parallel"} if self.settings.get("tensor_slices") else set())
+        return replace(self, settings={k: v for k, v in self.settings.items() if k not in free})
 
     @property
     def digest(self) -> str:
@@ -69,22 +92,20 @@ class Recipe:
 
     @property
     def resume_digest(self) -> str:
-        settings = {key: value for key, value in self.settings.items() if key not in _RESUMABLE}
-        return digest_of(vars(self) | {"settings": settings})
+        return self.to_resume().digest
 
     def bars_resuming(self, then: "Recipe", settings: Experiment) -> list[str]:
         """Return the changed keys that fix the order of samples or the optimizer's state."""
         keys = [*_FIXED_FOR_A_RUN, *(f"model.{key}" for key in settings.keys_that_lay_out_rows)]
         return [key for key in keys if self.settings.get(key) != then.settings.get(key)]
 
-    def changes_since(self, then: "Recipe") -> list[str]:
+    def edits_since(self, then: "Recipe") -> list[str]:
         def changed(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
             return sorted(key for key in before | now if before.get(key) != now.get(key))
 
-        code = changed(then.code, self.code)
         return [
             *differences(then.settings, self.settings),
-            *(f"the code of {name}" for name in code),
+            *(f"the code of {name}" for name in changed(then.code, self.code)),
             *(f"the input {name}" for name in changed(then.inputs, self.inputs)),
         ]
 
@@ -115,12 +136,9 @@ class Provenance:
         return [record["data_fingerprint"], record["starting_point"], revisions] == self._materials
 
     def as_record(self, settings: Experiment) -> Record:
-        return {
-            "settings": settings.model_dump(mode="json"),
+        return self.recipe.as_record(settings) | {
             "data_fingerprint": self.data_fingerprint,
-            "source_digest": digest_of(self.recipe.code),
-            "code": self.recipe.code,
-            "inputs": self.recipe.inputs,
+            "source_digest": digest_of([version(), self.recipe.code]),
             "starting_point": self.starting_point,
             "revisions": self.revisions,
             "resume_digest": self.resume_digest,

@@ -1,10 +1,13 @@
 """The files by which a run's folder says how far the run has come."""
 
+import os
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from everyrank.data.shards.manifest import DATASET
+from everyrank.tasks.settings import WEIGHTS
 from everyrank.utils.errors import DataError, Unreadable
 from everyrank.utils.progress import warn
 from everyrank.utils.storage import Record, read_record, record_if_any, write_record, write_text
@@ -43,15 +46,44 @@ class RunFolder:
 
     def dataset(self) -> Record | None:
         """Return the record of the data that the run trained on, if it can be found."""
-        if (result := self.result()) is None:
-            return None
-        # Runs of the first release have no copy of it.
-        beside = self.path.resolve().parent.parent.parent / "data" / result["settings"]["dataset"]
-        for folder in (self.path, beside, Path(result["data"])):
-            record = record_if_any(folder / DATASET, "dataset")
-            if record and record["fingerprint"] == result["data_fingerprint"]:
-                return record
-        return None
+        return self.dataset_of(result) if (result := self.result()) else None
+
+    def dataset_of(self, record: Record) -> Record | None:
+        """The same for a result or a checkpoint. Only a finished run has a copy of its own."""
+        folder = next(self._with_fingerprint(record, self.path), None)
+        return read_record(folder / DATASET, "dataset") if folder else None
+
+    def shards_of(self, record: Record) -> Path | None:
+        """Return the folder of the shards that a result or checkpoint was trained on, if any."""
+        return next(self._with_fingerprint(record), None)
+
+    def _with_fingerprint(self, record: Record, *first: Path) -> Iterator[Path]:
+        """Look where the data is if the results folder has moved, and where it was."""
+        results = self.path.resolve().parent.parent.parent
+        places = [*first, results / "data" / record["settings"]["dataset"]]
+        if "data" in record:
+            places += self.places_of(record["data"], record)
+        for folder in places:
+            found = record_if_any(folder / DATASET, "dataset")
+            if found and found["fingerprint"] == record["data_fingerprint"]:
+                yield folder
+
+    def places_of(self, recorded: str, result: Record) -> list[Path]:
+        """Return where a recorded path is if it has moved along with the run, and where it was."""
+        relative = os.path.relpath(recorded, result["output_dir"])
+        return [Path(os.path.normpath(self.path.resolve() / relative)), Path(recorded)]
+
+    def damaged_files(self, result: Record, checksum: Callable[[Path], str]) -> list[str]:
+        """Return the files of a finished run that are missing, or not as it has written them."""
+        # Results of the first two releases list no files, and have only the weights' checksum.
+        has = {"best": "best_step" in result["metrics"], "ema": result["settings"].get("ema")}
+        others = {f"{name}/{WEIGHTS}": None for name in OTHER_WEIGHTS if has[name]}
+        files = {WEIGHTS: result["weights_sha256"], "steps.json": None}
+        return [
+            name
+            for name, sha256 in (files | result.get("files", others)).items()
+            if not (self.path / name).is_file() or (sha256 and sha256 != checksum(self.path / name))
+        ]
 
     def checkpoints_tagged(self, tag: str = "*") -> list[Path]:
         """Return them in the order of their steps."""

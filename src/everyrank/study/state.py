@@ -1,8 +1,6 @@
 """Decides which stored records are current for a study, from the results folder alone."""
 
-from collections.abc import Callable
 from functools import cache
-from pathlib import Path
 
 from everyrank.data.shards.manifest import DATASET, MANIFEST, Manifest, differences
 from everyrank.data.sources.listing import existing_shards
@@ -12,7 +10,9 @@ from everyrank.study.digests import Digests
 from everyrank.study.provenance import Provenance, Recipe, starting_point
 from everyrank.study.run_folder import ALSO_TESTED, OTHER_WEIGHTS, RunFolder
 from everyrank.study.schema import Run, Study
+from everyrank.study.stored_work import StoredWork
 from everyrank.tasks.settings import WEIGHTS, Experiment
+from everyrank.utils.corrections import Correction, Stored, missed
 from everyrank.utils.storage import Record, digest_of, record_if_any
 
 FOLLOW_UP = "follow_up.json"
@@ -21,23 +21,6 @@ FOLLOW_UP = "follow_up.json"
 def code_of(settings: Experiment) -> list[str]:
     """Return references to the code that a run executes: the loop, its strategy and its task."""
     return ["everyrank.train.job", settings.strategy_reference, *settings.code()]
-
-
-def kept_use(folder: RunFolder, result: Record, recipe: Recipe) -> Record | None:
-    """Return the use of `everyrank keep` that lets a result stand for this recipe."""
-    uses = (use for use in folder.kept() if use["as"] == recipe.digest)
-    return next((use for use in uses if use["result"] == result["digest"]), None)
-
-
-def is_up_to_date(folder: RunFolder, result: Record, provenance: Provenance) -> bool:
-    if result["digest"] == provenance.digest:
-        return True
-    return provenance.has_materials_of(result) and bool(kept_use(folder, result, provenance.recipe))
-
-
-def is_whole(folder: Path, result: Record, checksum: Callable[[Path], str]) -> bool:
-    has_files = (folder / WEIGHTS).is_file() and (folder / "steps.json").is_file()
-    return has_files and checksum(folder / WEIGHTS) == result["weights_sha256"]
 
 
 def split_to_test_on(dataset: DatasetKind) -> str | None:
@@ -54,12 +37,20 @@ class StudyState:
         self._results: dict[str, Record | None] = {}
 
     def _dataset(self, name: str) -> Record | None:
-        record = record_if_any(self.study.layout.data(name) / DATASET, "dataset")
-        return record if record and record["digest"] == self.digests.dataset(name) else None
+        folder = self.study.layout.data(name)
+        record = record_if_any(folder / DATASET, "dataset")
+        is_current = record and self.digests.matches_dataset(name, record)
+        return record if is_current and not self.dataset_corrections(name) else None
+
+    def dataset_corrections(self, name: str) -> list[Correction]:
+        """Return the corrections in everyrank for which a dataset's shards are written again."""
+        folder, corrections = self.study.layout.data(name), self.study.datasets[name].corrections
+        record = record_if_any(folder / DATASET, "dataset") if corrections else None
+        return missed(corrections, Stored(record, folder, record)) if record else []
 
     def _audit(self, name: str) -> Record | None:
         record = record_if_any(self.study.layout.audit(name), "audit")
-        if record is None or record["digest"] != self.digests.audit(name):
+        if record is None or not self.digests.matches_audit(name, record, self.dataset(name)):
             return None
         passed = all(check["passed"] for check in record["checks"])
         return None if passed and self._shards_changed_since_audit(name) else record
@@ -92,6 +83,9 @@ class StudyState:
         inputs = {str(path): self.digests.content(path) for path in settings.inputs}
         return Recipe.of(settings, self.digests.code(*code_of(settings)), inputs)
 
+    def stored_work(self, run: Run) -> StoredWork:
+        return StoredWork(RunFolder(run.folder), run.settings, self.recipe(run))
+
     def provenance(self, run: Run) -> Provenance | None:
         """None while the shards, or the run that this one starts from, have yet to be made."""
         stored, earlier = self.dataset(run.settings.dataset), self.study.starting_run(run)
@@ -113,15 +107,14 @@ class StudyState:
         result = folder.result()
         if result is None or (provenance := self.provenance(run)) is None:
             return None
-        if not (
-            is_up_to_date(folder, result, provenance)
-            and is_whole(run.folder, result, self.digests.checksum)
-        ):
+        if not provenance.has_materials_of(result):
             return None
-        if result["digest"] != provenance.digest:
-            use = kept_use(folder, result, provenance.recipe)
-            return result | {"kept": [*result.get("kept", []), use]}
-        return result
+        work = StoredWork(folder, run.settings, provenance.recipe)
+        if work.changes_since(result):
+            if (use := work.kept_use(result)) is None:
+                return None
+            result |= {"kept": [*result.get("kept", []), use]}
+        return None if folder.damaged_files(result, self.digests.checksum) else result
 
     def follow_up_digest(self, run: Run, name: str) -> str | None:
         if (result := self.result(run)) is None:

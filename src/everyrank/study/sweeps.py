@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from everyrank.utils.settings import merged
+from everyrank.utils.settings import flattened, merged
 from everyrank.utils.storage import Record, digest_of
 from everyrank.utils.validation import KeyPath, Problems
 
@@ -87,8 +87,8 @@ def _variant(
     if not _is_a_sweep(own_sweep, (*at, "sweep"), problems):
         return None
     sweep = shared_sweep | own_sweep
-    swept = {key for path, values in sweep.items() for v in values for key in dotted({path: v})}
-    for key in dotted(changes):
+    swept = {key for path, values in sweep.items() for v in values for key in flattened({path: v})}
+    for key in flattened(changes):
         if key.partition(".")[0] in ("variants", "sweep"):
             problems.add(at, f"cannot set {key}; a variant takes settings, and a sweep: block")
             return None
@@ -106,17 +106,6 @@ def _overlap(key: str, other: str) -> bool:
     return f"{key}.".startswith(f"{other}.") or f"{other}.".startswith(f"{key}.")
 
 
-def dotted(block: Record) -> Record:
-    """Flatten nested blocks to keys such as `optimizer.lr`."""
-    flat: Record = {}
-    for key, value in block.items():
-        if isinstance(value, dict):
-            flat |= {f"{key}.{inner}": found for inner, found in dotted(value).items()}
-        else:
-            flat[str(key)] = value
-    return flat
-
-
 def with_values(settings: Record, values: Record) -> Record:
     for path, value in values.items():
         for key in reversed(path.split(".")):
@@ -130,3 +119,6 @@ def run_name(swept: Record) -> str:
     name = "__".join(f"{key}-{swept[key]}" for key in sorted(swept)) or "default"
     safe = re.sub(r"[^A-Za-z0-9_.-]+", "_", name)[:100]
     return name if safe == name else f"{safe}-{digest_of(swept)[:8]}"
+
+
+dotted = flattened

@@ -3,7 +3,8 @@
 from everyrank.tasks.custom import CustomTask
 from everyrank.tasks.settings import Experiment
 from everyrank.utils.errors import StudyError, suggest
-from everyrank.utils.user_code import derives_from, is_user_code, load_reference
+from everyrank.utils.import_graph import settings_class
+from everyrank.utils.user_code import is_user_code, load_reference
 
 TASKS = {
     "cnn": "everyrank.tasks.cnn.settings:Cnn",
@@ -20,4 +21,4 @@ def task_named(task: str) -> type[Experiment]:
         return load_reference(TASKS[task])
     if not is_user_code(task):
         raise StudyError(f"unknown task '{task}'; {suggest(task, [*TASKS, 'file.py:ClassName'])}")
-    return load_reference(task) if derives_from(task, Experiment) else CustomTask
+    return settings_class(task, Experiment) or CustomTask

@@ -229,6 +229,19 @@ class Experiment(Settings):
     def panels_reference(self) -> str | None:
         return self.panels and self.locate(self.panels)
 
+    def idle_keys(self) -> list[str]:
+        """Return the dotted keys that the others leave without effect. They rerun nothing."""
+        unused = {
+            "share_gpus": self.device == "cpu" or self.strategy_spec.is_exact,
+            "init_partial": self.init_from is None,
+        }
+        if not is_user_code(self.task):  # A custom optimizer or schedule may read any of these.
+            is_sgd, schedule = self.optimizer.name == "sgd", self.schedule.name
+            unused |= {"optimizer.momentum": not is_sgd, "schedule.factor": schedule != "step"}
+            unused |= dict.fromkeys(("optimizer.betas", "optimizer.eps"), is_sgd)
+            unused["schedule.final_share"] = schedule in ("constant", "step")
+        return [key for key, is_idle in unused.items() if is_idle]
+
     def idle_model_keys(self) -> tuple[str, ...]:
         """Return the keys of `model` that the others leave without effect."""
         return ()

@@ -2,19 +2,17 @@
 
 import os
 import platform
-import shutil
-import subprocess
 from importlib.metadata import distributions, packages_distributions, version
 from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 
-from everyrank import __version__
 from everyrank.core.ranks import Ranks
 from everyrank.core.seeding import enable_determinism
 from everyrank.tasks.settings import Experiment
 from everyrank.train import portable
+from everyrank.utils import installation
 from everyrank.utils.errors import StudyError
 from everyrank.utils.storage import Record
 
@@ -58,10 +56,7 @@ def set_up(settings: Experiment, ranks: Ranks) -> str:
 
 def _git_commit() -> str | None:
     """Return the working directory's commit, with `-dirty` after uncommitted changes."""
-    if shutil.which("git") is None:
-        return None
-    command = ["git", "describe", "--always", "--abbrev=40", "--dirty", "--exclude=*"]
-    return subprocess.run(command, capture_output=True, text=True).stdout.strip() or None
+    return installation.git("describe", "--always", "--abbrev=40", "--dirty", "--exclude=*") or None
 
 
 def _versions(settings: Experiment) -> dict[str, str]:
@@ -79,7 +74,7 @@ def _versions(settings: Experiment) -> dict[str, str]:
 def describe(settings: Experiment, ranks: Ranks, precision: str) -> Record:
     on_gpu = ranks.device.type == "cuda"
     return {
-        "everyrank": __version__,
+        "everyrank": installation.version(),
         "git_commit": _git_commit(),
         "python": platform.python_version(),
         **_versions(settings),

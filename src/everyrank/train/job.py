@@ -5,7 +5,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import filelock
@@ -20,7 +20,8 @@ from everyrank.study import pins
 from everyrank.study.provenance import Provenance
 from everyrank.study.run_folder import RunFolder
 from everyrank.study.schema import Run, Study
-from everyrank.study.state import StudyState, is_up_to_date, is_whole
+from everyrank.study.state import StudyState
+from everyrank.study.stored_work import StoredWork
 from everyrank.tasks.loading import load_task
 from everyrank.tasks.settings import Experiment
 from everyrank.train import environment, portable, results
@@ -54,6 +55,10 @@ class Job:
     """Start at step 0, even if the run has finished or has checkpoints."""
     stop_after: int | None = None
     """End with this step's checkpoint, and no result."""
+    pins: Path | None = None
+    """The file that pins the Hub models which a custom task loads by itself."""
+    hub_commits: dict[str, str] = field(default_factory=dict)
+    """The commits of those models. It fills as they are loaded."""
 
     @classmethod
     def from_study(cls, study: Study, run: Run, force: bool = False) -> "Job":
@@ -68,7 +73,8 @@ class Job:
                 raise DataError(f"{run.label} starts from {earlier.label}. Train that first.")
             raise DataError(f"{data}: is older than its source or settings. Shard it again.")
 
-        return cls(run, data, study.starting_weights(run), find_provenance, force)
+        weights = study.starting_weights(run)
+        return cls(run, data, weights, find_provenance, force, pins=study.layout.pins)
 
 
 def train(job: Job) -> Record:
@@ -85,7 +91,8 @@ def train(job: Job) -> Record:
         provenance = ranks.on_rank_zero(job.find_provenance)
         if finished := ranks.on_rank_zero(lambda: _finished_already(job, folder, provenance)):
             return finished
-        return _Training(job, provenance, ranks).run()
+        with pins.pinning_downloads(settings, job.pins, job.hub_commits):
+            return _Training(job, provenance, ranks).run()
 
 
 def _finished_already(job: Job, folder: RunFolder, provenance: Provenance) -> Record | None:
@@ -93,10 +100,12 @@ def _finished_already(job: Job, folder: RunFolder, provenance: Provenance) -> Re
         folder.set_rerun("requested")
     result = folder.result()
     is_forced = folder.rerun() in ("requested", "begun")
-    if is_forced or result is None or not is_up_to_date(folder, result, provenance):
+    if is_forced or result is None or not provenance.has_materials_of(result):
         return None
-    if not is_whole(folder.path, result, sha256_of):
-        echo(f"{job.run.label}: its weights or its steps are missing or have changed")
+    if not StoredWork(folder, job.run.settings, provenance.recipe).is_up_to_date(result):
+        return None
+    if damaged := folder.damaged_files(result, sha256_of):
+        echo(f"{job.run.label}: these files are missing or have changed:{bullets(damaged)}")
         return None
     echo(f"{job.run.label}: has already finished, weights {result['weights_sha256']}")
     return result
@@ -121,6 +130,7 @@ class _Training:
             self._task, self._sampler, ranks.device, self._precision, job.starting_weights
         )
         self._origin = provenance.as_record(settings)
+        self._origin["hub_commits"] = job.hub_commits
         self._origin["environment"] = environment.describe(settings, ranks, self._precision)
         self._store = CheckpointStore(RunFolder(job.run.folder), provenance, settings)
 
@@ -195,6 +205,7 @@ class _Training:
             "run": job.run.name,
             "digest": self._provenance.digest,
             "resumed_from_step": first_step,
+            "working_directory": str(Path.cwd()),
             "data": str(job.data.absolute()),
             "dataset": self._dataset["settings"],
             "starting_weights": job.starting_weights and str(job.starting_weights.absolute()),

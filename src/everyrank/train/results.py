@@ -153,6 +153,8 @@ def _store(
     loop: Loop, folder: Path, found: Record, held: list[tuple[list[Record], float]], dataset: Record
 ) -> Record:
     history, task, fresh = loop.history, loop.strategy.train_module.task, folder / _FRESH
+    exported = sorted(path for path in fresh.rglob("*") if path.is_file())
+    files = {path.relative_to(fresh).as_posix(): sha256_of(path) for path in exported}
     _write_ranks(fresh, history, held)
     write_record(fresh / "steps.json", "steps", {"steps": history.steps})
     write_record(fresh / DATASET, "dataset", dataset)
@@ -160,7 +162,8 @@ def _store(
         "status": "finished",
         "time": time.time(),
         "output_dir": str(folder.absolute()),
-        "weights_sha256": sha256_of(fresh / WEIGHTS),
+        "weights_sha256": files[WEIGHTS],
+        "files": files,
         **_placement(loop),
         "metrics": _metrics(loop),
         "warnings": _warnings(loop),

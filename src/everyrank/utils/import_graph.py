@@ -8,13 +8,22 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from everyrank.utils.errors import StudyError
 from everyrank.utils.installation import PACKAGE
+from everyrank.utils.moved_modules import current_name
 from everyrank.utils.storage import sha256_of
-from everyrank.utils.user_code import is_user_code, parse, split_reference
+from everyrank.utils.user_code import (
+    definition_of,
+    is_user_code,
+    parse,
+    split_reference,
+    subclass_named,
+)
 
+T = TypeVar("T")
+_CACHE_VERSION = 2
 _HAS_DOCSTRING = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 
 
@@ -48,6 +57,8 @@ def _parsed(path: Path) -> _Source:
         elif isinstance(node, ast.ImportFrom):
             prefix = f"{node.module}." if node.module else ""
             imports += [(node.level, prefix + alias.name) for alias in node.names]
+        elif isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == PACKAGE.name:
+            imports.append((0, f"{PACKAGE.name}.{node.attr}"))
         elif isinstance(node, ast.Name) and node.id == "__import__":
             imports.append((0, "importlib"))
         elif isinstance(node, _HAS_DOCSTRING) and ast.get_docstring(node) is not None:
@@ -56,7 +67,7 @@ def _parsed(path: Path) -> _Source:
 
 
 def _source(path: Path) -> _Source:
-    key = f"{sys.implementation.cache_tag} {path.is_file() and sha256_of(path)}"
+    key = f"{sys.implementation.cache_tag} {_CACHE_VERSION} {path.is_file() and sha256_of(path)}"
     if key not in PARSED:
         PARSED[key] = _parsed(path)
     return _Source(*PARSED[key])
@@ -64,7 +75,7 @@ def _source(path: Path) -> _Source:
 
 @cache
 def _in_everyrank(dotted: str) -> tuple[Path, ...]:
-    return tuple(_files_of(PACKAGE.parent, dotted))
+    return tuple(_files_of(PACKAGE.parent, current_name(dotted)))
 
 
 def _files_of(root: Path, dotted: str) -> Iterator[Path]:
@@ -91,7 +102,7 @@ def _entry_file(reference: str) -> Path:
     if is_user_code(reference):
         path = split_reference(reference)[0]
         return path.parent.resolve() / path.name
-    module = reference.partition(":")[0]
+    module = current_name(reference.partition(":")[0])
     path = PACKAGE.parent / f"{module.replace('.', '/')}.py"
     if not path.is_file():
         raise StudyError(f"{module} is not a module of everyrank. Name a file as file.py:name")
@@ -138,3 +149,19 @@ def modules_behind(references: Iterable[str]) -> list[Module]:
         packages = [root / name for root in roots for name in imported - {PACKAGE.name, ""}]
         _follow([(file, True) for p in packages for file in p.rglob("*.py")], roots, found)
     return sorted(found.values(), key=lambda module: (module.name, module.digest))
+
+
+def settings_class(reference: str, base: type[T]) -> type[T] | None:
+    """Return the user's class if it derives from `base`, however indirectly.
+
+    Importing a task would import torch, which planning has to do without. So the file is only
+    imported if it, or a module behind it, imports a settings class, or none of them needs torch.
+    """
+    definition_of(reference)
+    user_modules = (module for module in modules_behind([reference]) if module.is_user_code)
+    names = {name for module in user_modules for _, name in _source(module.path).imports}
+    ours = [name for name in names if name.startswith(f"{PACKAGE.name}.")]
+    if any(name.endswith(f".{base.__name__}") or ".settings." in name for name in ours):
+        return subclass_named(reference, base)
+    needs_torch = any(name.startswith("torch") or name.endswith("Task") for name in names)
+    return None if needs_torch else subclass_named(reference, base)

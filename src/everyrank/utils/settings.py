@@ -56,3 +56,14 @@ def merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
         both_blocks = isinstance(value, dict) and isinstance(base.get(key), dict)
         result[key] = merged(base[key], value) if both_blocks else value
     return result
+
+
+def flattened(block: dict[str, Any]) -> dict[str, Any]:
+    """Turn nested blocks into keys such as `optimizer.lr`. An empty block leaves no key."""
+    flat: dict[str, Any] = {}
+    for key, value in block.items():
+        if isinstance(value, dict):
+            flat |= {f"{key}.{inner}": found for inner, found in flattened(value).items()}
+        else:
+            flat[str(key)] = value
+    return flat

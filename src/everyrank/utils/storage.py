@@ -20,7 +20,7 @@ FORMAT_VERSIONS = {
     "dataset": 1,
     "existing-shards": 1,
     "follow-up": 1,
-    "kept": 1,
+    "kept": 2,
     "manifest": 1,
     "pins": 1,
     "progress": 1,

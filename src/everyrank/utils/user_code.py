@@ -3,14 +3,19 @@
 import ast
 import importlib.util
 import pkgutil
+import site
 import sys
 from functools import cache, reduce
+from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
-from everyrank.utils.errors import StudyError, suggest
+from everyrank.utils.errors import StudyError, describe, suggest
+from everyrank.utils.installation import PACKAGE
 from everyrank.utils.settings import expand_path
+
+T = TypeVar("T")
 
 
 def is_user_code(reference: object) -> bool:
@@ -36,10 +41,36 @@ def _run_file(path: Path, content: bytes) -> ModuleType:
     spec = importlib.util.spec_from_file_location(f"everyrank_own_{path.stem}", path)
     assert spec
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.insert(0, str(path.parent))
     # Not through the loader, whose cached bytecode can miss an edit made within a second.
     exec(compile(content, path, "exec"), vars(module))
     return module
+
+
+def _is_a_users(module: ModuleType) -> bool:
+    file = vars(module).get("__file__") or next(iter(vars(module).get("__path__", ())), "")
+    installed = (sys.prefix, sys.base_prefix, site.getusersitepackages(), str(PACKAGE))
+    is_installed = str(file).startswith(tuple(f"{folder}/" for folder in installed))
+    return bool(file) and not is_installed and "-packages/" not in str(file)
+
+
+def _forget(package: str) -> None:
+    for name in [name for name in sys.modules if name.partition(".")[0] == package]:
+        del sys.modules[name]
+
+
+def _import_from(folder: Path) -> None:
+    """Make the modules in a folder importable, in place of another folder's of the same names."""
+    sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(folder))]
+    for name in {path.name.removesuffix(".py") for path in folder.iterdir()} & sys.modules.keys():
+        module = sys.modules[name]
+        if name != "__main__" and _is_a_users(module):
+            here = PathFinder.find_spec(name, sys.path)
+            homes = [
+                spec and (spec.origin or next(iter(spec.submodule_search_locations or ()), None))
+                for spec in (here, module.__spec__)
+            ]
+            if homes[0] and Path(homes[0]).resolve() != Path(homes[1] or "").resolve():
+                _forget(name)
 
 
 def load_reference(reference: str) -> Any:
@@ -47,6 +78,7 @@ def load_reference(reference: str) -> Any:
     if not is_user_code(reference):
         return pkgutil.resolve_name(reference)
     path, name = split_reference(reference)
+    _import_from(path.absolute().parent)
     return reduce(getattr, name.split("."), _run_file(path.absolute(), path.read_bytes()))
 
 
@@ -69,7 +101,23 @@ def definition_of(reference: str) -> ast.ClassDef | ast.FunctionDef:
     return defined[name]
 
 
+def subclass_named(reference: str, base: type[T]) -> type[T] | None:
+    """Import a user's class, and return it if it derives from `base`."""
+    before = set(sys.modules)
+    try:
+        found = load_reference(reference)
+    except Exception as error:
+        raise StudyError(f"{reference}: cannot be imported ({describe(error)})") from error
+    if isinstance(found, type) and issubclass(found, base):
+        return found
+    # A job imports it again, after seeding the generators that the modules may draw from.
+    _run_file.cache_clear()
+    for name in set(sys.modules) - before:
+        if _is_a_users(sys.modules[name]):
+            del sys.modules[name]
+    return None
+
+
 def derives_from(reference: str, base: type) -> bool:
-    """Whether a user's class names `base` among its direct bases."""
     bases = getattr(definition_of(reference), "bases", ())
     return base.__name__ in (ast.unparse(node).rpartition(".")[2] for node in bases)

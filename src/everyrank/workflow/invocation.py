@@ -94,17 +94,21 @@ class Invocation:
 
     def _say_what_has_changed(self) -> None:
         by_changes: dict[tuple[str, ...], list[Run]] = defaultdict(list)
+        keepable = set[str]()
+        for name in self._study.datasets:
+            if reasons := [fix.reason for fix in self._state.dataset_corrections(name)]:
+                echo(f"{name} will be sharded again, for a correction:{bullets(reasons)}")
         for run in self._runs_to_train():
             if self._stamp_of(run) not in self._forced and (
                 work := outdated_work(self._state, run)
             ):
                 by_changes[tuple(work.changes)].append(run)
+                keepable |= {run.experiment} if work.can_be_kept else set()
         for changes, runs in list(by_changes.items())[:_MOST_NAMED]:
             more = f" and {len(runs) - _MOST_NAMED} more" if runs[_MOST_NAMED:] else ""
             named = ", ".join(run.label for run in runs[:_MOST_NAMED]) + more
             echo(f"{named} will be trained again, as these have changed:{bullets(changes)}")
-        if by_changes:
-            experiments = sorted({run.experiment for runs in by_changes.values() for run in runs})
+        if experiments := sorted(keepable):
             files, overrides = self._study.files, self._overrides
             if not files:
                 files, overrides = (self._layout.snapshot,), {}

@@ -1,15 +1,16 @@
 """Runs a stored run again, elsewhere on disk, and compares the two."""
 
-import os
 import tempfile
 from pathlib import Path
 
 from everyrank.cli.reproduce import explain, replay
 from everyrank.data.shards.manifest import DATASET
 from everyrank.data.sources.registry import kind_named
-from everyrank.study.digests import code_digests, content_digest
+from everyrank.study.code import code_digests
+from everyrank.study.digests import content_digest
 from everyrank.study.portability import refuse_unportable
 from everyrank.study.provenance import Provenance, Recipe, starting_point
+from everyrank.study.run_folder import RunFolder
 from everyrank.study.schema import Run
 from everyrank.study.state import code_of
 from everyrank.tasks.registry import task_named
@@ -25,13 +26,8 @@ from everyrank.workflow.launch.rank import restart_pinned
 
 def _find_data(folder: Path, result: Record, scratch: Path) -> Path:
     """Return shards with the run's fingerprint if there are any, or else shard its source anew."""
-    name = result["settings"]["dataset"]
-    for data in (folder.resolve().parent.parent.parent / "data" / name, Path(result["data"])):
-        record = data / DATASET
-        if record.exists() and (
-            read_record(record, "dataset")["fingerprint"] == result["data_fingerprint"]
-        ):
-            return data
+    if data := RunFolder(folder).shards_of(result):
+        return data
     from everyrank.data.sources.sharding import write_dataset
 
     dataset = kind_named(result["dataset"]["kind"]).model_validate(result["dataset"])
@@ -54,7 +50,7 @@ def _find_starting_weights(folder: Path, result: Record, settings: Experiment) -
     if not result["starting_weights"]:
         return None
     recorded = Path(result["starting_weights"])
-    places = [folder.resolve() / os.path.relpath(recorded, result["output_dir"]), recorded]
+    places = RunFolder(folder).places_of(str(recorded), result)
     places += [settings.init_from, settings.init_from / WEIGHTS] if settings.init_from else []
     for path in filter(Path.is_file, map(Path.resolve, places)):
         if starting_point(settings, path, sha256_of) == result["starting_point"]:
@@ -89,7 +85,8 @@ def train_again(folder: Path, data: Path, target: Path, from_step: int | None = 
         )
 
     run = Run(result["experiment"], result["run"], settings, {}, target)
-    train(Job(run, data, weights, find_provenance, stop_after=stop_after))
+    commits = result.get("hub_commits", {})
+    train(Job(run, data, weights, find_provenance, stop_after=stop_after, hub_commits=commits))
 
 
 def _refuse_before_launch(folder: Path, result: Record, keep: Path | None) -> None:

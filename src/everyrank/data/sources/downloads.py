@@ -2,8 +2,6 @@
 
 import hashlib
 import os
-import time
-from email.utils import mktime_tz, parsedate_tz
 from pathlib import Path
 from urllib.parse import quote
 
@@ -19,7 +17,7 @@ from everyrank.utils.storage import sha256_of
 
 ATTEMPTS = 3
 FIRST_PAUSE_S = 1.0
-LONGEST_PAUSE_S = 300.0
+LONGEST_PAUSE_S = 300
 _TIMEOUTS_S = (10, 60)
 
 
@@ -48,14 +46,18 @@ def _transfer(session: requests.Session, url: str, partial: Path) -> None:
                 progress.advance(file.write(chunk))
 
 
-def _pause_asked_for(error: Exception) -> float:
-    """Return the seconds that a refusal's Retry-After header asks for, as a number or a date."""
-    response = getattr(error, "response", None)
-    asked = "" if response is None else response.headers.get("Retry-After", "").strip()
-    if asked.isdecimal():
-        return min(float(asked), LONGEST_PAUSE_S)
-    date = parsedate_tz(asked)
-    return min(mktime_tz(date) - time.time(), LONGEST_PAUSE_S) if date else 0
+def _session() -> requests.Session:
+    """urllib3 retries a request that gets no answer or a busy one, and honours Retry-After."""
+    retry = urllib3.Retry(
+        total=ATTEMPTS - 1,
+        backoff_factor=FIRST_PAUSE_S,
+        status_forcelist=(429, 500, 502, 503, 504),
+        retry_after_max=LONGEST_PAUSE_S,
+    )
+    session = requests.Session()
+    for scheme in ("http://", "https://"):
+        session.mount(scheme, requests.adapters.HTTPAdapter(max_retries=retry))
+    return session
 
 
 def _fetch_file(session: requests.Session, urls: list[str], path: Path, sha256: str | None) -> None:
@@ -66,19 +68,15 @@ def _fetch_file(session: requests.Session, urls: list[str], path: Path, sha256: 
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
     failures: dict[str, str] = {}
-    not_before: dict[str, float] = {}
-    for attempt in range(ATTEMPTS):
-        time.sleep(FIRST_PAUSE_S * (2**attempt - 1))
-        started = time.monotonic()
-        for url in sorted(urls, key=lambda url: max(not_before.get(url, 0), started)):
-            if (pause := not_before.get(url, 0) - time.monotonic()) > 0:
-                echo(f"{url}: waiting {pause:.0f} s, as the server asked")
-                time.sleep(pause)
+    for url in urls:
+        for _ in range(ATTEMPTS):  # For a body that is cut or wrong, which urllib3 leaves to us.
             try:
                 _transfer(session, url, partial)
-            except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
+            except requests.RequestException as error:
                 failures[url] = describe(error)[:200]
-                not_before[url] = time.monotonic() + _pause_asked_for(error)
+                break
+            except urllib3.exceptions.HTTPError as error:
+                failures[url] = describe(error)[:200]
                 continue
             if sha256 in (None, found := sha256_of(partial)):
                 partial.replace(path)
@@ -100,7 +98,7 @@ def fetch(dataset: DatasetKind) -> Path:
     folder = cache_folder(dataset)
     folder.mkdir(parents=True, exist_ok=True)
     echo(f"{dataset.source}: licence: {download.licence}")
-    with FileLock(folder / ".lock"), requests.Session() as session:
+    with FileLock(folder / ".lock"), _session() as session:
         for name, sha256 in download.files.items():
             bases = (*dataset.mirrors, *download.mirrors)
             urls = [f"{base.rstrip('/')}/{quote(name)}" for base in bases]

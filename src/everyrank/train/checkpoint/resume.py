@@ -11,7 +11,14 @@ from everyrank.utils.progress import echo, warn
 from everyrank.utils.storage import Record, differences
 
 _UNDO_KEEP = "To take back an `everyrank keep`, delete kept.json in the run's folder."
-_HARMLESS = ("world_size:", "nodes:", "git_commit:", "resume_from:", "checkpoint_every:")
+_HARMLESS = (
+    "world_size:",
+    "nodes:",
+    "git_commit:",
+    "resume_from:",
+    "checkpoint_every:",
+    "everyrank:",
+)
 
 
 def refuse_unfit(

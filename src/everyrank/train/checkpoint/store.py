@@ -4,11 +4,12 @@ A checkpoint is deleted only once a newer one has been written and verified.
 """
 
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 
-from everyrank.study.provenance import Provenance, Recipe
+from everyrank.study.provenance import Provenance
 from everyrank.study.run_folder import RunFolder, tag_of
-from everyrank.study.state import is_up_to_date
+from everyrank.study.stored_work import StoredWork
 from everyrank.tasks.settings import Experiment
 from everyrank.train.checkpoint import files as checkpoints
 from everyrank.train.checkpoint.files import Checkpoint, HistoryLog
@@ -22,7 +23,7 @@ def _step_of(checkpoint: Path) -> int:
 
 
 class CheckpointStore:
-    """Only the leader uses it."""
+    """Only rank 0 uses it."""
 
     def __init__(self, folder: RunFolder, provenance: Provenance, settings: Experiment) -> None:
         self._folder, self._provenance, self._settings = folder, provenance, settings
@@ -31,12 +32,18 @@ class CheckpointStore:
         self._set_aside = folder.checkpoints / "before-rerun"
         self.incoming = folder.checkpoints / ".step-parts"
         """Where ranks write their pieces of the next checkpoint."""
-        self._kept = {
-            use["checkpoints"]: use
-            for use in folder.kept()
-            if use["resumes_as"] == provenance.recipe.resume_digest
-        }
+        self._work = StoredWork(folder, settings, provenance.recipe)
         self.log = HistoryLog(self._log_of(self._tag))
+
+    @cached_property
+    def _resumable(self) -> dict[str, Record | None]:
+        """The tags of an earlier release, or that `everyrank keep` has allowed, with that use."""
+        records = self._work.checkpoints
+        return {
+            tag: use
+            for tag, use in self._work.resumable().items()
+            if self._provenance.has_materials_of(records.get(tag) or self._replaced or {})
+        }
 
     def _log_of(self, tag: str) -> Path:
         return self._folder.checkpoints / f"history-{tag}.jsonl"
@@ -44,7 +51,7 @@ class CheckpointStore:
     def _candidates(self) -> list[Path]:
         """Return this run's checkpoints and those that were kept for it, the newest last."""
         found = [
-            p for tag in (*self._kept, self._tag) for p in self._folder.checkpoints_tagged(tag)
+            p for tag in (*self._resumable, self._tag) for p in self._folder.checkpoints_tagged(tag)
         ]
         return sorted(dict.fromkeys(found), key=_step_of)
 
@@ -54,8 +61,8 @@ class CheckpointStore:
         if state or result is None:
             return state == "requested"
         tag = tag_of(result["resume_digest"])
-        on_one_path = tag == self._tag or tag in self._kept
-        return on_one_path and not is_up_to_date(self._folder, result, self._provenance)
+        on_one_path = tag == self._tag or tag in self._resumable
+        return on_one_path and not self._work.is_up_to_date(result)
 
     def begin(self) -> tuple[Path | None, Record | None]:
         """Return the verified checkpoint to carry on from, and the `keep` that allows it."""
@@ -64,7 +71,7 @@ class CheckpointStore:
             self._start_over()
             reason = "this is a rerun"
         elif found := self._newest(checkpoints.verify) or self._newest_without_its_log():
-            return found, self._kept.get(found.name.rpartition("-")[2])
+            return found, self._resumable.get(found.name.rpartition("-")[2])
         else:
             reason = self._why_none()
         if by_hand := self._settings.resume_from:
@@ -75,7 +82,7 @@ class CheckpointStore:
 
     def _start_over(self) -> None:
         self._set_aside.mkdir(exist_ok=True)
-        logs = [self._log_of(tag) for tag in {*self._kept, self._tag}]
+        logs = [self._log_of(tag) for tag in {*self._resumable, self._tag}]
         for path in (*self._candidates(), *filter(Path.exists, logs)):
             if path.is_dir():
                 remove_folder(self._set_aside / path.name)
@@ -107,8 +114,7 @@ class CheckpointStore:
         others = [r for tag, r in self._folder.newest_checkpoints().items() if tag != self._tag]
         if not others:
             return "there is no whole checkpoint"
-        recipe = self._provenance.recipe
-        changes = [recipe.changes_since(Recipe.recorded(r, self._settings)) for r in others]
+        changes = [self._work.changes_since(record, to_resume=True) for record in others]
         fewest = min(changes, key=len)
         closest = "; ".join(fewest) or "the data or the first weights"
         return f"the checkpoints here belong to other settings, data or code ({closest})"
@@ -137,7 +143,7 @@ class CheckpointStore:
             if tag == replaced:
                 self._remove(found[:-1])
                 self._folder.set_published(tag, True)
-            elif tag in self._kept:  # If it was the last step's, this job has written none.
+            elif tag in self._resumable:  # If it was the last step's, this job has written none.
                 self._remove(found if self._folder.checkpoints_tagged(self._tag) else found[:-1])
             elif self._folder.has_published(tag):
                 self._remove(found)
