@@ -11,6 +11,8 @@ CONFIGS = {
     "llama": _LLAMA,
     "gpt2": _HEADS | {"n_positions": 64},
     "mistral": _LLAMA | {"sliding_window": 4},
+    "mixtral": _LLAMA
+    | {"num_local_experts": 4, "output_router_logits": True, "router_aux_loss_coef": 2.0},
     "bloom": _HEADS,
     "mamba": _SIZES | {"state_size": 4},
 }

@@ -1,8 +1,11 @@
 """GRPO's sampling and its loss, against transformers and TRL."""
 
+import sys
+
 import pytest
 import torch
 from grpo_lab import END, END_OF_TURN, SAMPLES, needs, rolled_out, task_of
+from helpers import ROOT, run
 from scipy import stats
 
 from everyrank.tasks.grpo import losses
@@ -80,9 +83,26 @@ def test_a_model_that_ignores_its_cache_is_refused(tiny, monkeypatch):
         rolled_out(task, task.build_model())
 
 
-def test_no_kernel_comes_from_the_hub(tiny, monkeypatch):
-    monkeypatch.setenv("USE_HUB_KERNELS", "YES")
-    assert not task_of(tiny, lora=False, kl=0).build_model().use_kernels
+@pytest.mark.slow
+@needs("kernels")
+def test_no_kernel_comes_from_the_hub():
+    """In a new process, since transformers looks for a kernel only once."""
+    script = """
+import kernels, sys
+from everyrank.utils.errors import StudyError
+from lm_lab import lm_model, lm_task
+from transformers.integrations import hub_kernels
+kernels.get_kernel = hub_kernels.get_kernel_hub = lambda name, **_: sys.exit(f"fetched {name}")
+task = lm_task(lm_model(attention="flash_attention_2"), device="cuda", precision="bf16")
+import transformers.models.gpt_neo.modeling_gpt_neo
+try:
+    task.build_model()
+except StudyError as error:
+    print(error)
+"""
+    folder, environment = ROOT / "tests/support", {"USE_HUB_KERNELS": "NO"}
+    output = run(sys.executable, "-c", script, cwd=folder, env=environment).stdout
+    assert "flash_attention_2 cannot be used" in output
 
 
 def test_thinking_reaches_the_chat_template(tiny):

@@ -64,13 +64,16 @@ def test_the_merged_copy_is_cast_once_and_leaves_the_model_alone(tiny):
     assert torch.equal(model(tokens).logits, before)
 
 
-def test_a_sampler_that_loses_the_adapter_is_caught(tiny, monkeypatch):
+def test_a_sampler_that_loses_the_adapter_is_caught_once_that_is_trained(tiny, monkeypatch):
     task = task_of(tiny, sampler="merged")
     model = with_a_trained_adapter(task)
     assert rolled_out(task, model)["count"] > 0
     monkeypatch.setattr(grpo, "merged_copy", lambda *_: task.base_model())
-    with pytest.raises(TrainingError, match="differs from the model's own pass"):
-        rolled_out(task_of(tiny, sampler="merged"), model)
+    faulty = task_of(tiny, sampler="merged")
+    torch.manual_seed(0)
+    assert rolled_out(faulty, faulty.build_model(), step=1)["count"] > 0
+    with pytest.raises(TrainingError, match="differs from the model's forward pass"):
+        rolled_out(faulty, model, step=2)
 
 
 @pytest.mark.slow

@@ -156,6 +156,21 @@ def test_a_name_gives_its_weights_or_only_its_shape(tiny):
     assert not torch.equal(trained, fresh)
 
 
+def test_the_load_balancing_loss_is_transformers_and_leaves_padding_out():
+    task = lm_task(lm_model("mixtral"), packs=True)
+    model, batch = task.build_model().eval(), packed_batch(task)
+    rows = [task.encoder.encode(sample).tokens.tolist() for sample in DOCUMENTS]
+    task.tokenizer.pad_token = END
+    padded = task.tokenizer.pad({"input_ids": rows + rows[1:]}, return_tensors="pt")
+    theirs = model(**padded, labels=padded["input_ids"].where(padded["attention_mask"] > 0, -100))
+    ours, count = task.loss(model, batch), batch["count"]
+    assert_same_loss_and_gradients(model, ours.total, theirs.loss * count)
+    torch.testing.assert_close(ours.metrics["router_loss"], theirs.aux_loss * count)
+    held_out = task.evaluate(model, batch | {"samples": []})["loss"]
+    torch.testing.assert_close(held_out, (theirs.loss - 2 * theirs.aux_loss) * count)
+    assert len(task.predict(model, batch | {"samples": DOCUMENTS})) == 3
+
+
 def test_shuffled_rows_are_the_same_rows_in_an_order_for_each_seed_and_epoch():
     order, lengths = np.arange(3), np.array([50, 7, 90])
 
@@ -185,6 +200,10 @@ def plain_varlen(query, key, value, bounds, _, longest, __, scale, window_size, 
     return output.transpose(0, 1).contiguous()
 
 
+def without_gqa(query, key, value, bounds, _, longest, __, scale, window_size):
+    return plain_varlen(query, key, value, bounds, _, longest, __, scale, window_size)
+
+
 @pytest.fixture
 def use_varlen(monkeypatch):
     def use(kernel, kind):
@@ -196,9 +215,10 @@ def use_varlen(monkeypatch):
     return use
 
 
+@pytest.mark.parametrize("kernel", [plain_varlen, without_gqa])
 @pytest.mark.parametrize("kind", ["llama", "mistral"])
-def test_varlen_is_given_the_pieces_heads_and_window(use_varlen, kind):
-    task, model, batch = use_varlen(plain_varlen, kind)
+def test_varlen_is_given_the_pieces_heads_and_window(use_varlen, kind, kernel):
+    task, model, batch = use_varlen(kernel, kind)
     ours, plain = task.logits(model, batch), attention.unpacked_logits(model, batch)
     assert 0 < (ours - plain).norm() / plain.norm() < 0.02
 

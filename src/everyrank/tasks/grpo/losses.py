@@ -12,9 +12,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
+from transformers import DynamicCache
 
 from everyrank.tasks.grpo.settings import GrpoModel
+from everyrank.tasks.language.cache import has_recurrent_state
 from everyrank.tasks.language.groups import Groups
+from everyrank.tasks.language.models import without_router_logits
 
 _SMALLEST_SPREAD = 1e-4
 
@@ -31,9 +34,26 @@ def _score(logits: Tensor, tokens: Tensor, temperature: float) -> Tensor:
     return -losses.view_as(tokens)
 
 
+def _score_without_cache(
+    model: Any, prompts: Tensor, prompt_mask: Tensor, tokens: Tensor, temperature: float
+) -> Tensor:
+    """Each completion follows a copy of its prompt, and all padding goes to the end."""
+    group_size, width = len(tokens) // len(prompts), prompts.shape[1]
+    rows = torch.cat([prompts.repeat_interleave(group_size, dim=0), tokens], dim=1)
+    padding = width - prompt_mask.sum(dim=1, keepdim=True).repeat_interleave(group_size, dim=0)
+    places = torch.arange(rows.shape[1], device=rows.device)
+    inputs = rows.gather(1, (places + padding) % rows.shape[1])
+    logits = model(input_ids=inputs, use_cache=False, **without_router_logits(model)).logits
+    before_each_token = places[width - 1 : -1] - padding
+    row_numbers = torch.arange(len(rows), device=rows.device)[:, None]
+    return _score(logits[row_numbers, before_each_token].float(), tokens, temperature)
+
+
 def _score_groups(
     model: Any, prompts: Tensor, prompt_mask: Tensor, tokens: Tensor, temperature: float
 ) -> Tensor:
+    if has_recurrent_state(DynamicCache(config=model.config)):  # No gradient passes through it.
+        return _score_without_cache(model, prompts, prompt_mask, tokens, temperature)
     groups = Groups(model, prompts, prompt_mask, len(tokens) // len(prompts))
     first = _score(groups.first_logits, tokens[:, :1], temperature)
     # The last token goes in too, and its score is dropped. So completions of one token also take

@@ -4,6 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
+from everyrank.tasks.language import corrections as fixes
 from everyrank.tasks.language.settings import LanguageExperiment, LanguageModel
 from everyrank.tasks.settings import Footprint
 from everyrank.utils.errors import require
@@ -59,6 +60,7 @@ class Grpo(LanguageExperiment):
     panels = "everyrank.tasks.language.panels:panels"
     trials = "everyrank.tasks.grpo.trials:trials"
     memory_keys = ("model.completions_per_pass: 2", "lower model.max_new_tokens")
+    corrections = (fixes.TEMPLATE_DATE, fixes.TIED_MERGE, fixes.EXPERT_ADAPTERS)
     dataset_kind = "prompts"
     task_defaults = {
         "global_batch": 8,

@@ -20,8 +20,13 @@ from everyrank.utils.errors import TrainingError
 from everyrank.utils.storage import Record
 
 _STEPS_WITHOUT_SIGNAL = 3
-# In nats a token. Rounding to bf16 stays far below it, and a token without its context far above.
-_MOST_SAMPLER_ERROR = 0.2
+# In nats a token. Rounding stays far below these, and a token without its context far above.
+_MOST_SAMPLER_ERROR = {torch.bfloat16: 0.2, torch.float32: 0.01}
+_STEPS_BETWEEN_SAMPLER_CHECKS = 32
+
+
+def _autocast_dtype(device: str) -> torch.dtype:
+    return torch.bfloat16 if torch.is_autocast_enabled(device) else torch.float32
 
 
 class GrpoTask(LanguageTask, RolloutTask):
@@ -32,7 +37,7 @@ class GrpoTask(LanguageTask, RolloutTask):
     def __init__(self, settings: Experiment, info: dict[str, Any]) -> None:
         super().__init__(settings, info)
         self._rewards = rewards.Rewards(settings.model)
-        self._has_compared_samplers = False
+        self._sampler_checked_at: int | None = None
 
     def review_data(self, splits: dict[str, ShardDataset]) -> None:
         accuracy.review_references(splits)
@@ -57,24 +62,29 @@ class GrpoTask(LanguageTask, RolloutTask):
         if sampler == "plain":
             return sampling.complete(model, *given)
         device = batch["prompts"].device.type
-        dtype = torch.bfloat16 if torch.is_autocast_enabled(device) else torch.float32
+        dtype = _autocast_dtype(device)
         with torch.autocast(device, torch.bfloat16, enabled=False):
             static = sampler == "cuda_graph"
             return device_sampling.complete(merged_copy(model, dtype), *given, static=static)
 
-    def _compare_with_training_pass(self, model: Any, batch: dict[str, Any]) -> None:
-        """Once in a process: a faster sampler has to give the probabilities of the model itself."""
+    def _is_sampler_check_due(self, step: int) -> bool:
+        """A new adapter is zero, and hides a sampler that drops it. So the check is repeated."""
+        last = self._sampler_checked_at
+        return last is None or step >= min(2 * last, last + _STEPS_BETWEEN_SAMPLER_CHECKS)
+
+    def _check_sampler(self, model: Any, batch: dict[str, Any]) -> None:
+        """A faster sampler has to give the probabilities of the model itself."""
         wanted, mask = self.settings.model, batch["mask"]
         scored = losses.log_probabilities(
             model, batch, wanted.temperature, wanted.completions_per_pass
         )
         error = float(((scored - batch["sampled"]).abs() * mask).sum() / mask.sum())
-        if (error := error * min(1, wanted.temperature)) > _MOST_SAMPLER_ERROR:
+        error *= min(1, wanted.temperature)
+        if error > _MOST_SAMPLER_ERROR[_autocast_dtype(mask.device.type)]:
             raise TrainingError(
-                f"the sampler {self._sampler(batch)} differs from the model's own pass by "
+                f"the sampler {self._sampler(batch)} differs from the model's forward pass by "
                 f"{error:.2f} nats a token. Set model.sampler: plain."
             )
-        self._has_compared_samplers = True
 
     def roll_out(self, model: Any, batch: dict[str, Any], step: int) -> dict[str, Any]:
         wanted, samples = self.settings.model, batch["samples"]
@@ -98,8 +108,9 @@ class GrpoTask(LanguageTask, RolloutTask):
         batch = batch | {"tokens": made.tokens, "mask": made.mask, "ended": made.ended}
         batch |= {"sampled": made.log_probabilities, "rewards": groups, "count": sum(lengths)}
         batch["advantages"] = losses.advantages(groups).float()
-        if self._sampler(batch) != "plain" and not self._has_compared_samplers:
-            self._compare_with_training_pass(model, batch)
+        if self._sampler(batch) != "plain" and self._is_sampler_check_due(step):
+            self._check_sampler(model, batch)
+            self._sampler_checked_at = step
         if wanted.kl:
             with model.disable_adapter():
                 batch["reference"] = losses.log_probabilities(

@@ -7,7 +7,12 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from everyrank.tasks.language import varlen
-from everyrank.tasks.language.models import has_only_attention, last_logits_only, takes_our_mask
+from everyrank.tasks.language.models import (
+    has_only_attention,
+    last_logits_only,
+    takes_our_mask,
+    without_router_logits,
+)
 from everyrank.tasks.language.packing import Batch
 
 _ROUNDING = 1e-4
@@ -23,7 +28,7 @@ def packed_logits(model: Any, batch: Batch, kept: int | None = None) -> Tensor:
     """Return the logits of each row, or of its last `kept` places."""
     inputs, positions = batch["inputs"], batch["positions"]
     (rows, width), kernel = inputs.shape, model.config._attn_implementation
-    given: dict[str, Any] = {}
+    given: dict[str, Any] = without_router_logits(model)
     if kernel == "flash_attention_2":
         # transformers finds the boundaries for this kernel only in a batch of one row.
         inputs, positions = inputs.view(1, -1), positions.view(1, -1)
@@ -38,13 +43,29 @@ def packed_logits(model: Any, batch: Batch, kept: int | None = None) -> Tensor:
     return logits.view(rows, -1, logits.shape[-1])[:, -(kept or width) :]
 
 
+def _one_row_each(values: Tensor, batch: Batch) -> Tensor:
+    return pad_sequence(list(values.flatten().split(batch["lengths"])), batch_first=True)
+
+
+def _packed_again(logits: Tensor, batch: Batch) -> Tensor:
+    joined = torch.cat([row[:n] for row, n in zip(logits, batch["lengths"], strict=True)])
+    return joined.view(*batch["inputs"].shape, -1)
+
+
 def unpacked_logits(model: Any, batch: Batch) -> Tensor:
-    """The same for any causal model: each stretch gets a row of its own, padded at its end."""
-    inputs, lengths = batch["inputs"], batch["lengths"]
-    apart = pad_sequence(list(inputs.flatten().split(lengths)), batch_first=True)
-    logits = model(input_ids=apart, use_cache=False).logits
-    joined = torch.cat([row[:length] for row, length in zip(logits, lengths, strict=True)])
-    return joined.view(*inputs.shape, -1)
+    """The same for any causal model: each segment gets a row of its own, padded at its end."""
+    inputs = _one_row_each(batch["inputs"], batch)
+    output = model(input_ids=inputs, use_cache=False, **without_router_logits(model))
+    return _packed_again(output.logits, batch)
+
+
+def logits_and_router_loss(model: Any, batch: Batch) -> tuple[Tensor, Tensor]:
+    """Unpacked, since only an attention mask keeps padding out of the load-balancing loss."""
+    inputs, mask = (_one_row_each(batch[name], batch) for name in ("inputs", "is_token"))
+    output = model(
+        input_ids=inputs, attention_mask=mask.long(), use_cache=False, output_router_logits=True
+    )
+    return _packed_again(output.logits, batch), output.aux_loss
 
 
 @torch.no_grad()

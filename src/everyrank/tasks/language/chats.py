@@ -43,7 +43,11 @@ class Chats:
             return self._without_template(messages) + ("\n" if as_prompt else "")
         from jinja2 import TemplateError
 
-        options = {"add_generation_prompt": as_prompt, "enable_thinking": self._wanted.thinking}
+        options: dict[str, Any] = {
+            "add_generation_prompt": as_prompt,
+            "enable_thinking": self._wanted.thinking,
+        }
+        options["strftime_now"] = self._wanted.template_date.strftime
         try:
             return self._tokenizer.apply_chat_template(messages, tokenize=False, **options)
         except TemplateError as error:

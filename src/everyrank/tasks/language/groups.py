@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from everyrank.tasks.language.cache import run_with_cache
+from everyrank.tasks.language.cache import has_recurrent_state, run_with_cache
 from everyrank.tasks.language.models import last_logits_only, takes_our_mask
 
 
@@ -18,7 +18,11 @@ class Groups:
         self.seen = prompt_mask
         self.first_logits = self._logits(prompts, kept=1).repeat_interleave(group_size, dim=0)
         """For the first token of each completion, the groups one after another."""
-        self.cache.batch_repeat_interleave(group_size)
+        if has_recurrent_state(self.cache):  # Such layers can only be reordered.
+            rows = torch.arange(len(prompts), device=prompts.device)
+            self.cache.reorder_cache(rows.repeat_interleave(group_size))  # type: ignore[arg-type]
+        else:
+            self.cache.batch_repeat_interleave(group_size)
         self.seen = prompt_mask.repeat_interleave(group_size, dim=0)
 
     def _logits(self, tokens: Tensor, kept: int) -> Tensor:
@@ -45,5 +49,5 @@ class Groups:
         return self._logits(tokens, kept=tokens.shape[1])
 
     def keep(self, rows: Tensor) -> None:
-        self.cache.batch_select_indices(rows)
+        self.cache.reorder_cache(rows)  # type: ignore[arg-type]
         self.seen = self.seen[rows]

@@ -34,23 +34,23 @@ def merged_copy(model: Any, dtype: torch.dtype) -> Any:
         cast[id(weight)] = cast[id(weight)].to(dtype)  # A tied weight comes twice.
         return cast[id(weight)]
 
-    def copy_of(module: Any, update: Tensor | None = None) -> nn.Module:
+    def copy_of(module: Any, updates: dict[str, Tensor]) -> nn.Module:
         if hasattr(module, "get_delta_weight"):
-            (adapter,) = module.active_adapters
-            return copy_of(module.get_base_layer(), module.get_delta_weight(adapter))
+            # Experts are stacked in several parameters of one module, each with a nested adapter.
+            (adapter,), name = module.active_adapters, getattr(module, "parameter_name", "weight")
+            return copy_of(module.base_layer, updates | {name: module.get_delta_weight(adapter)})
         if type(module).__name__ in _PLAIN_RMS_NORMS:
             return _RmsNorm(cast_once(module.weight), module.variance_epsilon)
         twin = copy.copy(module)
         twin._modules = {
-            name: None if child is None else copy_of(child)
+            name: None if child is None else copy_of(child, {})
             for name, child in module._modules.items()
         }
         twin._parameters = dict(module._parameters)
         for name, weight in module.named_parameters(recurse=False):
-            is_adapted = name == "weight" and update is not None
             twin._parameters[name] = (
-                (weight + update).to(dtype) if is_adapted else cast_once(weight)
+                (weight + updates[name]).to(dtype) if name in updates else cast_once(weight)
             )
         return twin
 
-    return copy_of(unwrapped(model))
+    return copy_of(unwrapped(model), {})

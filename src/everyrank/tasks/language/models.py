@@ -15,13 +15,26 @@ def _argument_names(forward: Any) -> frozenset[str]:
 
 
 def takes(model: Any, argument: str) -> bool:
-    """A model takes an argument that it does not know without a word, so this has to be asked."""
+    """A model silently ignores an argument that it does not know, so this has to be asked."""
     return argument in _argument_names(type(unwrapped(model)).forward)
 
 
 def last_logits_only(model: Any, kept: int) -> dict[str, int]:
     """Return the argument that spares a model the other logits, if it has one."""
     return {"logits_to_keep": kept} if takes(model, "logits_to_keep") else {}
+
+
+def without_router_logits(model: Any) -> dict[str, bool]:
+    """Return the argument that spares a mixture of experts its load-balancing loss."""
+    is_on = getattr(model.config.get_text_config(), "output_router_logits", False)
+    return {"output_router_logits": False} if is_on else {}
+
+
+def router_loss_weight(config: Any) -> float:
+    """Return the weight that transformers gives the load-balancing loss, or 0 if it is off."""
+    if not getattr(config, "output_router_logits", False):
+        return 0.0
+    return getattr(config, "router_aux_loss_coef", None) or getattr(config, "aux_loss_coef", 0.0)
 
 
 def has_only_attention(model: Any) -> bool:

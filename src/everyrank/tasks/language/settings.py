@@ -1,6 +1,7 @@
 """The keys that say which Hugging Face model a task starts from, and how it is prompted."""
 
 import re
+from datetime import date
 from pathlib import Path
 from typing import Any, Self
 
@@ -46,6 +47,8 @@ class LanguageModel(Settings):
     """Goes before each question."""
     thinking: bool = False
     """The thinking mode of chat templates that have one, such as Qwen3's."""
+    template_date: date = date(2024, 7, 26)
+    """The day that a chat template sees as today, if it writes one, as Llama 3.2's does."""
     lora: Lora = Lora()
     """The adapter."""
 

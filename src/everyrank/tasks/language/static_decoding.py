@@ -9,7 +9,7 @@ from transformers import Cache, StaticLayer
 
 from everyrank.tasks.language.cache import argument_name
 from everyrank.tasks.language.groups import Groups
-from everyrank.tasks.language.models import takes_our_mask
+from everyrank.tasks.language.models import takes_our_mask, without_router_logits
 from everyrank.utils.errors import StudyError
 
 
@@ -42,6 +42,7 @@ class StaticDecoder:
             position_ids=self._positions,
             attention_mask=(self._is_no_padding & (self._places_ahead <= 0))[:, None, None],
             use_cache=True,
+            **without_router_logits(self._model),
             **{argument_name(self._model): self._cache},
         ).logits
         self._positions.add_(1)

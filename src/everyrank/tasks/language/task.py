@@ -13,6 +13,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 from transformers.utils import logging
 
 from everyrank.tasks.language.chats import Chats
+from everyrank.tasks.language.export import check_same_model, merge_adapter, probe_logits
+from everyrank.tasks.language.hub_kernels import block_hub_kernels
 from everyrank.tasks.language.sampling import Completions
 from everyrank.tasks.language.start import ORIGIN, Start, find_start
 from everyrank.tasks.settings import Experiment
@@ -20,13 +22,19 @@ from everyrank.tasks.specialized import FineTuningTask
 from everyrank.utils.errors import StudyError, describe, require, suggest
 from everyrank.utils.settings import expand_path
 
+_MAMBA_TYPES = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
+_AFTER_A_BAD_EXPORT = (
+    "The last checkpoint has the trained weights. Upgrade transformers and peft, and run the same "
+    "command again."
+)
+
 
 def load(kind: Any, name: str, revision: str | None, key: str = "name", **options: Any) -> Any:
     folder = expand_path(name)
     try:
         source = folder if folder.is_dir() else name
         return kind.from_pretrained(source, revision=revision, trust_remote_code=False, **options)
-    except (OSError, ValueError) as error:
+    except (ImportError, OSError, ValueError) as error:
         raise StudyError(
             f"model.{key}: {name} cannot be loaded ({describe(error)}). Check the name, or "
             "download the model elsewhere and give its folder."
@@ -41,6 +49,20 @@ def refuse_unknown_keys(config: Any, changes: dict[str, Any]) -> None:
                 f"model.config: {config.model_type} has no key '{key}'; "
                 f"{suggest(key, config.to_dict())}"
             )
+
+
+def _unfit_for_lora(model: Any) -> list[str]:
+    """Name the linear layers that peft's `all-linear` chooses and then fails on.
+
+    A router returns a tuple, and Mamba reads the weights of two projections directly.
+    """
+    read_directly = (".out_proj", ".dt_proj") if model.config.model_type in _MAMBA_TYPES else ()
+    return [
+        name
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear)
+        if type(module).__name__.endswith("Router") or name.endswith(read_directly)
+    ]
 
 
 def left_padded(prompts: list[list[int]]) -> dict[str, Any]:
@@ -58,6 +80,7 @@ class LanguageTask(FineTuningTask):
 
     def __init__(self, settings: Experiment, info: dict[str, Any]) -> None:
         super().__init__(settings, info)
+        block_hub_kernels()
         logging.disable_progress_bar()
         self.saves_frozen_weights = not settings.model.lora.enabled
 
@@ -130,9 +153,12 @@ class LanguageTask(FineTuningTask):
         if lora.enabled:
             from peft import LoraConfig, get_peft_model
 
-            targets = list(lora.targets) or "all-linear"
             config = LoraConfig(
-                "CAUSAL_LM", r=lora.rank, lora_alpha=lora.alpha, target_modules=targets
+                "CAUSAL_LM",
+                r=lora.rank,
+                lora_alpha=lora.alpha,
+                target_modules=list(lora.targets) or "all-linear",
+                exclude_modules=None if lora.targets else _unfit_for_lora(model) or None,
             )
             try:
                 return get_peft_model(model, config, revision=start.revision)
@@ -142,11 +168,11 @@ class LanguageTask(FineTuningTask):
             require("peft", "grpo", "starting from an adapter")
             from peft import PeftModel
 
-            trained = [weight for weight in model.parameters() if weight.requires_grad]
-            with_adapter: Any = PeftModel.from_pretrained(model, str(start.run), torch_device="cpu")
-            model = with_adapter.merge_and_unload()
-            for weight in trained:
-                weight.requires_grad_()
+            frozen = {id(weight) for weight in model.parameters() if not weight.requires_grad}
+            with_adapter = PeftModel.from_pretrained(model, str(start.run), torch_device="cpu")
+            model = merge_adapter(with_adapter, "Set model.lora: true to go on with the adapter.")
+            for weight in model.parameters():
+                weight.requires_grad_(id(weight) not in frozen)
         return model
 
     def build_model(self) -> nn.Module:
@@ -163,20 +189,41 @@ class LanguageTask(FineTuningTask):
         return texts, lengths
 
     def export(self, weights: dict[str, Tensor], folder: Path) -> None:
+        """Write the model for transformers or peft, and check that they load it as it is."""
         super().export(weights, folder)
-        model: Any = self.build_model()
         self.tokenizer.save_pretrained(folder)
         (folder / ORIGIN).write_text(json.dumps(self.start.as_record(), indent=1) + "\n")
-        if not self.settings.model.lora.enabled:
+        lora, expected = self.settings.model.lora, self._save_model(weights, folder)
+        if not lora.enabled:
+            self._check_saved(folder, expected)
+            return
+        from peft import PeftModel
+
+        model = PeftModel.from_pretrained(self.base_model(), str(folder), torch_device="cpu")
+        check_same_model(model, expected, "the adapter, as peft loads it,", _AFTER_A_BAD_EXPORT)
+        if lora.merge:
+            advice = "Remove model.lora.merge, and use the adapter."
+            merge_adapter(model, advice).save_pretrained(folder / "merged")
+            self.tokenizer.save_pretrained(folder / "merged")
+            del model  # One copy in memory at a time.
+            self._check_saved(folder / "merged", expected)
+
+    def _save_model(self, weights: dict[str, Tensor], folder: Path) -> Tensor:
+        """Return the trained model's `probe_logits`."""
+        model: Any = self.build_model()
+        model.load_state_dict(weights, strict=False)
+        if self.settings.model.lora.enabled:
+            from peft import get_peft_model_state_dict
+
+            adapter = get_peft_model_state_dict(model, save_embedding_layers=False)
+            save_file(adapter, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+            model.peft_config["default"].save_pretrained(folder)
+        else:
             model.config.save_pretrained(folder)
             model.generation_config.save_pretrained(folder)
-            return
-        from peft import get_peft_model_state_dict
+        return probe_logits(model)
 
-        model.load_state_dict(weights, strict=False)
-        adapter = get_peft_model_state_dict(model, save_embedding_layers=False)
-        save_file(adapter, folder / "adapter_model.safetensors", metadata={"format": "pt"})
-        model.peft_config["default"].save_pretrained(folder)
-        if self.settings.model.lora.merge:
-            model.merge_and_unload().save_pretrained(folder / "merged")
-            self.tokenizer.save_pretrained(folder / "merged")
+    def _check_saved(self, folder: Path, expected: Tensor) -> None:
+        model = load(AutoModelForCausalLM, str(folder), None, dtype=torch.float32)
+        description = f"the exported {type(model).__name__}, as transformers loads it,"
+        check_same_model(model, expected, description, _AFTER_A_BAD_EXPORT)

@@ -1,5 +1,6 @@
 """torch's `varlen_attn` as an attention function for transformers. It runs only on CUDA."""
 
+import inspect
 from functools import cache
 from typing import Any
 
@@ -25,8 +26,11 @@ def _kernel(
 
     query, key, value = (tensor.to(torch.bfloat16) for tensor in inputs)
     options: dict[str, Any] = {"scale": scale, "window_size": (window - 1 if window else -1, 0)}
-    if query.shape[1] != key.shape[1]:
+    group_size = query.shape[1] // key.shape[1]
+    if group_size > 1 and "enable_gqa" in inspect.signature(varlen_attn).parameters:
         options["enable_gqa"] = True
+    elif group_size > 1:  # An older torch wants a key and a value for each query head.
+        key, value = (tensor.repeat_interleave(group_size, dim=1) for tensor in (key, value))
     output: Any = varlen_attn(query, key, value, bounds, bounds, longest, longest, **options)
     return output
 

@@ -4,6 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
+from everyrank.tasks.language import corrections as fixes
 from everyrank.tasks.language.settings import (
     LanguageExperiment,
     LanguageModel,
@@ -61,6 +62,7 @@ class Lm(LanguageExperiment):
         "model.lora: true",
         "lower model.max_seq_len",
     )
+    corrections = (fixes.TEMPLATE_DATE, fixes.TIED_MERGE, fixes.ROUTER_LOSS)
     dataset_kind = ("text", "prompts")
     task_defaults = {
         "global_batch": 8,

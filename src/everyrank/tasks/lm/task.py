@@ -12,16 +12,16 @@ from everyrank.core.rows import Positions, Rows, WholeSamples, Windows
 from everyrank.data.shards.codec import Sample
 from everyrank.data.shards.reader import ShardDataset
 from everyrank.data.sources.causes import abridged
-from everyrank.tasks.base import Row, SampleSpan
+from everyrank.tasks.base import Loss, Row, SampleSpan
 from everyrank.tasks.language import accuracy, attention, device_sampling, packing, sampling
-from everyrank.tasks.language.models import checkpoint_activations
+from everyrank.tasks.language.models import checkpoint_activations, router_loss_weight
 from everyrank.tasks.language.task import LanguageTask, left_padded, load
 from everyrank.tasks.lm import scratch
 from everyrank.tasks.lm.encoding import Encoder, name_of
 from everyrank.tasks.lm.settings import BYTES, USUAL_LENGTH
 from everyrank.tasks.settings import Experiment
 from everyrank.tasks.specialized import PackedTask
-from everyrank.utils.errors import DataError, StudyError, require
+from everyrank.utils.errors import DataError, StudyError, describe, require
 from everyrank.utils.progress import warn
 from everyrank.utils.storage import Record
 
@@ -85,7 +85,13 @@ class LmTask(LanguageTask, PackedTask):
 
     def _set_attention(self, model: Any, kernel: str) -> None:
         if self._keeps_samples_apart or kernel != "varlen":
-            model.set_attn_implementation(kernel)
+            try:
+                model.set_attn_implementation(kernel)
+            except (ImportError, ValueError) as error:
+                raise StudyError(
+                    f"model.attention: {kernel} cannot be used ({describe(error)}). Install its "
+                    "package, or remove the key."
+                ) from error
         if model.config._attn_implementation != kernel:
             raise StudyError(f"{type(model).__name__} cannot use {kernel}. Remove model.attention")
 
@@ -191,6 +197,9 @@ class LmTask(LanguageTask, PackedTask):
         batch = packing.pack(segments, max(sum(len(s.inputs) for s in row) for row in segments))
         is_scored = (batch["targets"] != packing.NO_TARGET).any(dim=0)
         batch["scored_places"] = len(is_scored) - int(is_scored.int().argmax())
+        if router_loss_weight(self.config):
+            filled = torch.tensor([sum(len(s.inputs) for s in row) for row in segments])
+            batch["is_token"] = torch.arange(len(is_scored)) < filled[:, None]
         if training:
             return batch
         # Of a sample's windows, the first stands for it.
@@ -206,9 +215,17 @@ class LmTask(LanguageTask, PackedTask):
             return attention.packed_logits(model, batch, batch["scored_places"])
         return attention.unpacked_logits(model, batch)[:, -batch["scored_places"] :]
 
-    def loss(self, model: nn.Module, batch: packing.Batch) -> Tensor:
+    def _cross_entropy(self, model: nn.Module, batch: packing.Batch) -> Tensor:
         targets = batch["targets"][:, -batch["scored_places"] :]
         return packing.summed_loss(self.logits(model, batch), targets)
+
+    def loss(self, model: nn.Module, batch: packing.Batch) -> Tensor | Loss:
+        if not (weight := router_loss_weight(self.config)):
+            return self._cross_entropy(model, batch)
+        logits, router_loss = attention.logits_and_router_loss(model, batch)
+        router_loss = router_loss * batch["count"]  # It is a mean, and the loop expects sums.
+        total = packing.summed_loss(logits, batch["targets"]) + weight * router_loss
+        return Loss(total, {"router_loss": router_loss})
 
     def _complete(self, model: nn.Module, batch: packing.Batch) -> sampling.Completions:
         device, padded = batch["inputs"].device, left_padded([*map(self._prompt, batch["samples"])])
@@ -219,15 +236,11 @@ class LmTask(LanguageTask, PackedTask):
         )
 
     def evaluate(self, model: nn.Module, batch: packing.Batch) -> dict[str, Any]:
-        results, samples, settings = (
-            {"loss": self.loss(model, batch)},
-            batch["samples"],
-            self.settings,
-        )
+        results, samples = {"loss": self._cross_entropy(model, batch)}, batch["samples"]
         if not (samples and self._has_accuracy(samples[0])):
             return results
         made = self._complete(model, batch)
-        if settings.has_sharded_weights:
+        if self.settings.has_sharded_weights:
             # Other ranks may still be writing, and need this one's weights for every pass.
             for _ in range(self._new_tokens - made.passes):
                 model(input_ids=batch["inputs"][:1, :1], use_cache=False)

@@ -1,0 +1,81 @@
+"""Fixes that change the weights of some stored `lm` and `grpo` runs."""
+
+import json
+from pathlib import Path
+
+from everyrank.utils.corrections import Correction, Stored
+from everyrank.utils.storage import Record
+
+
+def _model(stored: Stored) -> Record:
+    return stored.record["settings"]["model"]
+
+
+def _json_in(path: Path) -> Record:
+    return json.loads(path.read_bytes()) if path.is_file() else {}
+
+
+def _is_finished(stored: Stored) -> bool:
+    """Only then does its folder hold the tokenizer and the configuration."""
+    return "weights_sha256" in stored.record
+
+
+def _has_only_documents(stored: Stored) -> bool:
+    return bool(stored.dataset["info"].get("only_documents"))
+
+
+def _template_has_date(stored: Stored) -> bool:
+    if _has_only_documents(stored):
+        return False
+    templates = stored.folder.glob("chat_template.*")
+    return not _is_finished(stored) or any(b"strftime_now" in t.read_bytes() for t in templates)
+
+
+def _merges_tied_weights(stored: Stored) -> bool:
+    lora, earlier = _model(stored)["lora"], stored.record.get("starting_weights")
+    targets = list(lora["targets"]) if lora["enabled"] and lora["merge"] else []
+    if not lora["enabled"] and stored.record["settings"].get("init_from"):
+        if not earlier:
+            return True
+        adapter = _json_in(Path(earlier).with_name("adapter_config.json"))
+        targets = adapter.get("target_modules") or []
+    return any(word in name for name in targets for word in ("head", "emb", "wte", "shared"))
+
+
+def _may_adapt_experts(stored: Stored) -> bool:
+    settings, model = stored.record["settings"], _model(stored)
+    is_plain = model["sampler"] == "plain" or (model["sampler"], settings["device"]) == (
+        "auto",
+        "cpu",
+    )
+    if is_plain or not model["lora"]["enabled"]:
+        return False
+    adapter = _json_in(stored.folder / "adapter_config.json")
+    return not adapter or bool(adapter.get("target_parameters"))
+
+
+def _may_have_router_loss(stored: Stored) -> bool:
+    if "output_router_logits" in (changes := _model(stored).get("config", {})):
+        return bool(changes["output_router_logits"])
+    if config := _json_in(stored.folder / "config.json"):
+        return bool(config.get("text_config", config).get("output_router_logits"))
+    if "model_type" in changes:
+        return False
+    adapter = _json_in(stored.folder / "adapter_config.json")
+    return not adapter or bool(adapter.get("target_parameters"))
+
+
+TEMPLATE_DATE = Correction(
+    "template_date", "the chat template wrote the day on which it ran", _template_has_date
+)
+TIED_MERGE = Correction(
+    "tied_merge",
+    "an adapter on one of two tied weights was merged into both",
+    _merges_tied_weights,
+)
+EXPERT_ADAPTERS = Correction(
+    "expert_adapters", "the merged sampler left out the adapters of experts", _may_adapt_experts
+)
+ROUTER_LOSS = Correction(
+    "router_loss", "the load-balancing loss of the experts was left out", _may_have_router_loss
+)
