@@ -4,7 +4,7 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,7 @@ import torch
 from everyrank.core.sampler import cut
 from everyrank.core.seeding import seed_everything
 from everyrank.data.shards.reader import ShardDataset
-from everyrank.data.sources.base import Origin
-from everyrank.data.sources.new_data import ALL
+from everyrank.data.sources.settings import ALL
 from everyrank.inference import setup
 from everyrank.inference.stored import opened
 from everyrank.tasks.base import SampleSpan, Task
@@ -36,7 +35,7 @@ def predict(
 ) -> None:
     source, out = setup.from_here(source), out.expanduser().absolute()
     _refuse_to_overwrite(out, Path(source))
-    with opened(run_dir) as run, setup.explaining_keys():
+    with opened(run_dir) as run:
         dataset = setup.dataset_like(run, source, changes)
         chosen = setup.device_for(run, device)
         train_module = setup.train_module_of(run, chosen)
@@ -44,7 +43,7 @@ def predict(
             train_module.task.predict(train_module.model, None)  # Refuses, before any file is read.
         with setup.new_data(run, dataset, False, ALL, None) as data:
             made = _predictions(train_module, data.samples, chosen, setup.uses_bf16(run, chosen))
-            rows = [_row(origin, own) for origin, own in zip(data.origins, made, strict=True)]
+            rows = [_row(*parts) for parts in zip(data.origins, made, data.cells, strict=True)]
     if broken := sum(any(map(_is_not_finite, row.values())) for row in rows):
         warn(f"{broken:,} predictions have numbers that are not finite. The run may have diverged.")
     try:
@@ -90,11 +89,9 @@ def _predictions(
         progress.advance()
 
 
-def _row(origin: Origin, predicted: Record) -> Record:
-    place = {"file": origin.file, "row": origin.row}
-    row = {key: value for key, value in place.items() if value is not None}
-    row |= {key: _plain(value) for key, value in predicted.items() if key not in row}
-    return row | {f"source_{k}" if k in row else k: cell for k, cell in origin.cells.items()}
+def _row(origin: Record, predicted: Record, cells: Mapping[str, str]) -> Record:
+    row = origin | {key: _plain(value) for key, value in predicted.items() if key not in origin}
+    return row | {f"source_{k}" if k in row else k: cell for k, cell in cells.items()}
 
 
 def _plain(value: Any) -> Any:

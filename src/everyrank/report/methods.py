@@ -10,7 +10,7 @@ from everyrank.report.evidence import Evidence
 from everyrank.report.groups import as_written, settings_text
 from everyrank.report.significance import FEWEST_SEEDS
 from everyrank.study.schema import Run, Study
-from everyrank.study.sweeps import dotted
+from everyrank.utils.settings import flattened
 from everyrank.utils.storage import Record
 
 _SOFTWARE = ("everyrank", "python", "torch", "numpy")
@@ -44,7 +44,7 @@ def _data(name: str, record: Record) -> str:
 
 def _shared(blocks: list[Record]) -> Record:
     """Return the values that all blocks agree on."""
-    first, *others = map(dotted, blocks)
+    first, *others = map(flattened, blocks)
     agreed = {k: v for k, v in first.items() if all(other.get(k) == v for other in others)}
     return {key: value for key, value in agreed.items() if value not in (None, "", [])}
 
@@ -92,7 +92,7 @@ def _variants(study: Study, comparison: Comparison) -> list[str]:
     sweeps = [_swept([r for group in c.among for r in group.runs]) for c in comparison.choices]
     sentences = [f"Unless said otherwise, each variant sweeps {sweeps[0]}."] if sweeps[0] else []
     for choice, swept in zip(comparison.choices, sweeps, strict=True):
-        own = dotted({k: v for k, v in changes[choice.name].items() if k != "sweep"})
+        own = flattened({k: v for k, v in changes[choice.name].items() if k != "sweep"})
         parts = ["is the baseline"] if choice is comparison.choices[0] else []
         if own:
             parts.append(f"sets {settings_text(own)}")

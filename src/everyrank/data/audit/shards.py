@@ -1,7 +1,9 @@
 """The audit of everyrank's own shards, against their manifests."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,34 +11,46 @@ from torch.utils.data import IterableDataset
 
 from everyrank.core.ranks import Ranks
 from everyrank.data.audit.findings import Findings, in_batches
-from everyrank.data.shards.codec import KEY
-from everyrank.data.shards.manifest import DATASET, differences
-from everyrank.data.shards.reader import REPAIR
+from everyrank.data.shards.codec import GROUP, KEY, ORDER, STRATUM
+from everyrank.data.shards.manifest import DATASET, differences, fold_folder
+from everyrank.data.shards.reader import REPAIR, ShardDataset
 from everyrank.data.shards.stream import ShardStream
 from everyrank.data.sources.listing import existing_shards
-from everyrank.data.sources.settings import DatasetKind
+from everyrank.data.sources.settings import SPLITS, DatasetKind, Split
+from everyrank.data.sources.split_checks import check_split
+from everyrank.data.sources.splits import UNASSIGNED, Assignment
 from everyrank.utils.checks import check_result
-from everyrank.utils.errors import ShardError
+from everyrank.utils.errors import DataError, ShardError
 from everyrank.utils.progress import Progress
-from everyrank.utils.storage import read_record, sha256_of
+from everyrank.utils.storage import Record, read_record, sha256_of
 
 
-class _Keys(IterableDataset[tuple[int, str, str]]):
-    """Yields each sample's key (-1 if it cannot be read), its shard, and the error if any."""
+class _Note(NamedTuple):
+    key: int
+    """-1 if the sample cannot be read."""
+    shard: str
+    error: str
+    split_keys: dict[str, str]
 
+
+class _Notes(IterableDataset[_Note]):
     def __init__(self, streams: list[ShardStream]) -> None:
         self._streams = streams
 
-    def __iter__(self) -> Iterator[tuple[int, str, str]]:
+    def __iter__(self) -> Iterator[_Note]:
         for stream in self._streams:
             split = stream.dataset
             paths = [str(split.folder / shard.name) for shard in split.manifest.shards]
             shard_of = split.index["shard"]
             for position in stream.worker_positions():
+                shard = paths[shard_of[position]]
                 try:
-                    yield int(split[position][KEY]), paths[shard_of[position]], ""
+                    sample = split[position]
                 except ShardError as error:
-                    yield -1, paths[shard_of[position]], str(error).removesuffix(f". {REPAIR}")
+                    yield _Note(-1, shard, str(error).removesuffix(f". {REPAIR}"), {})
+                    continue
+                split_keys = {f: sample[f] for f in (GROUP, ORDER, STRATUM) if f in sample}
+                yield _Note(int(sample[KEY]), shard, "", split_keys)
 
 
 def _compare_files(stream: ShardStream, ranks: Ranks) -> dict[str, str]:
@@ -51,8 +65,34 @@ def _compare_files(stream: ShardStream, ranks: Ranks) -> dict[str, str]:
     return {str(folder / name): f"{folder / name}: {fault}" for name, fault in faults.items()}
 
 
+def _assignment(folder: Path, record: Record, samples: int) -> Assignment:
+    """Return the split whose index lists each sample. One that several list is unassigned."""
+    chosen, listed = np.full(samples, UNASSIGNED, np.uint8), np.zeros(samples, np.int64)
+    for name in record["splits"]:
+        keys = ShardDataset(folder / name).index["key"]
+        chosen[keys] = SPLITS.index(name)
+        np.add.at(listed, keys, 1)
+    chosen[listed > 1] = UNASSIGNED
+    return chosen
+
+
+def _check_split(
+    folder: Path, record: Record, by_rank: list[dict[str, dict[int, str]]]
+) -> list[Record]:
+    samples, found = sum(record["splits"].values()), defaultdict[str, dict[int, str]](dict)
+    for of_rank in by_rank:
+        for field, values in of_rank.items():
+            found[field] |= values
+    keys = {field: [values[key] for key in range(samples)] for field, values in found.items()}
+    folds = dict(enumerate(record["folds"], 1)) if "folds" in record else {0: record}
+    assignments = [_assignment(fold_folder(folder, n), own, samples) for n, own in folds.items()]
+    split = Split.model_validate(record["settings"]["split"])
+    return check_split(split, keys, assignments, record.get("largest_unit"))
+
+
 def audit_shards(dataset: DatasetKind, folder: Path, ranks: Ranks) -> Findings:
-    splits = read_record(folder / DATASET, "dataset")["splits"]
+    record = read_record(folder / DATASET, "dataset")
+    splits = record["splits"]
     streams = [ShardStream(folder / split) for split in splits]
     damaged = {path: fault for s in streams for path, fault in _compare_files(s, ranks).items()}
 
@@ -61,13 +101,17 @@ def audit_shards(dataset: DatasetKind, folder: Path, ranks: Ranks) -> Findings:
     seen = np.zeros(expected + 1, np.int32)
     errors: dict[str, str] = {}
     shards, batches = set(), 0
+    split_keys: dict[str, dict[int, str]] = defaultdict(dict)
     total = sum(map(len, streams))
     progress = Progress(f"audit {folder.name}, rank 0", total, "sample", shown=ranks.is_rank_zero)
-    for batch in in_batches(_Keys(streams), dataset.audit.batch, dataset.audit.workers):
+    for batch in in_batches(_Notes(streams), dataset.audit.batch, dataset.audit.workers):
         batches += 1
-        shards |= {shard for _, shard, _ in batch}
-        errors |= {shard: error for _, shard, error in batch if error}
-        np.add.at(seen, [min(key, expected) for key, _, _ in batch if key >= 0], 1)
+        shards |= {note.shard for note in batch}
+        errors |= {note.shard: note.error for note in batch if note.error}
+        np.add.at(seen, [min(note.key, expected) for note in batch if note.key >= 0], 1)
+        for note in batch:
+            for field, value in note.split_keys.items():
+                split_keys[field][note.key] = value
         progress.advance(len(batch))
 
     row = {
@@ -85,10 +129,17 @@ def audit_shards(dataset: DatasetKind, folder: Path, ranks: Ranks) -> Findings:
         f"{int(seen.sum()):,} of the manifests' {expected:,} samples were read; "
         f"{missing:,} missing, {repeated:,} repeated or unknown"
     )
+    checks = [check_result("exactly_once", missing + repeated, 0, detail)]
+    by_rank = ranks.all_gather_object(split_keys)
+    if ranks.is_rank_zero and not (damaged or missing or repeated):
+        try:
+            checks += _check_split(folder, record, by_rank)
+        except DataError as error:
+            damaged[str(folder)] = str(error).removesuffix(f". {REPAIR}")
     return Findings(
         shards=sum(len(stream.dataset.manifest.shards) for stream in streams),
         ranks=ranks.all_gather_object(row),
         damaged=sorted(damaged.values()),
-        checks=[check_result("exactly_once", missing + repeated, 0, detail)],
+        checks=checks,
         fix=REPAIR,
     )

@@ -15,6 +15,8 @@ from everyrank.utils.errors import BadFile, ShardError
 
 Sample = dict[str, Any]
 KEY = "__key__"
+GROUP, ORDER, STRATUM = "__group__", "__order__", "__stratum__"
+"""The fields that hold a sample's values for `group_by`, `order_by` and `stratify`."""
 _KEY_DIGITS = 10
 _LONGEST_FIELD = 80  # A tar header has 100 bytes for the key, the field and the type.
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from everyrank.utils.storage import read_record, write_record
+from everyrank.utils.storage import Record, read_record, write_record
 
 MANIFEST = "manifest.json"
 INDEX = "index.npy"
@@ -39,13 +39,18 @@ class Manifest:
     fingerprint: str
     index_sha256: str
     shards: list[Shard]
+    """A fold's split lists shards in another folder, by their relative paths."""
+    encoding: Record | None = None
+    """The arguments of the `Encoding` that a fold applies to each sample as it is read."""
 
     @property
     def files(self) -> Files:
         return {shard.name: (shard.bytes, shard.sha256) for shard in self.shards}
 
     def write(self, folder: Path) -> None:
-        write_record(folder / MANIFEST, "manifest", asdict(self))
+        write_record(
+            folder / MANIFEST, "manifest", {k: v for k, v in asdict(self).items() if v is not None}
+        )
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
@@ -56,7 +61,13 @@ class Manifest:
             record["fingerprint"],
             record["index_sha256"],
             [Shard(**shard) for shard in record["shards"]],
+            record.get("encoding"),
         )
+
+
+def fold_folder(dataset_folder: Path, fold: int | None) -> Path:
+    """Return the folder with the `dataset.json` and the splits of a fold, counted from 1."""
+    return dataset_folder / f"fold-{fold}" if fold else dataset_folder
 
 
 def recorded_shards(manifest: Path) -> Files:

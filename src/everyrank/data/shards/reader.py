@@ -11,6 +11,7 @@ import numpy as np
 import zstandard
 
 from everyrank.data.shards.codec import Sample, decode
+from everyrank.data.shards.encoding import Encoding
 from everyrank.data.shards.manifest import INDEX, Manifest, size_fault
 from everyrank.utils.errors import ShardError
 from everyrank.utils.storage import sha256_of
@@ -40,11 +41,17 @@ class ShardDataset:
         if not path.is_file() or sha256_of(path) != self.manifest.index_sha256:
             raise ShardError(f"{path}: is missing, or not the index of this manifest. {REPAIR}")
         self.index = np.asarray(np.load(path, mmap_mode="r"))
+        self.encoding = Encoding(**self.manifest.encoding) if self.manifest.encoding else None
         self.bytes_read = 0
         self._cache_mb = cache_mb
         self._caching = self.manifest.unpacked_bytes <= cache_mb * 2**20
         self._cache: dict[int, Sample] = {}
         self._decompressor = zstandard.ZstdDecompressor()
+
+    @property
+    def dataset_folder(self) -> Path:
+        """The folder of the whole dataset, also for a fold's split."""
+        return Path(os.path.normpath(self.folder / self.manifest.shards[0].name)).parent.parent
 
     def __len__(self) -> int:
         return self.manifest.samples
@@ -74,7 +81,8 @@ class ShardDataset:
         if zlib.crc32(frame) != crc32:
             raise self._damaged(shard, f"has changed bytes in sample {key}, at offset {offset:,}")
         self.bytes_read += size
-        return decode(self._decompressor.decompress(frame))
+        sample = decode(self._decompressor.decompress(frame))
+        return self.encoding(sample) if self.encoding else sample
 
     def _descriptor(self, shard: int) -> int:
         if shard not in self._open:

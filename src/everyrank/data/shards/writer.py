@@ -1,8 +1,10 @@
 """Writes one split: a tar whose every sample is a zstd frame of its own, and their index."""
 
 import hashlib
+import os
 import zlib
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +12,7 @@ import zstandard
 
 from everyrank.data.shards import tar
 from everyrank.data.shards.manifest import INDEX, INDEX_ROW, Manifest, Shard
-from everyrank.utils.storage import sha256_of
+from everyrank.utils.storage import Record, digest_of, sha256_of
 
 
 def compressor() -> zstandard.ZstdCompressor:
@@ -54,5 +56,30 @@ def write_split(
     np.save(folder / INDEX, index)
     index_sha256 = sha256_of(folder / INDEX)
     manifest = Manifest(count, unpacked_bytes, fingerprint.hexdigest(), index_sha256, shards)
+    manifest.write(folder)
+    return manifest
+
+
+def write_view(
+    folder: Path, whole: Path, positions: np.ndarray, encoding: Record | None
+) -> Manifest:
+    """Write a split that has no shards of its own, and indexes some samples of another."""
+    stored, index = Manifest.read(whole), np.load(whole / INDEX)[positions]
+    folder.mkdir(parents=True)
+    np.save(folder / INDEX, index)
+    counts = np.bincount(index["shard"], minlength=len(stored.shards)).tolist()
+    manifest = Manifest(
+        len(index),
+        stored.unpacked_bytes * len(index) // stored.samples,
+        digest_of(
+            [stored.fingerprint, hashlib.sha256(index["key"].tobytes()).hexdigest(), encoding]
+        ),
+        sha256_of(folder / INDEX),
+        [
+            replace(shard, name=os.path.relpath(whole / shard.name, folder), samples=count)
+            for shard, count in zip(stored.shards, counts, strict=True)
+        ],
+        encoding,
+    )
     manifest.write(folder)
     return manifest

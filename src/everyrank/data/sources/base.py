@@ -27,7 +27,7 @@ R = TypeVar("R")
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a sample is in its source, for `everyrank predict`."""
+    """Where a sample is in its source, for tables of predictions."""
 
     file: str | None
     row: int | None
@@ -35,6 +35,10 @@ class Origin:
     cells: Mapping[str, str] = field(default_factory=dict)
     """Of a table's columns that the model does not read, such as an id."""
     is_whole_file: bool = False
+
+    def __str__(self) -> str:
+        row = None if self.is_whole_file and self.row == 1 else f"row {self.row}"
+        return ", ".join(filter(None, [self.file, row]))
 
 
 @dataclass(frozen=True)
@@ -140,26 +144,30 @@ class Reader(ABC):
         raise NotImplementedError
 
     def fit_to_training(self, train: Iterable[Sample]) -> Callable[[Sample], Sample] | None:
-        """Return a change to make to every sample that depends on the training split, if any."""
+        """Return a transform of every sample that depends on the training split, if any."""
         return None
 
     def fitted_before(self, info: dict[str, Any]) -> Callable[[Sample], Sample] | None:
-        """Return the change that `fit_to_training` made for a finished run, from its `info`."""
+        """Return the transform that `fit_to_training` made for a finished run, from its `info`."""
         if type(self).fit_to_training is not Reader.fit_to_training:
             raise DataError(
-                f"{self.dataset.kind}: fits a change to the training split, which cannot be "
+                f"{self.dataset.kind}: fits a transform to the training split, which cannot be "
                 "repeated on new files. Keep what it fits in describe_training, and give the "
                 "reader a method fitted_before."
             )
         return None
 
     def warnings_of_fit(self) -> list[str]:
-        """Return warnings that only came up while that change was made."""
+        """Return warnings that only came up while that transform was applied."""
         return []
 
     def describe_training(self, train: ShardDataset) -> dict[str, Any]:
         """Return more `info` for tasks, such as statistics, from the training split alone."""
         return {}
+
+    def fingerprinted(self, info: dict[str, Any]) -> dict[str, Any]:
+        """Return `info` as it enters the fingerprint, without differences that mean nothing."""
+        return info
 
     def preview(self, samples: list[Sample], info: dict[str, Any]) -> Panel:
         """Show a few training samples in the report."""

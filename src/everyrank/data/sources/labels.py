@@ -8,13 +8,12 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from everyrank.data.sources.causes import abridged
-from everyrank.data.sources.settings import SPLITS
+from everyrank.data.sources.settings import MISSING_MARKERS, SPLITS
 
 Counts = dict[str, dict[str, int]]
 """The samples of each class, by split."""
 
 NO_LABEL = -1
-MISSING_MARKERS = ("NA", "N/A", "#N/A", "<NA>", "NaN", "null", "?")
 _MISSING = {"", *(marker.casefold() for marker in MISSING_MARKERS)}
 _MISSING_AMONG_NUMBERS = {"none", "nil", "missing", "-", "--", "."}
 _MOST_CLASSES_PRINTED = 100
@@ -24,14 +23,14 @@ _BETWEEN_WORDS = re.compile(r"(?<=[^\W\d_])[-_.,/'\s]+(?=\w)|(?<=\d)[-_.,/'\s]+(
 _AT_THE_ENDS = "\0 .,;:!_'\"`()[]\u2018\u2019\u201c\u201d"
 
 
+def class_place(name: str) -> tuple[float, str]:
+    """Numbers sort by value, and before other names."""
+    is_number = name.removeprefix("-").replace(".", "", 1).isdecimal()
+    return (float(name) if is_number else float("inf"), name)
+
+
 def in_class_order(names: Iterable[str]) -> list[str]:
-    """Sort numbers by value, and put them before other names."""
-
-    def place(name: str) -> tuple[float, str]:
-        is_number = name.removeprefix("-").replace(".", "", 1).isdecimal()
-        return (float(name) if is_number else float("inf"), name)
-
-    return sorted(names, key=place)
+    return sorted(names, key=class_place)
 
 
 def class_counts(classes: Sequence[str] | None, labels: np.ndarray, chosen: np.ndarray) -> Counts:
@@ -47,7 +46,7 @@ def class_counts(classes: Sequence[str] | None, labels: np.ndarray, chosen: np.n
 
 
 def as_table(counts: Counts) -> str:
-    names = list(counts["train"])
+    names = list(next(iter(counts.values())))
     lines = [
         f"{len(names):,} class{'es' if names[1:] else ''}: {abridged(names, 10)}",
         "".join(f"{s:>12}" for s in counts),

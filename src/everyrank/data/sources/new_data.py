@@ -1,32 +1,32 @@
 """Files that a finished run has not seen, read as its own were. Nothing is fitted to them."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from everyrank.data.shards import codec
 from everyrank.data.shards.codec import Sample
 from everyrank.data.shards.reader import ShardDataset
-from everyrank.data.sources import review, sharding, splits
-from everyrank.data.sources.base import Item, Origin, Rejected, reader_of
-from everyrank.data.sources.causes import abridged, by_cause
+from everyrank.data.sources import splits
+from everyrank.data.sources.base import reader_of
+from everyrank.data.sources.causes import abridged
 from everyrank.data.sources.labels import NO_LABEL
-from everyrank.data.sources.settings import SPLITS, DatasetKind
-from everyrank.data.sources.spool import Spool
-from everyrank.utils.errors import BadFile, DataError, suggest
+from everyrank.data.sources.reading import Reading, read_source
+from everyrank.data.sources.settings import ALL, SPLITS, DatasetKind
+from everyrank.data.sources.spool import Transform
+from everyrank.utils.errors import DataError, suggest
 from everyrank.utils.storage import Record
-
-ALL = "all"
 
 
 @dataclass(frozen=True)
 class NewData:
     samples: ShardDataset
-    origins: list[Origin]
-    """Where each sample is in the source."""
+    origins: list[Record]
+    """Each sample's `file` and `row` in the source."""
+    cells: list[Mapping[str, str]]
+    """Each sample's values in the columns that the model does not read."""
     warnings: list[str]
     tally: str
     """Accounts for every sample that was found."""
@@ -43,82 +43,50 @@ def read_new_data(
         raise DataError(f"{dataset.origin.absolute()} does not exist. Correct the path.")
     reader = reader_of(dataset)
     reader.trained_on, reader.needs_labels = trained_on, labelled
-    origins: list[Origin] = []
-    with (scratch / "frames").open("w+b") as frames:
-        source, files = sharding.open_source(reader, scratch / "unpacked")
-        passed_over = review.passed_over(files, source.files_read)
-        source.items = _noting_origins(source.items, origins)
-        spool = Spool(source, frames, Path(dataset.source).name, reader.cores)
-        if dataset.on_bad_file == "fail":
-            sharding.refuse_rejected(dataset, spool.rejected)
-        sharding.check_count(dataset, len(spool.rows), passed_over)
-        wanted, split = _wanted(dataset, spool.rows, split)
-        changes = [reader.fitted_before(trained_on["info"])]
+    with read_source(reader, scratch, Path(dataset.source).name, split in SPLITS) as reading:
+        spool = reading.spool
+        keys, split = _wanted(reading, split, trained_on.get("fold"))
+        transforms = [reader.fitted_before(trained_on["info"])]
         if labelled:
-            labels = spool.rows["label"][wanted]
-            changes.append(_relabelling(dataset, source.info, trained_on["info"], labels))
-        chosen = np.where(wanted, SPLITS.index("test"), splits.UNASSIGNED)
-        sharding.write_splits(dataset, spool, chosen, _in_turn(changes), scratch)
-    left_out = [f"left out {cause}" for cause in by_cause(spool.rejected)]
-    warnings = [*passed_over, *left_out, *reader.warnings, *reader.warnings_of_fit()]
-    used, others = int(wanted.sum()), int((~wanted).sum())
-    tally = f"{used + others + len(spool.rejected):,} found = {used:,} used"
-    tally += f" + {others:,} outside the {split} split" if others else ""
-    tally += f" + {len(spool.rejected):,} rejected"
-    places = _without_idle_columns(origins)
-    kept = [places[key] for key in np.flatnonzero(wanted)]
-    return NewData(ShardDataset(scratch / "test"), kept, warnings, tally)
+            labels = spool.rows["label"][keys]
+            transforms.append(_relabelling(dataset, reading.info, trained_on["info"], labels))
+        reading.write(scratch / "test", keys, _in_turn(transforms))
+    tally = f"{reading.found:,} found = {len(keys):,} used"
+    if others := len(spool.rows) - len(keys):
+        tally += f" + {others:,} outside the {split} split"
+    return NewData(
+        ShardDataset(scratch / "test"),
+        spool.origins.columns(keys.tolist()),
+        [spool.cells.get(key, {}) for key in keys.tolist()],
+        [*reading.passed_over, *reading.left_out, *reader.warnings, *reader.warnings_of_fit()],
+        f"{tally} + {len(spool.rejected):,} rejected",
+    )
 
 
-def _noting_origins(
-    items: Iterable[Item | Rejected], origins: list[Origin]
-) -> Iterator[Item | Rejected]:
-    """Note one origin for each sample that the spool will take."""
-    seen = Counter[str | None]()
-    for item in items:
-        if isinstance(item, Rejected):
-            seen[None] += 1
-            yield item
-            continue
-        file = item.fields.get("source")
-        file = file if isinstance(file, str) else None
-        seen[file] += 1
-        try:
-            codec.encode(0, item.fields)
-        except BadFile as error:
-            yield Rejected(file or f"row {seen[file]}", str(error))
-            continue
-        origins.append(item.origin or Origin(file, seen[file], is_whole_file=bool(file)))
-        yield item
-
-
-def _without_idle_columns(origins: list[Origin]) -> list[Origin]:
-    """Files of one sample each need no row, and the rows of one file need no file."""
-    if all(origin.is_whole_file and origin.row == 1 for origin in origins):
-        return [replace(origin, row=None) for origin in origins]
-    if len({origin.file for origin in origins}) == 1:
-        return [replace(origin, file=None) for origin in origins]
-    return origins
-
-
-def _wanted(dataset: DatasetKind, rows: np.ndarray, split: str | None) -> tuple[np.ndarray, str]:
+def _wanted(reading: Reading, split: str | None, fold: int | None) -> tuple[np.ndarray, str]:
+    """Return the keys of a split's samples, and its name."""
+    dataset, chosen = reading.dataset, reading.spool.rows["split"]
     if split is None:
-        own = set(rows["split"].tolist()) if splits.has_named_splits(rows["split"]) else set()
+        own = set(chosen.tolist()) if splits.has_named_splits(chosen) else set()
         split = next((name for name in ("test", "validation") if SPLITS.index(name) in own), ALL)
-    if split == ALL:
-        return np.ones(len(rows), bool), split
-    wanted = rows["split"] == SPLITS.index(split)
-    if not wanted.all():  # A lone test.csv is the test split, and is not divided again.
-        wanted = sharding.choose_splits(dataset, rows) == SPLITS.index(split)
-    if not wanted.any():
+    # A lone test.csv is the test split, and is not divided again.
+    elif split != ALL and (chosen != SPLITS.index(split)).any():
+        if dataset.split.folds and not (fold and fold <= dataset.split.folds):
+            raise DataError(
+                f"{dataset.source}: has {dataset.split.folds} folds, and the run is of none of "
+                "them. Remove its split.folds, or score all of it."
+            )
+        chosen = reading.divide()[fold - 1 if fold and dataset.split.folds else 0]
+    keys = np.arange(len(chosen)) if split == ALL else np.flatnonzero(chosen == SPLITS.index(split))
+    if not len(keys):
         raise DataError(f"{dataset.source}: has no sample in a {split} split. Choose another.")
-    return wanted, split
+    return keys, split
 
 
 def _relabelling(
     dataset: DatasetKind, found: Record, trained: Record, labels: np.ndarray
-) -> Callable[[Sample], Sample] | None:
-    """Return the change that numbers the classes as the run does, if that differs."""
+) -> Transform | None:
+    """Return the transform that numbers the classes as the run does, if that differs."""
     here, known = (list(map(str, info.get("classes") or ())) for info in (found, trained))
     if not (here and known) or here == known[: len(here)]:
         return None
@@ -146,10 +114,10 @@ def _relabelling(
     return relabel
 
 
-def _in_turn(changes: list[Callable[[Sample], Sample] | None]) -> Callable[[Sample], Sample] | None:
-    def change_all(sample: Sample) -> Sample:
-        for change in filter(None, changes):
-            sample = change(sample)
+def _in_turn(transforms: list[Transform | None]) -> Transform | None:
+    def transform_all(sample: Sample) -> Sample:
+        for transform in filter(None, transforms):
+            sample = transform(sample)
         return sample
 
-    return change_all if any(changes) else None
+    return transform_all if any(transforms) else None

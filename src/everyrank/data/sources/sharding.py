@@ -1,24 +1,27 @@
 """One dataset of a study, from its source to its shards."""
 
 import os
-from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
 
-from everyrank.data.shards import codec
-from everyrank.data.shards.manifest import DATASET, MANIFEST, Manifest, differences, recorded_shards
+from everyrank.data.shards.encoding import Encoding
+from everyrank.data.shards.manifest import (
+    DATASET,
+    MANIFEST,
+    differences,
+    fold_folder,
+    recorded_shards,
+)
 from everyrank.data.shards.reader import ShardDataset
-from everyrank.data.shards.writer import compressor, write_split
+from everyrank.data.shards.writer import write_view
 from everyrank.data.shards.zstd import size_and_xxh128
-from everyrank.data.sources import archives, labels, review, splits
-from everyrank.data.sources.base import Reader, Rejected, Source, reader_of
-from everyrank.data.sources.causes import by_cause
-from everyrank.data.sources.listing import only_shards, source_files
-from everyrank.data.sources.settings import SPLITS, Bundled, DatasetKind, Download
-from everyrank.data.sources.spool import Spool
+from everyrank.data.sources import labels, review, splits
+from everyrank.data.sources.base import Reader, reader_of
+from everyrank.data.sources.reading import UNPACKED, Reading, read_source
+from everyrank.data.sources.settings import ALL, SPLITS, DatasetKind
 from everyrank.utils.errors import DataError, bullets
-from everyrank.utils.progress import Progress, echo, warn
+from everyrank.utils.progress import echo, warn
 from everyrank.utils.storage import (
     Record,
     digest_of,
@@ -38,50 +41,132 @@ def write_dataset(dataset: DatasetKind, folder: Path, digest: str = "", cores: i
     reader.cores = cores
     with (
         scratch_folder(folder.with_name(f".{folder.name}.scratch")) as scratch,
-        (scratch / "frames").open("w+b") as frames,
         replacing_folder(folder) as fresh,
+        read_source(reader, scratch, folder.name) as reading,
     ):
-        source, files = open_source(reader, scratch / "unpacked")
-        passed_over = review.passed_over(files, source.files_read)
-        spool = Spool(source, frames, folder.name, cores)
-        refuse_rejected(dataset, spool.rejected)
-        check_count(dataset, len(spool.rows), passed_over)
-        chosen = choose_splits(dataset, spool.rows)
-        train = np.flatnonzero(chosen == SPLITS.index("train"))
-        change = reader.fit_to_training(spool.sample(int(key)) for key in train)
-        manifests = write_splits(dataset, spool, chosen, change, fresh)
-        info = source.info | reader.describe_training(ShardDataset(fresh / "train"))
-        fingerprints = {split: manifest.fingerprint for split, manifest in manifests.items()}
-        counts = labels.class_counts(info.get("classes"), spool.rows["label"], chosen)
-        label_problems = labels.problems(counts)
-        warnings = [*passed_over, *reader.warnings, *label_problems]
-        warnings += review.of_splits(dataset, spool.rows, chosen)
-        warnings += review.uneven_fields(spool.field_counts, len(spool.rows))
-        record = {
+        for line in reading.left_out:
+            warn(line)
+        assignments = reading.divide()
+        shared = {
             "digest": digest,
             "settings": dataset.model_dump(mode="json"),
-            "fingerprint": digest_of([fingerprints, info]),
-            "found": len(spool.rows) + len(spool.rejected),
-            "splits": {split: manifest.samples for split, manifest in manifests.items()},
-            "info": info,
-            **({"class_counts": counts, "label_problems": label_problems} if counts else {}),
-            **reader.facts,
-            "warnings": warnings,
-            "encodings": _other_encodings(reader, scratch / "unpacked"),
-            "rejected": [entry.as_record() for entry in spool.rejected],
+            "corrections": [fix.name for fix in dataset.corrections],
+            "found": reading.found,
+            "encodings": _other_encodings(reader, scratch / UNPACKED),
+            "rejected": [entry.as_record() for entry in reading.spool.rejected],
         }
+        if dataset.split.folds:
+            record = _write_folds(reader, reading, assignments, fresh, shared)
+        else:
+            record = shared | _write_splits(reader, reading, assignments[0], fresh)
+        if dataset.split.stratify and not reading.keeps_own_split:
+            record["largest_unit"] = _largest_unit(reading)
+        reading.spool.origins.write(fresh)
         write_record(fresh / DATASET, "dataset", record)
     _announce(folder.name, record)
     return record
 
 
+def _write_splits(
+    reader: Reader,
+    reading: Reading,
+    chosen: splits.Assignment,
+    folder: Path,
+    view_of: Path | None = None,
+) -> Record:
+    """Fit the reader to the training split, write all splits, and return their record."""
+    spool, manifests = reading.spool, {}
+    train = np.flatnonzero(chosen == splits.TRAIN)
+    transform = reader.fit_to_training(spool.sample(int(key)) for key in train)
+    encoding = transform if isinstance(transform, Encoding) else None
+    if view_of and transform and not encoding:
+        raise DataError(
+            f"{reader.dataset.kind}: fits a transform to the training split, and folds share one "
+            "copy of the samples. Fit it in describe_training and apply it in the task, or remove "
+            "split.folds."
+        )
+    fitted = encoding.as_record() if encoding else None
+    for number in np.unique(chosen):
+        name, keys = SPLITS[number], np.flatnonzero(chosen == number)
+        if view_of is None:
+            manifests[name] = reading.write(folder / name, keys, transform)
+            continue
+        manifests[name] = write_view(folder / name, view_of, keys, fitted)
+        if encoding and name != "train":
+            for key in keys.tolist():  # So that it counts the categories that training lacks.
+                encoding(spool.sample(key))
+    info = reading.info | reader.describe_training(ShardDataset(folder / "train"))
+    fingerprints = {name: manifest.fingerprint for name, manifest in manifests.items()}
+    counts = labels.class_counts(info.get("classes"), spool.rows["label"], chosen)
+    label_problems = labels.problems(counts)
+    warnings = [*reading.passed_over, *reader.warnings, *reader.warnings_of_fit(), *label_problems]
+    warnings += review.of_splits(reading.dataset.split, spool.rows, spool.split_keys, chosen)
+    warnings += review.uneven_fields(spool.field_counts, len(spool.rows))
+    return {
+        "fingerprint": digest_of([fingerprints, reader.fingerprinted(info)]),
+        "splits": {name: manifest.samples for name, manifest in manifests.items()},
+        "info": info,
+        **({"class_counts": counts, "label_problems": label_problems} if counts else {}),
+        **reader.facts,
+        "warnings": warnings,
+    }
+
+
+def _write_folds(
+    reader: Reader, reading: Reading, folds: list[splits.Assignment], folder: Path, shared: Record
+) -> Record:
+    """Store the samples once. Each fold is a dataset of its own, whose splits index them."""
+    whole = reading.write(folder / ALL, np.arange(len(reading.spool.rows)), None)
+    records = []
+    for fold, chosen in enumerate(folds, 1):
+        place = fold_folder(folder, fold)
+        records.append(_write_splits(reader, reading, chosen, place, folder / ALL))
+        write_record(place / DATASET, "dataset", shared | {"fold": fold} | records[-1])
+    common = [
+        line for line in records[0]["warnings"] if all(line in r["warnings"] for r in records)
+    ]
+    own = [
+        f"in fold {fold}, {line}"
+        for fold, record in enumerate(records, 1)
+        for line in record["warnings"]
+        if line not in common
+    ]
+    tested = {
+        f"fold {n}": r["class_counts"]["test"]
+        for n, r in enumerate(records, 1)
+        if "class_counts" in r
+    }
+    return shared | {
+        "fingerprint": digest_of([record["fingerprint"] for record in records]),
+        "splits": {ALL: whole.samples},
+        "folds": [{key: record[key] for key in ("fingerprint", "splits")} for record in records],
+        "info": reading.info,
+        **({"class_counts": tested} if tested else {}),
+        **reader.facts,
+        "warnings": common + own,
+    }
+
+
+def _largest_unit(reading: Reading) -> int:
+    spool = reading.spool
+    identities = splits.identities_of(spool.rows, spool.split_keys, reading.dataset.split)
+    return int(np.unique(identities, return_counts=True)[1].max())
+
+
 def _announce(name: str, record: Record) -> None:
+    def parts(counts: dict[str, int]) -> str:
+        return " + ".join(f"{count:,} {split}" for split, count in counts.items())
+
     if "class_counts" in record:
         echo(f"{name}: {labels.as_table(record['class_counts'])}")
     for warning in record["warnings"]:
         warn(f"{name}: {warning}")
-    parts = " + ".join(f"{count:,} {split}" for split, count in record["splits"].items())
-    echo(f"{name}: {record['found']:,} found = {parts} + {len(record['rejected']):,} rejected")
+    for fold, own in enumerate(record.get("folds", ()), 1):
+        echo(f"{name}: fold {fold}: {parts(own['splits'])}")
+    kept = (
+        f"{record['splits'][ALL]:,} in each fold" if "folds" in record else parts(record["splits"])
+    )
+    echo(f"{name}: {record['found']:,} found = {kept} + {len(record['rejected']):,} rejected")
 
 
 def _other_encodings(reader: Reader, unpacked: Path) -> dict[str, str]:
@@ -108,88 +193,3 @@ def _compare_with_audit(dataset: DatasetKind, manifest: Path) -> None:
             f"{bullets(f'{name}: {fault}' for name, fault in faults.items())}\n"
             f"Restore what is named from a copy. If the change is intended, delete {manifest}."
         )
-
-
-def refuse_rejected(dataset: DatasetKind, rejected: list[Rejected]) -> None:
-    if rejected and dataset.on_bad_file == "fail":
-        raise DataError(
-            f"{dataset.source}: {len(rejected):,} could not be read:{bullets(by_cause(rejected))}\n"
-            "Mend or remove them, or add 'on_bad_file: skip' to the dataset to leave them out."
-        )
-    for cause in by_cause(rejected):
-        warn(f"left out {cause}")
-
-
-def check_count(dataset: DatasetKind, samples: int, passed_over: list[str]) -> None:
-    if samples == 0:
-        raise DataError(
-            f"{dataset.source}: holds no usable {dataset.kind}. Check source and kind."
-            + bullets(passed_over)
-        )
-    if dataset.expect_samples not in (None, samples):
-        raise DataError(
-            f"{dataset.source}: has {samples:,} samples, and expect_samples is "
-            f"{dataset.expect_samples:,}. Look for lost or added files, or correct the setting."
-        )
-
-
-def open_source(reader: Reader, unpacked: Path) -> tuple[Source, dict[str, Path]]:
-    dataset, origin = reader.dataset, reader.dataset.origin
-    if isinstance(origin, Bundled):
-        return reader.open_bundled(), {}
-    if isinstance(origin, Download):
-        from everyrank.data.sources.downloads import fetch
-
-        folder = fetch(dataset)
-        files = {name: folder / name for name in origin.files}
-    else:
-        files = source_files(origin)
-    paths = list(files.values())
-    is_archive = len(paths) == 1 and archives.is_archive(paths[0]) and not only_shards(files)
-    if is_archive and reader.unpacks_archives:
-        unpacked.mkdir()
-        archives.unpack(paths[0], unpacked, dataset.limits, dataset.encoding)
-        files = source_files(unpacked)
-    return reader.open_files(files), files
-
-
-def choose_splits(dataset: DatasetKind, rows: np.ndarray) -> np.ndarray:
-    """Return each sample's place in `SPLITS`."""
-    if splits.has_named_splits(rows["split"]):
-        echo(f"{dataset.source}: keeping the source's own split")
-    identities = rows["identity"]
-    if dataset.split.keep_duplicates_together:
-        identities = splits.joined(identities, rows["content"])
-    return splits.assign(rows["split"], identities, dataset.split)
-
-
-def write_splits(
-    dataset: DatasetKind,
-    spool: Spool,
-    chosen: np.ndarray,
-    change: Callable[[codec.Sample], codec.Sample] | None,
-    folder: Path,
-) -> dict[str, Manifest]:
-    compress, lengths = compressor().compress, spool.rows["length"]
-
-    def frames(keys: np.ndarray, split: str) -> Iterator[tuple[int, int, bytes]]:
-        progress = Progress(f"write {split}", len(keys), "sample")
-        for key in map(int, keys):
-            progress.advance()
-            if change:
-                frame = compress(codec.encode(key, change(spool.sample(key))))
-            else:
-                frame = spool.frame(key)
-            yield key, lengths.item(key), frame
-
-    manifests = {}
-    for number, split in enumerate(SPLITS):
-        if len(keys := np.flatnonzero(chosen == number)):
-            manifests[split] = write_split(
-                folder / split,
-                frames(keys, split),
-                len(keys),
-                dataset.shard_samples,
-                dataset.shard_mb * 2**20,
-            )
-    return manifests

@@ -11,17 +11,19 @@ class TwoLayers(nn.Module):
     std: Tensor
 
     def __init__(
-        self, mean: list[float], std: list[float], hidden: int, outputs: int, activation: str
+        self, mean: Tensor, std: Tensor, hidden: int, outputs: int, activation: str
     ) -> None:
         super().__init__()
-        self.register_buffer("mean", torch.tensor(mean))
-        self.register_buffer("std", torch.tensor(std))
+        self.register_buffer("mean", mean)
+        self.register_buffer("std", std)
         self.widen = nn.Linear(len(mean), hidden)
         self.activation = _ACTIVATIONS[activation]()
         self.narrow = nn.Linear(hidden, outputs)
 
     def forward(self, features: Tensor) -> Tensor:
-        return self.narrow(self.activation(self.widen((features - self.mean) / self.std)))
+        # In float64 where the buffers are: float32 could not tell two Unix times apart.
+        standardised = ((features - self.mean) / self.std).float()
+        return self.narrow(self.activation(self.widen(standardised)))
 
 
 class Regressor(TwoLayers):
@@ -32,8 +34,8 @@ class Regressor(TwoLayers):
 
     def __init__(
         self,
-        mean: list[float],
-        std: list[float],
+        mean: Tensor,
+        std: Tensor,
         hidden: int,
         activation: str,
         label_mean: float,

@@ -3,9 +3,11 @@
 import math
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from everyrank.data.shards.encoding import features_of
 from everyrank.data.shards.reader import ShardDataset
 from everyrank.tasks.base import Loss
 from everyrank.tasks.classifying import predicted_classes, refuse_wrong_labels
@@ -39,17 +41,19 @@ class MlpTask(FineTuningTask):
                 f"the table has {columns} feature columns and {target}. Set model.inputs "
                 f"to {columns} and model.outputs to {fitting[0]}, or leave both out"
             )
+        dtype = torch.float64 if "float64_columns" in info else torch.float32
+        mean, std = torch.tensor(info["mean"], dtype=dtype), torch.tensor(info["std"], dtype=dtype)
         if self._is_regression:
             scale = (info["label_mean"], info["label_std"])
-            return Regressor(info["mean"], info["std"], wanted.hidden, wanted.activation, *scale)
+            return Regressor(mean, std, wanted.hidden, wanted.activation, *scale)
         outputs = wanted.outputs or fitting[0]
-        return TwoLayers(info["mean"], info["std"], wanted.hidden, outputs, wanted.activation)
+        return TwoLayers(mean, std, wanted.hidden, outputs, wanted.activation)
 
     def class_layer(self, model: nn.Module) -> str:
         return "narrow"
 
     def predict(self, model: nn.Module, batch: dict[str, Any]) -> list[dict[str, Any]]:
-        outputs = model(batch["features"])
+        outputs = model(features_of(batch))
         if self._is_regression:
             return [{"prediction": value} for value in outputs.tolist()]
         if outputs.shape[1] == 1:  # It is the second class's logit, beside 0 for the first.
@@ -62,9 +66,9 @@ class MlpTask(FineTuningTask):
     def loss(self, model: nn.Module, batch: dict[str, Any]) -> Loss:
         if self._is_regression:
             # Standardised, so that one learning rate suits prices and probabilities alike.
-            errors = (model(batch["features"]) - batch["label"]) / self.info["label_std"]
+            errors = (model(features_of(batch)) - batch["label"]) / self.info["label_std"]
             return Loss(errors.square().sum().float())
-        logits, labels = model(batch["features"]).float(), batch["label"]
+        logits, labels = model(features_of(batch)).float(), batch["label"]
         if logits.shape[1] == 1:
             guesses = logits[:, 0] > 0
             total = functional.binary_cross_entropy_with_logits(

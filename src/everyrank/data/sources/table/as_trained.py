@@ -32,29 +32,28 @@ def settings_as_trained(dataset: Table, trained_on: Record) -> Table:
     )
 
 
-def _open(path: Path, dataset: Table, texts: Texts, used: list[str], labelled: bool) -> Sheet:
-    if labelled:
-        return open_sheet(path, dataset, texts)
-    # With nothing ignored, a Parquet file gives its ids too.
-    whole = dataset.model_copy(update={"ignore": ()})
-    sheet = open_sheet(path, whole, texts, used)
+def _open_unlabelled(name: str, path: Path, dataset: Table, texts: Texts, used: list[str]) -> Sheet:
+    sheet = open_sheet(name, path, dataset, texts, used)
     if dataset.columns or dataset.header is False:
-        width = len(used) + len(dataset.ignore) + 1
+        width = len(used) + len({*dataset.ignore, *dataset.split.columns}) + 1
         names = dataset.columns or tuple(str(place + 1) for place in range(width))
         cells = next((cells for _, cells in sheet.rows()), [])
         if len(cells) == len(names) - 1:
-            names = tuple(name for name in names if folded(name) != folded(dataset.label))
-        sheet = open_sheet(path, whole.model_copy(update={"columns": names}), texts)
+            names = tuple(column for column in names if folded(column) != folded(dataset.label))
+        sheet = open_sheet(name, path, dataset.model_copy(update={"columns": names}), texts, used)
     return sheet
 
 
 def open_columns(
-    path: Path, dataset: Table, texts: Texts, info: Record, labelled: bool
+    name: str, path: Path, dataset: Table, texts: Texts, info: Record, labelled: bool
 ) -> tuple[Columns, list[str]]:
     """Return the file's columns in the run's order, and those that nothing accounts for."""
     numbers = numeric_columns(info)
     used = [*numbers, *dataset.categories]
-    sheet = _open(path, dataset, texts, used, labelled)
+    if labelled:
+        sheet = open_sheet(name, path, dataset, texts)
+    else:
+        sheet = _open_unlabelled(name, path, dataset, texts, used)
     found = {name: find(name, sheet.header) for name in used}
     if lacking := [name for name, column in found.items() if column is None]:
         raise DataError(
@@ -63,7 +62,7 @@ def open_columns(
             f"It has {abridged(filter(None, sheet.header), 20)}. Add or rename them."
         )
     ignored = tuple(name for name in dataset.ignore if find(name, sheet.header))
-    columns = Columns(sheet, dataset.model_copy(update={"ignore": ignored}), labelled)
+    columns = Columns(sheet, dataset.model_copy(update={"ignore": ignored}), labelled, True)
     others = [name for name in columns.numbers if name not in found.values()]
     columns.numbers = [str(found[name]) for name in numbers]
     columns.categories = [str(found[name]) for name in dataset.categories]

@@ -1,34 +1,70 @@
-"""Which columns of a file are numbers, categories and the label, and how a row is read."""
+"""Which columns of a file are numbers, categories and the label, and how its rows are parsed."""
 
-import math
-from typing import NamedTuple
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
+import numpy as np
+
+from everyrank.data.sources.base import BadCell
+from everyrank.data.sources.delimited import Row
+from everyrank.data.sources.settings import MISSING_MARKERS
+from everyrank.data.sources.split_keys import folder_level
 from everyrank.data.sources.table import numbers
 from everyrank.data.sources.table.names import find
 from everyrank.data.sources.table.settings import Table
-from everyrank.data.sources.table.sheet import Sheet
+from everyrank.data.sources.table.sheet import EMPTY_STRING, ParquetSheet, Sheet
 from everyrank.utils.errors import BadFile, DataError, suggest
 
+_ROWS_AT_ONCE = 2048
 
-class Values(NamedTuple):
-    numbers: list[float]
-    """NaN where a cell is missing."""
-    categories: list[str]
-    """Empty where a cell is missing."""
-    label: str | float
-    ignored: dict[str, str]
+
+@dataclass
+class Block:
+    """Consecutive rows, by column. The values of a bad row mean nothing."""
+
+    rows: list[Row]
+    numbers: np.ndarray
+    """Rows by columns, in float64, with NaN where a cell is missing."""
+    names: dict[str, list[str]] = field(default_factory=dict)
+    """The categories, the classes and what the split reads; empty where a cell is missing."""
+    targets: list[float] = field(default_factory=list)
+    """The labels, if they are numbers."""
+    faults: dict[int, BadFile] = field(default_factory=dict)
+    """The first fault of each bad row, by its place in the block."""
+
+    @property
+    def good(self) -> list[int]:
+        return [place for place in range(len(self.rows)) if place not in self.faults]
 
 
 class Columns:
-    def __init__(self, sheet: Sheet, dataset: Table, labelled: bool = True) -> None:
+    def __init__(
+        self, sheet: Sheet, dataset: Table, labelled: bool = True, is_new_data: bool = False
+    ) -> None:
         self.sheet, self._dataset, self._labelled = sheet, dataset, labelled
         named = [name for name in sheet.header if name]
-        if twice := {name for name in named if named.count(name) > 1}:
-            raise DataError(f"{sheet.path}: two columns are called '{min(twice)}'. Rename one.")
+        if len(set(named)) < len(named):
+            twice = min(name for name in named if named.count(name) > 1)
+            raise DataError(f"{sheet.path}: two columns are called '{twice}'. Rename one.")
         is_absent = not labelled and find(dataset.label, sheet.header) is None
         self.label = "" if is_absent else self._named(dataset.label, "to predict")
+        self.of_split = {
+            name: self._named(name, "for the split")
+            for name in dataset.split.columns
+            if find(name, sheet.header) or not (is_new_data or self._is_folder_level(name))
+        }
+        """The columns that `group_by` and `order_by` name, by those names."""
         ignored = {self._named(name, "to ignore") for name in dataset.ignore}
         categories = {self._named(name, "for categories") for name in dataset.categories}
+        if both := categories.intersection(self.of_split.values()):
+            raise DataError(
+                f"{sheet.path}: the split reads the column '{min(both)}', so it is not a feature. "
+                "Take it out of categories:"
+            )
+        ignored.update(self.of_split.values())
+        self.unused_partitions = sorted(sheet.partitions - {self.label, *ignored, *categories})
+        ignored.update(self.unused_partitions)
         used = [name for name in named if name not in {self.label, *ignored}]
         if not used:
             raise DataError(f"{sheet.path}: has no column but the label. Add columns of numbers.")
@@ -36,8 +72,16 @@ class Columns:
         self.categories = [name for name in used if name in categories]
         self.ignored = [name for name in named if name in ignored]
         self.decimal, self.missing_fix = ".", "add  missing: mean  to fill it in"
-        self._width = max(place for place, name in enumerate(sheet.header) if name) + 1
+        self.believes_nulls = isinstance(sheet, ParquetSheet)
+        """Whether a name such as `NA` is a name, since the file has nulls for what is missing."""
+        self.believes_nulls &= dataset.missing_values == MISSING_MARKERS
+        self._places = {name: place for place, name in enumerate(sheet.header) if name}
+        self._width = max(self._places.values()) + 1
         self._missing = {"", *(marker.casefold() for marker in dataset.missing_values)}
+        self._missing |= {EMPTY_STRING} if isinstance(sheet, ParquetSheet) else set()
+
+    def _is_folder_level(self, name: str) -> bool:
+        return name == self._dataset.split.group_by and folder_level(name) is not None
 
     def _named(self, name: str, purpose: str) -> str:
         if (column := find(name, self.sheet.header)) is None:
@@ -62,52 +106,85 @@ class Columns:
     def by_name(self, cells: list[str]) -> dict[str, str]:
         return dict(zip(self.sheet.header, cells, strict=False))
 
-    def parse(self, cells: list[str]) -> Values:
-        if not self.fits(cells):
-            raise BadFile(f"has {len(cells)} cells where the header names {self._width}")
-        row = self.by_name(cells)
-        return Values(
-            [self._number(name, row[name]) for name in self.numbers],
-            [self._category(name, row[name]) for name in self.categories],
-            self._label(row[self.label]) if self._labelled else self._any_label,
-            {} if self._labelled else {name: row[name] for name in self.ignored},
-        )
+    def passed_through(self, cells: list[str]) -> dict[str, str]:
+        """Return the cells that the model does not read, under their names as the file has them."""
+        found = {self.sheet.as_written[name]: cells[self._places[name]] for name in self.ignored}
+        return {name: "" if cell == EMPTY_STRING else cell for name, cell in found.items()}
 
-    @property
-    def _any_label(self) -> str | float:
-        return 0.0 if self._dataset.label_type == "number" else ""
+    def blocks(self) -> Iterator[Block]:
+        rows = self.sheet.rows()
+        while some := list(itertools.islice(rows, _ROWS_AT_ONCE)):
+            yield self._parse(some)
 
-    def _allow_missing(self, name: str) -> None:
-        if not self._dataset.missing:
-            raise BadFile(f"has no value in column '{name}'; {self.missing_fix}")
+    def _parse(self, rows: list[Row]) -> Block:
+        block, table = Block(rows, np.empty((len(rows), len(self.numbers)))), []
+        for place, (_, cells) in enumerate(rows):
+            if len(cells) != self._width and not self.fits(cells):
+                block.faults[place] = BadFile(self.sheet.misfit(cells, self._width))
+                cells = ["0"] * self._width
+            table.append(cells)
+        columns = dict(zip(self.sheet.header, zip(*table, strict=False), strict=False))
+        for place, name in enumerate(self.numbers):
+            block.numbers[:, place] = self._numbers(block, name, columns[name])
+        for name in self.categories:
+            block.names[name] = self._names(name, columns[name])
+            self._refuse_missing(block, name, _empty_places(block.names[name]))
+        for name in self.of_split.values():
+            block.names[name] = self._names(name, columns[name], may_be_blank=False)
+        if self._labelled:
+            self._add_labels(block, columns[self.label])
+        return block
 
-    def _number(self, name: str, cell: str) -> float:
-        if self.is_missing(cell):
-            self._allow_missing(name)
-            return math.nan
-        if (value := numbers.feature(cell, self.decimal)) is None:
-            raise BadFile(
-                f"'{cell[:40]}' in column '{name}' is not a usable number; correct it, or list "
-                "it under missing_values:, or the column under categories: or ignore:"
+    def _refuse_missing(self, block: Block, name: str, places: list[int]) -> None:
+        for place in () if self._dataset.missing else places:
+            fault = BadCell(f"has no value in column '{name}'; {self.missing_fix}", f"{name} empty")
+            block.faults.setdefault(place, fault)
+
+    def _parsed(self, cells: Sequence[str]) -> tuple[np.ndarray, list[int], list[int]]:
+        """Return a column's numbers, and the places of its missing and of its unusable cells."""
+        values = numbers.parse_column(cells, self.decimal, self._missing)
+        gaps = np.flatnonzero(np.isnan(values)).tolist()
+        missing = [place for place in gaps if self.is_missing(cells[place])]
+        return values, missing, sorted(set(gaps).difference(missing))
+
+    def _numbers(self, block: Block, name: str, cells: Sequence[str]) -> np.ndarray:
+        values, missing, unusable = self._parsed(cells)
+        self._refuse_missing(block, name, missing)
+        for place in unusable:
+            reason = (
+                f"'{cells[place][:40]}' in column '{name}' is not a usable number; correct it, or "
+                "list it under missing_values:, or the column under categories: or ignore:"
             )
-        return value
+            block.faults.setdefault(place, BadCell(reason, name))
+        return values
 
-    def _category(self, name: str, cell: str) -> str:
-        if self.is_missing(cell):
-            self._allow_missing(name)
-            return ""
-        return self._one_spelling(cell)
+    def _names(self, name: str, cells: Sequence[str], may_be_blank: bool = True) -> list[str]:
+        def as_name(cell: str) -> str:
+            if self.is_missing(cell) and not self.believes_nulls:
+                return ""
+            if self.sheet.types.get(name) == "float" and cell:
+                return cell.removesuffix(".0") if cell.endswith(".0") else f"{float(cell):.15g}"
+            return cell if may_be_blank or cell != EMPTY_STRING else ""
 
-    def _label(self, cell: str) -> str | float:
-        if self.is_missing(cell):
-            raise BadFile("has no label" + (f": '{cell}' is among missing_values" if cell else ""))
-        if self._dataset.label_type != "number":
-            return self._one_spelling(cell)
-        if (value := numbers.feature(cell, self.decimal)) is None:
-            raise BadFile(f"its label '{cell[:40]}' is not a usable number")
-        return value
+        names = {cell: as_name(cell) for cell in set(cells)}
+        return [names[cell] for cell in cells]
 
-    def _one_spelling(self, cell: str) -> str:
-        """Make 1 and 1.0 the same value."""
-        value = numbers.number(cell, self.decimal)
-        return cell if value is None else f"{value:.15g}"
+    def _add_labels(self, block: Block, cells: Sequence[str]) -> None:
+        unusable: list[int] = []
+        if self._dataset.label_type == "number":
+            values, missing, unusable = self._parsed(cells)
+            block.targets = values.tolist()
+        else:
+            block.names[self.label] = self._names(self.label, cells, may_be_blank=False)
+            missing = _empty_places(block.names[self.label])
+        for place in missing:
+            is_marked = cells[place] not in ("", EMPTY_STRING)
+            reason = "has no label" + f": '{cells[place]}' is among missing_values" * is_marked
+            block.faults.setdefault(place, BadCell(reason, f"{self.label} empty"))
+        for place in unusable:
+            reason = f"its label '{cells[place][:40]}' is not a usable number"
+            block.faults.setdefault(place, BadCell(reason, self.label))
+
+
+def _empty_places(names: list[str]) -> list[int]:
+    return [place for place, name in enumerate(names) if not name]

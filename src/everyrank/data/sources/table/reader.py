@@ -1,50 +1,41 @@
 """Reads `kind: table`."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from everyrank.data.shards.codec import Sample
+from everyrank.data.shards.encoding import FLOAT64, Encoding, features_of
 from everyrank.data.shards.reader import ShardDataset
 from everyrank.data.sources import records
 from everyrank.data.sources.base import Item, Origin, Reader, Rejected, Source
 from everyrank.data.sources.causes import abridged
-from everyrank.data.sources.labels import in_class_order
-from everyrank.data.sources.table import as_trained, survey
-from everyrank.data.sources.table.columns import Columns, Values
-from everyrank.data.sources.table.encoding import Encoding, fit_encoding
+from everyrank.data.sources.table import as_trained, fitting
+from everyrank.data.sources.table.columns import Block, Columns
+from everyrank.data.sources.table.corrections import VALUES_AS_WRITTEN
+from everyrank.data.sources.table.names import find
 from everyrank.data.sources.table.settings import Table
 from everyrank.data.sources.table.sheet import open_sheet
-from everyrank.utils.errors import BadFile, DataError
+from everyrank.data.sources.table.spelling import Renamed, Spelling
+from everyrank.data.sources.table.survey import Survey, check_classes, decimal_mark
+from everyrank.utils.errors import DataError
 from everyrank.utils.panels import Panel
 
 _DEMO_SIDE = 16
 _MOST_COLUMNS_SHOWN = 10
-_ROWS_AT_ONCE = 512
-
-
-def _mean_and_std(rows: Iterable[np.ndarray]) -> tuple[list[float], list[float]]:
-    # Summing distances from the first row keeps the variance accurate for large values.
-    remaining, count = iter(rows), 1
-    origin = next(remaining).astype(np.float64)
-    total, squares = np.zeros_like(origin), np.zeros_like(origin)
-    for row in remaining:
-        distance = row - origin
-        total += distance
-        squares += distance**2
-        count += 1
-    shift = total / count
-    std = np.sqrt(np.maximum(squares / count - shift**2, 0))
-    return (origin + shift).tolist(), np.where(std > 0, std, 1).tolist()
+_LARGEST_EXACT_INTEGER = 2**53
 
 
 class TableReader(Reader):
     dataset: Table
     _files: dict[str, Columns] = {}
     _encoding: Encoding | None = None
+    _spelling = Spelling(".")
+    differs_from_old_releases = False
+    """Whether `VALUES_AS_WRITTEN` changes what is stored of the files that were opened."""
 
     def open_bundled(self) -> Source:
         random = np.random.RandomState(0)
@@ -67,117 +58,197 @@ class TableReader(Reader):
         if not self.trained_on:
             for columns in self._files.values():
                 columns.order_as(first)
-        decimal = survey.decimal_mark(self._files.values(), dataset)
+        decimal = decimal_mark(self._files.values(), dataset)
         for columns in self._files.values():
             columns.decimal = columns.sheet.decimal or decimal
-        classes = self._survey(first.numbers)
-        self._warn_of_long_rows()
-        info = {"columns": first.numbers} | ({} if classes is None else {"classes": classes})
-        return Source(self._items(splits, classes or []), None, info, tables)
+        self._spelling = Spelling(first.decimal)
+        survey = Survey(self._files.values(), dataset)
+        if not self.trained_on:  # Its advice is about settings that a finished run has fixed.
+            survey.text_columns.refuse(first.numbers)
+        self._warn_of_layout(first)
+        renamed = {name: self._renamed(name, found) for name, found in survey.names.items()}
+        info: dict[str, Any] = {"columns": first.numbers}
+        if dataset.label_type != "number":
+            labels = Counter[str]()
+            for name, count in survey.names.get(first.label, Counter()).items():
+                labels[renamed[first.label].get(name, name)] += count
+            check_classes(labels, dataset)
+            info["classes"] = self._spelling.in_order(labels)
+        if precise := self._float64_columns(survey, first):
+            info["float64_columns"] = precise
+        return Source(self._items(splits, info, renamed), None, info, tables)
+
+    @property
+    def _is_for_an_old_run(self) -> bool:
+        """Such a run knows `007` as `7`, and took Parquet's `NA` for a missing value."""
+        had = self.trained_on.get("corrections", ()) if self.trained_on else None
+        return had is not None and VALUES_AS_WRITTEN.name not in had
 
     def _open(self, name: str, path: Path) -> Columns:
         if not self.trained_on:
-            return Columns(open_sheet(path, self.dataset, self.texts), self.dataset)
-        info = self.trained_on["info"]
+            return Columns(open_sheet(name, path, self.dataset, self.texts), self.dataset)
         columns, others = as_trained.open_columns(
-            path, self.dataset, self.texts, info, self.needs_labels
+            name, path, self.dataset, self.texts, self.trained_on["info"], self.needs_labels
         )
+        columns.believes_nulls &= not self._is_for_an_old_run
         if others:
             self.warnings.append(
                 f"{name}: the run does not read the columns {abridged(others, 10)}."
             )
         return columns
 
-    def _parsed(self, columns: Columns) -> Iterator[tuple[int, Values | tuple[str, list[str]]]]:
-        """Yield each row's line with its values, or with why it is bad and its cells."""
-
-        def parse(row: tuple[int, list[str]]) -> tuple[int, Values | tuple[str, list[str]]]:
-            line, cells = row
-            try:
-                return line, columns.parse(cells)
-            except BadFile as error:
-                return line, (str(error), cells)
-
-        return self.map(parse, columns.sheet.rows(), _ROWS_AT_ONCE)
-
-    def _survey(self, in_order: list[str]) -> list[str] | None:
-        """Refuse a table that needs more settings. Return its classes, unless it has none."""
-        text_columns, labels = survey.TextColumns(self.dataset), Counter[str]()
-        for columns in self._files.values():
-            for _, row in self._parsed(columns):
-                if not isinstance(row, Values):
-                    text_columns.count_bad_row(columns, row[1])
-                    continue
-                text_columns.count_good_row()
-                if isinstance(row.label, str):
-                    labels[row.label] += 1
-        if not self.trained_on:  # Its advice is about settings that a finished run has fixed.
-            text_columns.refuse(in_order)
-        if self.dataset.label_type == "number":
-            return None
-        survey.check_classes(labels, self.dataset)
-        return in_class_order(labels)
-
-    def _warn_of_long_rows(self) -> None:
-        """Two stray quotes can make a valid cell, and not every such cell looks like rows."""
+    def _warn_of_layout(self, first: Columns) -> None:
         for name, columns in self._files.items():
+            # Two stray quotes can make a valid cell, and not every such cell looks like rows.
             if (lines := sorted(columns.sheet.long_rows)) and self.dataset.quotes == "auto":
                 self.warnings.append(
                     f"{name}: quoted cells span several lines, from line {abridged(lines)}. Check "
                     "that those quotes are meant, and then add  quotes: always"
                 )
+        if self.trained_on:
+            return
+        if unused := ", ".join(first.unused_partitions):
+            self.warnings.append(
+                f"the folders' names hold the partition columns {unused}, which are not used. Add  "
+                f"categories: [{unused}]  to use them, or list them under ignore:"
+            )
+        if strings := [name for name in first.numbers if first.sheet.types.get(name) == "string"]:
+            self.warnings.append(
+                f"the columns {abridged(strings, 10)} hold strings, which are read as numbers. If "
+                "they are codes, list them under categories: or ignore:"
+            )
+
+    def _renamed(self, column: str, names: Counter[str]) -> Renamed:
+        """Return the values of a column that count as another spelling's."""
+        files = self._files.values()
+        first = next(iter(files))
+        if column == first.of_split.get(self.dataset.split.order_by or ""):
+            return {}
+        are_strings = all(columns.sheet.types.get(column) == "string" for columns in files)
+        known = None
+        if self.trained_on:
+            info = self.trained_on["info"]
+            by_column = {
+                find(k, first.categories): v for k, v in info.get("categories", {}).items()
+            }
+            known = info.get("classes") if column == first.label else by_column.get(column)
+        if known is None:
+            renamed, warning = self._spelling.join(names, are_strings)
+        elif are_strings and not self._is_for_an_old_run:
+            renamed, warning = {}, None
+        else:
+            renamed, warning = self._spelling.as_known(names, known, self._is_for_an_old_run)
+        if warning:
+            self.warnings.append(f"in the column '{column}', {warning}")
+        self.differs_from_old_releases |= bool(warning and not renamed) or any(
+            self._spelling.plain(name) != self._spelling.as_number(name) or first.is_missing(name)
+            for name in filter(None, names)
+        )
+        return renamed
+
+    def _float64_columns(self, survey: Survey, first: Columns) -> list[str]:
+        if self.trained_on:
+            return self.trained_on["info"].get("float64_columns", [])
+        joined = {first.numbers[place]: n for place, n in survey.joined_by_float32().items()}
+        if joined:
+            self.differs_from_old_releases = True
+            counts = (f"'{name}' ({now:,} of {was:,})" for name, (was, now) in joined.items())
+            self.warnings.append(
+                f"float32 tells apart only some of the values of {', '.join(counts)}. Samples "
+                f"also have the field {FLOAT64}, which mlp reads; a custom task should too."
+            )
+        for place in np.flatnonzero(survey.largest > _LARGEST_EXACT_INTEGER):
+            self.warnings.append(
+                f"the column '{first.numbers[place]}' has numbers that even float64 rounds, to "
+                f"steps of {np.spacing(survey.largest[place]):g}. If that is too coarse, subtract "
+                "an offset; if they are ids, list the column under ignore:"
+            )
+        return list(joined)
 
     @property
     def _needs_encoding(self) -> bool:
         return bool(self._files and (self.dataset.missing or self.dataset.categories))
 
     def _items(
-        self, splits: dict[str, str | None], classes: list[str]
+        self, splits: dict[str, str | None], info: dict[str, Any], renamed: dict[str, Renamed]
     ) -> Iterator[Item | Rejected]:
-        places = {name: place for place, name in enumerate(classes)}
-        for name, columns in self._files.items():
-            for number, (line, row) in enumerate(self._parsed(columns), 1):
-                if not isinstance(row, Values):
-                    yield Rejected(f"{name}, {columns.sheet.place} {line}", row[0])
-                    continue
-                label = places[row.label] if isinstance(row.label, str) else row.label
-                fields: Sample = {"features": np.array(row.numbers, np.float32), "label": label}
-                if self._needs_encoding:
-                    fields["categories"] = row.categories
-                yield Item(fields, splits[name], origin=Origin(name, number, row.ignored))
+        classes = {name: place for place, name in enumerate(info.get("classes", ()))}
+        is_precise, needs_encoding = "float64_columns" in info, self._needs_encoding
+        for file, columns in self._files.items():
+            number = 0
+            for block in columns.blocks():
+                names = {
+                    column: [renamed[column].get(name, name) for name in values]
+                    for column, values in block.names.items()
+                }
+                labels = self._labels(block, names.get(columns.label, []), classes)
+                features = block.numbers.astype(np.float32)
+                for place, (line, cells) in enumerate(block.rows):
+                    number += 1
+                    if place in block.faults:
+                        where = f"{file}, {columns.sheet.place} {line}"
+                        yield Rejected.of(where, block.faults[place])
+                        continue
+                    fields: Sample = {"features": features[place], "label": labels[place]}
+                    if is_precise:
+                        fields[FLOAT64] = block.numbers[place]
+                    if needs_encoding:
+                        fields["categories"] = [names[name][place] for name in columns.categories]
+                    passed = {} if self.needs_labels else columns.passed_through(cells)
+                    record = {name: names[own][place] for name, own in columns.of_split.items()}
+                    yield Item(
+                        fields, splits[file], origin=Origin(file, number, passed), record=record
+                    )
 
-    def fit_to_training(self, train: Iterable[Sample]) -> Callable[[Sample], Sample] | None:
+    def _labels(self, block: Block, names: list[str], classes: dict[str, int]) -> list[Any]:
+        if not self.needs_labels:
+            return [0.0 if self.dataset.label_type == "number" else 0] * len(block.rows)
+        return block.targets or [classes.get(name) for name in names]
+
+    def fit_to_training(self, train: Iterable[Sample]) -> Encoding | None:
         if self._needs_encoding:
-            self._encoding = fit_encoding(train, next(iter(self._files.values())), self.dataset)
+            first = next(iter(self._files.values()))
+            self._encoding = fitting.fit_encoding(train, first, self.dataset)
         return self._encoding
 
-    def fitted_before(self, info: dict[str, Any]) -> Callable[[Sample], Sample] | None:
+    def fitted_before(self, info: dict[str, Any]) -> Encoding | None:
         numbers = as_trained.numeric_columns(info)
         if not self._files and [f"x{number}" for number in range(_DEMO_SIDE)] != info["columns"]:
             raise DataError(f"{self.dataset.source}: has other columns than the run. Name a file.")
         if self._needs_encoding:
-            fill = np.array(info.get("fill", [0.0] * len(numbers)))
-            self._encoding = Encoding(numbers, info["categories"], fill)
+            self._encoding = Encoding(info["categories"], info.get("fill", [0.0] * len(numbers)))
         return self._encoding
 
     def warnings_of_fit(self) -> list[str]:
-        return list(self._encoding.warnings()) if self._encoding else []
+        return list(fitting.warnings_of(self._encoding)) if self._encoding else []
 
     def describe_training(self, train: ShardDataset) -> dict[str, Any]:
-        mean, std = _mean_and_std(sample["features"] for sample in train)
+        mean, std = fitting.mean_and_std(map(features_of, train))
         info: dict[str, Any] = {"mean": mean, "std": std}
         if isinstance(train[0]["label"], float):
-            mean, std = _mean_and_std(np.array([sample["label"]]) for sample in train)
+            mean, std = fitting.mean_and_std(np.array([sample["label"]]) for sample in train)
             info |= {"label_mean": mean[0], "label_std": std[0]}
         if encoding := self._encoding:
-            info |= {"columns": encoding.columns, "categories": encoding.categories}
+            numbers, categories = next(iter(self._files.values())).numbers, encoding.categories
+            info |= {"columns": numbers + fitting.one_hot_columns(categories)}
+            info |= {"categories": categories}
             info |= {"fill": encoding.fill.tolist()} if self.dataset.missing else {}
-            self.warnings += encoding.warnings()
         return info
+
+    def fingerprinted(self, info: dict[str, Any]) -> dict[str, Any]:
+        """A file that writes the class 1 as 1.0 holds the same data."""
+        plain, changed = self._spelling.plain, dict[str, Any]()
+        if "classes" in info:
+            changed["classes"] = list(map(plain, info["classes"]))
+        if "categories" in info:
+            categories = {name: list(map(plain, own)) for name, own in info["categories"].items()}
+            columns = as_trained.numeric_columns(info) + fitting.one_hot_columns(categories)
+            changed |= {"categories": categories, "columns": columns}
+        return info | changed
 
     def preview(self, samples: list[Sample], info: dict[str, Any]) -> Panel:
         def row(sample: Sample) -> dict[str, Any]:
-            columns, values = info["columns"][:_MOST_COLUMNS_SHOWN], sample["features"].tolist()
+            columns, values = info["columns"][:_MOST_COLUMNS_SHOWN], features_of(sample).tolist()
             label = info["classes"][sample["label"]] if "classes" in info else sample["label"]
             return dict(zip(columns, values, strict=False)) | {"(label)": label}
 

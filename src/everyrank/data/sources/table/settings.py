@@ -4,7 +4,8 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
-from everyrank.data.sources.settings import Bundled, DatasetKind, Download
+from everyrank.data.sources.settings import MISSING_MARKERS, Bundled, DatasetKind, Download
+from everyrank.data.sources.table.corrections import VALUES_AS_WRITTEN
 
 _BUILT_IN: dict[str, Bundled | Download] = {
     "demo-table": Bundled(),
@@ -16,6 +17,7 @@ class Table(DatasetKind):
 
     implementation = "everyrank.data.sources.table.reader:TableReader"
     built_in = _BUILT_IN
+    corrections = (VALUES_AS_WRITTEN,)
 
     label: str = "label"
     """The column to predict."""
@@ -27,8 +29,8 @@ class Table(DatasetKind):
     """Columns to one-hot encode, by the values in the training split."""
     missing: Literal["mean", "median", "zero"] | None = None
     """What a missing number is replaced by; by default its row is a bad row."""
-    missing_values: tuple[str, ...] = ("NA", "N/A", "#N/A", "<NA>", "NaN", "null", "?")
-    """What marks a missing cell, in any case, besides an empty one."""
+    missing_values: tuple[str, ...] = MISSING_MARKERS
+    """What marks a missing cell, in any case, besides an empty one. In Parquet by default none."""
     columns: tuple[str, ...] = ()
     """The names of all columns, for files without a header."""
     header: bool | None = None

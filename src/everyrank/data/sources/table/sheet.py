@@ -1,8 +1,10 @@
 """One file of a table, as a header and rows of text."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 from everyrank.data.sources import parquet
@@ -13,6 +15,9 @@ from everyrank.data.sources.table.settings import Table
 from everyrank.utils.errors import DataError, suggest
 from everyrank.utils.text import Texts
 
+EMPTY_STRING = '""'
+"""The cell of a Parquet string that is empty, and yet not null."""
+_ROWS_MEASURED = 100
 _NAME_THE_COLUMNS = (
     "Name its columns in order with  columns: [first, second, ...]  or number them from 1 with  "
     "header: false , and give the dataset the label: to predict."
@@ -43,17 +48,21 @@ class CsvSheet:
 
     place = "line"
     decimal: str | None = None
+    partitions: frozenset[str] = frozenset()
+    types: Mapping[str, parquet.ColumnType] = MappingProxyType({})
 
     def __init__(self, path: Path, dataset: Table, texts: Texts, features: Sequence[str]) -> None:
         self.path, self._file = path, Delimited(path, texts, dataset.quotes)
         self._header_line, self.long_rows = 0, self._file.long_rows
         if dataset.columns or dataset.header is False:
             self.delimiter = self._file.likeliest_delimiter()
-            self.header = header_of(list(dataset.columns) or self._numbered())
+            names = list(dataset.columns) or self._numbered()
         elif features:
-            self.delimiter, self._header_line, self.header = self._header_naming(features)
+            self.delimiter, self._header_line, names = self._header_naming(features)
         else:
-            self.delimiter, self._header_line, self.header = self._find_header(dataset)
+            self.delimiter, self._header_line, names = self._find_header(dataset)
+        self.header = header_of(names)
+        self.as_written = dict(zip(self.header, map(tidy, names), strict=True))
         self._folded_header = list(map(folded, self.header))
 
     def _numbered(self) -> list[str]:
@@ -69,7 +78,7 @@ class CsvSheet:
                 if len(cells) > 1 and folded(label) in map(folded, cells):
                     if not dataset.header:
                         self._refuse_data_as_header(top, line, cells, label)
-                    return delimiter, line, header_of(cells)
+                    return delimiter, line, cells
         top = self._file.first_rows(self._file.likeliest_delimiter())
         widest = max((cells for _, cells in top), key=len, default=[])
         if _looks_like_data(widest) or (top[1:] and _numeric(widest) == _numeric(top[-1][1]) != []):
@@ -96,7 +105,7 @@ class CsvSheet:
                 f"{self.path}: no header names the run's columns, such as '{features[0]}'. "
                 "Add a header, or give the names in order as  columns: [first, second, ...]"
             )
-        return best[0], best[1], header_of(best[2])
+        return best[0], best[1], best[2]
 
     def _refuse_data_as_header(
         self, top: list[Row], line: int, cells: list[str], label: str
@@ -115,9 +124,14 @@ class CsvSheet:
     def rows(self) -> Iterator[Row]:
         """Yield each row and its line, passing over empty rows, comments and repeated headers."""
         for line, raw in self._file.rows(self.delimiter, self._header_line):
-            cells = list(map(tidy, raw))
+            text = "".join(raw)
+            is_tidy = text.isascii() and " " not in text and "\t" not in text
+            cells = raw if is_tidy else list(map(tidy, raw))
             if any(cells) and not _is_comment(cells) and not self._is_header(cells):
                 yield line, cells
+
+    def misfit(self, cells: list[str], width: int) -> str:
+        return f"has {len(cells)} cells where the header names {width}"
 
     def _is_header(self, cells: list[str]) -> bool:
         # Numbered columns are no header, and a row may well be 1, 2, 3.
@@ -129,36 +143,88 @@ class CsvSheet:
 
 
 class ParquetSheet:
+    """A Parquet file, with the columns of its partition folders, and each list spread out."""
+
     place = "row"
     decimal: str | None = "."
     delimiter = ""
     long_rows: frozenset[int] = frozenset()
 
-    def __init__(self, path: Path, dataset: Table) -> None:
-        self.path, self._names = path, parquet.column_names(path)
-        self.header = header_of(self._names)
-        ignored = {find(name, self.header) for name in dataset.ignore}
-        pairs = zip(self._names, self.header, strict=True)
-        self._used = [name for name, column in pairs if column not in ignored]
-        self._classes = parquet.class_names(path)
+    def __init__(self, name: str, path: Path, dataset: Table, reads_ignored: bool) -> None:
+        self.path, self._classes = path, parquet.class_names(path)
+        stored = parquet.column_names(path)
+        self._partition = {k: v for k, v in parquet.partition_of(name).items() if k not in stored}
+        self._names = [*stored, *self._partition]
+        columns = dict(zip(self._names, header := header_of(self._names), strict=True))
+        of_split = {find(name, header) for name in dataset.split.columns}
+        ignored = {find(name, header) for name in dataset.ignore} - of_split
+        self._unused = {name for name in self._names if columns[name] in ignored}
+        self._read = [name for name in stored if reads_ignored or name not in self._unused]
+        types = parquet.column_types(path)
+        types.update(dict.fromkeys([*self._classes, *self._partition], "string"))
+        whole = {find(name, header) for name in (dataset.label, *dataset.categories)}
+        whole |= ignored | of_split
+        lists = [
+            name for name in stored if types.get(name) == "list" and columns[name] not in whole
+        ]
+        self._lengths = {name: self._usual_length(name) for name in lists}
+        self.as_written = {
+            columns[name] + index: name + index
+            for name in self._names
+            for index in self._indices(name)
+        }
+        self.header = [
+            columns[name] + index for name in self._names for index in self._indices(name)
+        ]
+        self.types = {columns[name]: types[name] for name in self._names if name in types}
+        self.partitions = frozenset(columns[name] for name in self._partition)
+
+    def _usual_length(self, name: str) -> int:
+        lists = filter(None, (row[name] for row in parquet.rows(self.path, [name])))
+        lengths = Counter(map(len, itertools.islice(lists, _ROWS_MEASURED)))
+        return max(lengths, key=lengths.__getitem__, default=1)
+
+    def _indices(self, name: str) -> list[str]:
+        return [f"[{n}]" for n in range(self._lengths[name])] if name in self._lengths else [""]
 
     def _cell(self, name: str, value: Any) -> str:
         if value is None or value != value:  # The second is NaN.
             return ""
+        if isinstance(value, parquet.UnreadableCell):
+            if name in self._unused:
+                return ""
+            raise DataError(
+                f"{self.path}: a value in the column '{name}' cannot be read ({value.reason}). "
+                "Mend it, or list the column under ignore:"
+            )
         if name in self._classes:  # The Hub marks a hidden label as -1.
             return self._classes[name][value] if value in range(len(self._classes[name])) else ""
-        return tidy(str(value))
+        return tidy(str(value)) or EMPTY_STRING
 
     def rows(self) -> Iterator[Row]:
-        for number, row in enumerate(parquet.rows(self.path, self._used), 1):
-            yield number, [self._cell(name, row.get(name)) for name in self._names]
+        """A row with a list of another length has only one cell, which says so."""
+        for number, stored in enumerate(parquet.rows(self.path, self._read), 1):
+            row, cells = stored | self._partition, list[str]()
+            for name in self._names:
+                value, length = row.get(name), self._lengths.get(name)
+                if length and value is not None and len(value) != length:
+                    cells = [f"has {len(value)} numbers in '{name}', where others have {length}"]
+                    break
+                entries = (value or [None] * length) if length else [value]
+                cells += [self._cell(name, entry) for entry in entries]
+            yield number, cells
+
+    def misfit(self, cells: list[str], width: int) -> str:
+        return cells[0]
 
 
 Sheet = CsvSheet | ParquetSheet
 
 
-def open_sheet(path: Path, dataset: Table, texts: Texts, features: Sequence[str] = ()) -> Sheet:
-    """The header is found by the label's name, or else by those of `features`."""
+def open_sheet(
+    name: str, path: Path, dataset: Table, texts: Texts, features: Sequence[str] = ()
+) -> Sheet:
+    """The header is found by the label's name, or in a file to predict for by `features`."""
     if parquet.is_parquet(path):
-        return ParquetSheet(path, dataset)
+        return ParquetSheet(name, path, dataset, reads_ignored=bool(features))
     return CsvSheet(path, dataset, texts, features)

@@ -1,7 +1,9 @@
 """What has to be known of a whole table before its first row is stored."""
 
-from collections import Counter
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
+
+import numpy as np
 
 from everyrank.data.sources.table import numbers
 from everyrank.data.sources.table.columns import Columns
@@ -10,6 +12,7 @@ from everyrank.utils.errors import DataError
 
 MOST_CLASSES = 1000
 _FEW_VALUES = 10
+_FINEST_SHARE_OF_RANGE = 1e-4
 _MOST_SCATTERED_CLASSES = 20
 _MOST_CATEGORIES_ADVISED = 50
 
@@ -67,8 +70,8 @@ class TextColumns:
         self._missing: Counter[str] = Counter()
         self._values: dict[str, set[str]] = {}
 
-    def count_good_row(self) -> None:
-        self._rows += 1
+    def count_good_rows(self, rows: int) -> None:
+        self._rows += rows
 
     def count_bad_row(self, columns: Columns, cells: list[str]) -> None:
         if not columns.fits(cells):
@@ -110,6 +113,52 @@ class TextColumns:
     def _has_few_values(self, name: str) -> bool:
         values = len(self._values[name])
         return values <= _MOST_CATEGORIES_ADVISED and 2 * values <= self._text[name]
+
+
+class Survey:
+    """One pass over all rows, for their names and the range of their numbers."""
+
+    def __init__(self, files: Collection[Columns], dataset: Table) -> None:
+        self._files, self.text_columns = files, TextColumns(dataset)
+        self.names: dict[str, Counter[str]] = defaultdict(Counter)
+        """How often each value occurs, by its column."""
+        first = next(iter(files))
+        self._lowest, self._highest = np.full((2, len(first.numbers)), np.nan)
+        for columns in files:
+            for block in columns.blocks():
+                good = block.good
+                self.text_columns.count_good_rows(len(good))
+                for place in block.faults:
+                    self.text_columns.count_bad_row(columns, block.rows[place][1])
+                for name, values in block.names.items():
+                    self.names[name].update(map(values.__getitem__, good))
+                self._lowest = np.fmin.reduce([self._lowest, *_extremes(block.numbers[good])])
+                self._highest = np.fmax.reduce([self._highest, *_extremes(block.numbers[good])])
+
+    @property
+    def largest(self) -> np.ndarray:
+        return np.fmax(-self._lowest, self._highest)
+
+    def joined_by_float32(self) -> dict[int, tuple[int, int]]:
+        """Return, for the columns where it matters, their distinct values and those in float32.
+
+        It matters if float32's steps are over 1, or are coarse beside the column's whole range.
+        """
+        with np.errstate(over="ignore"):
+            steps = np.spacing(self.largest.astype(np.float32))
+        ranges = self._highest - self._lowest
+        is_coarse = (ranges > 0) & (steps > np.minimum(1, _FINEST_SHARE_OF_RANGE * ranges))
+        if not len(places := np.flatnonzero(is_coarse)):
+            return {}
+        blocks = (block for columns in self._files for block in columns.blocks())
+        values = np.concatenate([block.numbers[block.good][:, places] for block in blocks])
+        distinct = (np.unique(column[~np.isnan(column)]) for column in values.T)
+        counts = [(len(own), len(np.unique(own.astype(np.float32)))) for own in distinct]
+        return {int(place): n for place, n in zip(places, counts, strict=True) if n[0] > n[1]}
+
+
+def _extremes(values: np.ndarray) -> list[np.ndarray]:
+    return [np.fmin.reduce(values), np.fmax.reduce(values)] if len(values) else []
 
 
 def _look_like_measurements(labels: Counter[str]) -> bool:

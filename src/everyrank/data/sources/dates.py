@@ -1,0 +1,91 @@
+"""Puts numbers, or dates as people write them, in order. An unclear date is never guessed."""
+
+import re
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from datetime import datetime
+from decimal import Decimal
+from functools import partial
+from typing import Any
+
+import numpy as np
+from dateutil import parser
+from numpy.typing import NDArray
+
+from everyrank.utils.errors import DataError
+
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_ALL_DIGITS = re.compile(r"(\d{1,2})[./-] ?(\d{1,2})[./-] ?(\d{4}|\d{2})(?!\d),?(.*)")
+_QUARTER = re.compile(r"(\d{4})[- ]?Q([1-4])|Q([1-4])[-/ ]?(\d{4})", re.IGNORECASE)
+_SHORT_YEAR_OR_DAY = re.compile(r"[^\W\d]+\W+\d{1,2}|\d{1,2}\W+[^\W\d]+")
+_NO_YEAR = datetime(4, 1, 1)  # A leap year that no data has.
+_FIX = "Give the format, as in  split: {date_format: '%d/%m/%Y'}"
+
+
+def _date(text: str, fields: str) -> datetime:
+    """`fields` is the order of day, month and year in a date such as 01/02/03."""
+    with suppress(ValueError):
+        return datetime.fromisoformat(text)
+    if match := _QUARTER.fullmatch(text):
+        return datetime(int(match[1] or match[4]), 3 * int(match[2] or match[3]) - 2, 1)
+    if match := _ALL_DIGITS.fullmatch(text):
+        parts = dict(zip(fields, match.groups(), strict=False))
+        year = "%Y" if len(parts["y"]) == 4 else "%y"
+        day = datetime.strptime("{d} {m} {y}".format(**parts), f"%d %m {year}")
+        text = f"{day.date().isoformat()}{match[4]}"
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", parser.UnknownTimezoneWarning)
+        found = parser.parse(text, default=_NO_YEAR)
+    if found.year == _NO_YEAR.year or _SHORT_YEAR_OR_DAY.fullmatch(text):
+        raise ValueError("it has no clear year")
+    return found
+
+
+def _read_all(texts: list[str], read: Callable[[str], datetime]) -> list[datetime]:
+    dates = []
+    for text in texts:
+        try:
+            dates.append(read(text))
+        except (ValueError, OverflowError, parser.UnknownTimezoneWarning) as error:
+            raise DataError(f"'{text}' is not a date like the others. {_FIX}") from error
+    by_zone = {found.tzinfo is None: text for found, text in zip(dates, texts, strict=True)}
+    if len(by_zone) > 1:
+        raise DataError(
+            f"'{by_zone[False]}' has a time zone, and '{by_zone[True]}' has none. Write all alike."
+        )
+    return dates
+
+
+def _ranks(values: Sequence[Any]) -> list[int]:
+    places = {value: place for place, value in enumerate(sorted(set(values)))}
+    return [places[value] for value in values]
+
+
+def _ranks_of_distinct(texts: list[str], date_format: str | None) -> list[int]:
+    if date_format:
+        return _ranks(_read_all(texts, lambda text: datetime.strptime(text, date_format)))
+    if all(map(_NUMBER.fullmatch, texts)):
+        return _ranks(list(map(Decimal, texts)))
+    unclear = next(filter(_ALL_DIGITS.fullmatch, texts), None)
+    readings, errors = [], []
+    for fields in ("dmy", "mdy", "ymd") if unclear else ("dmy",):
+        try:
+            readings.append(_ranks(_read_all(texts, partial(_date, fields=fields))))
+        except DataError as error:
+            errors.append(error)
+    if not readings:
+        raise errors[0]
+    if any(reading != readings[0] for reading in readings):
+        raise DataError(f"dates such as '{unclear}' can be read in more than one way. {_FIX}")
+    return readings[0]
+
+
+def chronological_ranks(texts: Sequence[str], date_format: str | None) -> NDArray[np.int64]:
+    """Number the moments from 0. Two ways of writing one moment get one number."""
+    distinct = list(dict.fromkeys(texts))
+    try:
+        ranks = dict(zip(distinct, _ranks_of_distinct(distinct, date_format), strict=True))
+    except DataError as error:
+        raise DataError(f"split.order_by: {error}") from error
+    return np.array([ranks[text] for text in texts], np.int64)
