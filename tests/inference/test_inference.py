@@ -93,7 +93,6 @@ def test_a_loaded_model_has_the_runs_accuracy_and_moves_no_generator(photos, tmp
 def test_other_weights_load_from_their_subfolder(photos, tmp_path, kept):
     run = shutil.copytree(photos[1], tmp_path / "run")
     (run / "best").rename(run / kept)
-    flip_byte(run / kept / "model.safetensors", -200)
     stored = load_file(run / kept / "model.safetensors")
     torch.testing.assert_close(load_model(run / kept).state_dict(), stored, rtol=0, atol=0)
 

@@ -2,12 +2,26 @@
 
 import os
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
 import torch.utils.deterministic
 
 from everyrank.core.order import derive_seed
+
+
+@contextmanager
+def preserving_rng_state() -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state()
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    try:
+        with torch.random.fork_rng(devices=gpus):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
 
 
 def enable_determinism(threads: int, device: torch.device) -> None:

@@ -1,18 +1,14 @@
 """Builds a finished run's model through its task, and gives it the stored weights."""
 
-import random
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
-import numpy as np
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from everyrank.core.seeding import seed_everything
+from everyrank.core.seeding import preserving_rng_state, seed_everything
 from everyrank.data.sources.causes import abridged
 from everyrank.inference.stored import StoredRun, opened
 from everyrank.tasks.base import Task
@@ -27,22 +23,10 @@ def load_model(run_dir: str | Path, device: str | torch.device = "cpu") -> nn.Mo
 
     The model's `dataset_info` has the facts about its data, such as `classes`.
     """
-    with _callers_random_state(), opened(run_dir) as run:
+    with preserving_rng_state(), opened(run_dir) as run:
         task, model = restore(run)
     model.dataset_info = task.info  # type: ignore[assignment]
     return model.to(device).eval()
-
-
-@contextmanager
-def _callers_random_state() -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()
-    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-    try:
-        with torch.random.fork_rng(devices=gpus):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
 
 
 def restore(run: StoredRun) -> tuple[Task, nn.Module]:

@@ -79,6 +79,7 @@ def _check_dataset(settings: Experiment, study: Study, in_place: set[str]) -> No
             f"{name} holds existing shards, which are only audited. To train on them, add "
             "repack: true to the dataset"
         )
+    settings.check_dataset(study.datasets[name])
 
 
 def _check_further_tests(settings: Experiment, study: Study, in_place: set[str]) -> None:

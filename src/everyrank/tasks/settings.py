@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import model_validator
 
+from everyrank.data.sources.settings import DatasetKind
 from everyrank.tasks.optimization import EarlyStopping, Optimizer, Schedule
 from everyrank.tasks.strategies import STRATEGIES, StrategySpec, strategies_with
 from everyrank.utils.corrections import Correction
@@ -274,6 +275,9 @@ class Experiment(Settings):
     def follow_ups(self) -> dict[str, FollowUp]:
         """Return the jobs that follow training. Each becomes a rule, `<name>_<experiment>`."""
         return {}
+
+    def check_dataset(self, dataset: DatasetKind) -> None:
+        """Raise `StudyError` if the task cannot work with a dataset of these settings."""
 
     def check(self) -> None:
         """Raise `StudyError` if a file or package is missing. It runs before any job."""

@@ -9,7 +9,7 @@ from everyrank.core.ledger import Ledger
 from everyrank.data.shards.reader import ShardDataset
 from everyrank.strategies.base import Named, Strategy, Tensors
 from everyrank.tasks.specialized import FineTuningTask, RolloutTask
-from everyrank.train.batches import BatchSampler
+from everyrank.train.batches import BatchSampler, Step
 from everyrank.train.best_model import AVERAGED, BestModel
 from everyrank.train.checkpoint.files import Loaded
 from everyrank.train.checkpoint.writer import CheckpointWriter
@@ -126,6 +126,12 @@ class Loop:
         is_rank_zero = self.strategy.ranks.is_rank_zero
         if is_rank_zero and isinstance(task, RolloutTask) and (advice := task.advise(steps)):
             warn(f"{self.label}: {advice}")
+
+    def close_epoch(self, last: Step) -> Record:
+        return close_epoch(self.ledger, self.sampler, last)
+
+    def buffers(self) -> Tensors:
+        return self.train_step.buffers.tracked()
 
     def averaged(self, wanted: bool = True) -> AbstractContextManager[None]:
         return self.average.in_the_model() if self.average and wanted else nullcontext()

@@ -12,7 +12,7 @@ from everyrank.strategies.tensor_files import spilled
 from everyrank.tasks.settings import WEIGHTS
 from everyrank.tasks.specialized import length_unit
 from everyrank.train.checkpoint.files import writing
-from everyrank.train.checks.final import close_epoch, exactly_once, ranks_agree
+from everyrank.train.checks.final import exactly_once, ranks_agree
 from everyrank.train.history import History
 from everyrank.train.loop import Loop
 from everyrank.train.rank_stats import by_rank, peak_memory_mb
@@ -132,8 +132,8 @@ def publish(loop: Loop, folder: Path, facts: Record, dataset: Record) -> Record:
     last = loop.sampler.step(history.step)
     epochs = list(history.epochs)
     if not last.ends_epoch:
-        epochs.append(close_epoch(loop.ledger, loop.sampler, last))
-    replicas = ranks_agree(strategy, loop.train_step.buffers.tracked())
+        epochs.append(loop.close_epoch(last))
+    replicas = ranks_agree(strategy, loop.buffers())
     checks = [exactly_once(epochs, length_unit(task)), replicas, *loop.checks.check_results()]
     with writing(folder), scratch_folder(folder / _FRESH) if ranks.is_rank_zero else nullcontext():
         _export(loop, strategy.weights(), folder / _FRESH)

@@ -91,11 +91,20 @@ def parse(path: Path) -> ast.Module:
         raise StudyError(f"{path}, line {error.lineno}: {error.msg}") from error
 
 
-def definition_of(reference: str) -> ast.ClassDef | ast.FunctionDef:
+def _names_bound_by(statement: ast.stmt) -> list[str]:
+    if isinstance(statement, ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
+        return [statement.name]
+    if isinstance(statement, ast.ImportFrom):
+        return [alias.asname or alias.name for alias in statement.names]
+    if isinstance(statement, ast.Assign):
+        return [target.id for target in statement.targets if isinstance(target, ast.Name)]
+    return []
+
+
+def definition_of(reference: str) -> ast.stmt:
     """Look for the name in a user's file without running it, which would import torch."""
     path, name = split_reference(reference)
-    body = parse(path).body
-    defined = {n.name: n for n in body if isinstance(n, ast.ClassDef | ast.FunctionDef)}
+    defined = {bound: node for node in parse(path).body for bound in _names_bound_by(node)}
     if name not in defined:
         raise StudyError(f"{path} does not define {name}; {suggest(name, defined)}")
     return defined[name]
