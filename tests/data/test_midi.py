@@ -10,7 +10,7 @@ from helpers import SHARED, needs_shared, shard, write_songs
 
 from everyrank.data.sources.midi import smf, tokens
 from everyrank.data.sources.midi.reader import read_notes
-from everyrank.data.sources.midi.smf import Note
+from everyrank.data.sources.midi.song import Note
 from everyrank.utils.errors import BadFile, DataError
 
 END = "00 ff2f00"

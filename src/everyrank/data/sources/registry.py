@@ -2,11 +2,13 @@
 
 from everyrank.data.sources.settings import DatasetKind
 from everyrank.utils.errors import StudyError, suggest
-from everyrank.utils.user_code import derives_from, is_user_code, load_reference
+from everyrank.utils.import_graph import settings_class
+from everyrank.utils.user_code import is_user_code, load_reference
 
 KINDS = {
     "images": "everyrank.data.sources.images.settings:Images",
     "midi": "everyrank.data.sources.midi.settings:Midi",
+    "piano_roll": "everyrank.data.sources.piano_roll.settings:PianoRoll",
     "meshes": "everyrank.data.sources.meshes.settings:Meshes",
     "table": "everyrank.data.sources.table.settings:Table",
     "prompts": "everyrank.data.sources.prompts.settings:Prompts",
@@ -21,4 +23,4 @@ def kind_named(kind: str) -> type[DatasetKind]:
         return load_reference(KINDS[kind])
     if not is_user_code(kind):
         raise StudyError(f"unknown kind '{kind}'; {suggest(kind, [*KINDS, 'file.py:ClassName'])}")
-    return load_reference(kind if derives_from(kind, DatasetKind) else CUSTOM_DATASET)
+    return settings_class(kind, DatasetKind) or load_reference(CUSTOM_DATASET)

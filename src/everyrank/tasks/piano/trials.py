@@ -4,7 +4,7 @@ import random
 from pathlib import Path
 from typing import Any
 
-from everyrank.data.sources.midi.smf import Note
+from everyrank.data.sources.midi.song import Note
 from everyrank.data.sources.midi.tokens import to_score
 
 

@@ -4,13 +4,21 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from everyrank.data.sources.midi.smf import Note
+from everyrank.data.sources.midi.song import (
+    DEFAULT_VELOCITY,
+    Message,
+    Note,
+    Song,
+    TempoMap,
+    Track,
+    meta_event,
+)
 from everyrank.utils.errors import BadFile
 
-_VELOCITY = 80
+_TIME_SIGNATURE = 0x58
 
 
-def read_notes(path: Path) -> list[Note]:
+def read_song(path: Path) -> Song:
     if find_spec("music21") is None:
         raise BadFile("MusicXML needs the package music21; install it, or export as MIDI")
     from music21 import converter
@@ -26,8 +34,12 @@ def read_notes(path: Path) -> list[Note]:
     def seconds(beat: float) -> float:
         return float(sum((min(beat, end) - at) * pace for at, end, pace in tempos if at < beat))
 
-    notes: list[Note] = []
+    tracks, metres = [], {}
     for part in score.parts:
+        for metre in part.flatten().getElementsByClass("TimeSignature"):
+            data = bytes([metre.numerator, metre.denominator.bit_length() - 1, 24, 8])
+            metres[float(metre.offset)] = meta_event(_TIME_SIGNATURE, data)
+        notes: list[Note] = []
         tied: dict[int, int] = {}
         for element in part.flatten().getElementsByClass(("Note", "Chord")):
             if "Harmony" in element.classes:
@@ -40,7 +52,9 @@ def read_notes(path: Path) -> list[Note]:
                     notes[tied[pitch]] = first._replace(duration=end - first.start)
                 else:
                     tied[pitch] = len(notes)
-                    notes.append(
-                        Note(start, end - start, pitch, written.volume.velocity or _VELOCITY)
-                    )
-    return sorted(notes)
+                    velocity = written.volume.velocity or DEFAULT_VELOCITY
+                    notes.append(Note(start, end - start, pitch, velocity))
+        if notes:
+            tracks.append(Track((part.partName or "").strip(), sorted(notes)))
+    tempo = TempoMap([(0, 0.5), *((float(at), pace) for at, _, pace in tempos)])
+    return Song(tracks, tempo, [Message(*metre) for metre in sorted(metres.items())])

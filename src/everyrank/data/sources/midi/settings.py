@@ -1,5 +1,9 @@
 """The keys and the built-in sources of `kind: midi`."""
 
+from typing import Annotated
+
+from pydantic import Field, StrictInt
+
 from everyrank.data.sources.settings import GITHUB, Bundled, DatasetKind, Download
 
 _BUILT_IN: dict[str, Bundled | Download] = {
@@ -30,3 +34,5 @@ class Midi(DatasetKind):
 
     sustain_pedal: bool = True
     """Lengthen notes for as long as the pedal holds them."""
+    melody: Annotated[StrictInt, Field(ge=1)] | str | tuple[str, ...] | None = None
+    """For `mode: accompany`: a track's name, a list of names, its number from 1, or `highest`."""

@@ -1,4 +1,4 @@
-"""The notes of a Standard MIDI File, in seconds.
+"""Reads a Standard MIDI File.
 
 symusic's parser is not used for this. It drops notes that never end, and notes in running status
 after a system message, without a word. It refuses SMPTE timing, and overlays format 2's tracks.
@@ -11,23 +11,18 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from everyrank.data.sources.midi.drums import Drums
+from everyrank.data.sources.midi.song import Message, Note, Song, TempoMap, Track, meta_event
 from everyrank.utils.errors import BadFile
 
 _NOTE_OFF, _NOTE_ON, _CONTROL, _PROGRAM, _PRESSURE = 0x80, 0x90, 0xB0, 0xC0, 0xD0
 _META, _TEMPO, _END_OF_TRACK, _SUSTAIN = 0xFF, 0x51, 0x2F, 64
+_TRACK_NAME, _SIGNATURES = 0x03, (0x58, 0x59)
 _SYSTEM_EXCLUSIVE, _BANK, _ALL_SOUND_OFF, _RESET_CONTROLLERS = 0xF0, 0, 120, 121
 _ALL_NOTES_OFF = range(123, 128)  # The changes of mode that follow 123 end all notes too.
 _SYSTEM_DATA_BYTES = {0xF1: 1, 0xF2: 2, 0xF3: 1}
 _LONGEST_PIECE_S = 24 * 3600
 # A string has died away by then. Many arrangements hold the pedal down for minutes.
 _LONGEST_RING_S = 8.0
-
-
-class Note(NamedTuple):
-    start: float
-    duration: float
-    pitch: int
-    velocity: int
 
 
 class _Event(NamedTuple):
@@ -89,14 +84,16 @@ def _events(data: bytes, track: int) -> Iterator[_Event]:
                 break
             if kind == _TEMPO and (tempo := int.from_bytes(data[at : at + min(size, 3)], "big")):
                 yield _Event(tick, track, _META, _TEMPO, tempo)
-            elif status == _SYSTEM_EXCLUSIVE:
-                yield _Event(tick, track, status, 0, 0, data[at : at + size])
+            elif status == _SYSTEM_EXCLUSIVE or kind in (_TRACK_NAME, *_SIGNATURES):
+                yield _Event(tick, track, status, kind or 0, 0, data[at : at + size])
             at += size
         elif status >= 0xF0:
             at += _SYSTEM_DATA_BYTES.get(status, 0)
         elif not status:
             raise BadFile(f"has data before any status byte in track {track + 1}")
         elif status & 0xF0 in (_PROGRAM, _PRESSURE):
+            if status & 0xF0 == _PROGRAM and at < len(data):
+                yield _Event(tick, track, status, min(data[at], 127), 0)
             running, at = status, at + 1
         else:
             yield _Event(tick, track, status, min(data[at], 127), min(data[at + 1], 127))
@@ -136,30 +133,48 @@ def _with_lost_releases(events: list[_Event]) -> Iterator[_Event]:
         yield event
 
 
+def _ticks_per_second(division: int) -> float:
+    frames = 256 - (division >> 8)
+    return (30000 / 1001 if frames == 29 else frames) * (division & 0xFF)
+
+
 class _Player:
     """Follows keys and pedals through time, and collects the notes that sound."""
 
     def __init__(self, division: int, sustain_pedal: bool) -> None:
-        self.notes: list[Note] = []
+        self.tracks: dict[int, Track] = defaultdict(lambda: Track(""))
+        self.tempos: list[tuple[float, float]] = []
+        self.signatures: list[Message] = []
+        # SMPTE time has no beats. It gets MIDI's default tempo, of two beats a second.
+        self.ticks_per_beat = division if division < 0x8000 else _ticks_per_second(division) / 2
+        self._beat = 0.0
         self._division, self._uses_pedal, self._now = division, sustain_pedal, 0.0
         self._held: dict[tuple[int, int, int], deque[tuple[float, int]]] = defaultdict(deque)
-        self._ringing: dict[int, list[Note]] = {}
+        self._ringing: dict[int, list[tuple[int, Note]]] = {}
         self._drums = Drums()
 
     def _seconds_per_tick(self, tempo: int) -> float:
         if self._division < 0x8000:
             return tempo / 1e6 / self._division
-        frames = 256 - (self._division >> 8)
-        return 1 / ((30000 / 1001 if frames == 29 else frames) * (self._division & 0xFF))
+        return 1 / _ticks_per_second(self._division)
 
     def play(self, events: list[_Event]) -> None:
         since, at_tick, pace = self._now, 0, self._seconds_per_tick(500_000)
+        first_beat = self._beat
+        self.tempos.append((first_beat, pace * self.ticks_per_beat))
         in_time = sorted(events, key=lambda event: event.tick)
         for tick, track, status, first, second, data in _with_lost_releases(in_time):
             self._now = since + (tick - at_tick) * pace
+            self._beat = first_beat + tick / self.ticks_per_beat
             kind, channel = status & 0xF0, status & 0x0F
             if status == _META and first == _TEMPO:
                 since, at_tick, pace = self._now, tick, self._seconds_per_tick(second)
+                self.tempos.append((self._beat, pace * self.ticks_per_beat))
+            elif status == _META and first == _TRACK_NAME:
+                name = data.decode(errors="replace").strip("\0 ")
+                self.tracks[track].name = self.tracks[track].name or name
+            elif status == _META and first in _SIGNATURES:
+                self.signatures.append(Message(self._beat, meta_event(first, data[:4])))
             elif status == _META:
                 for key in [key for key in self._held if key[0] == track]:
                     while self._held[key]:
@@ -173,8 +188,12 @@ class _Player:
                 self._held[track, channel, first].append((self._now, second))
             elif kind in (_NOTE_ON, _NOTE_OFF):
                 self._release((track, channel, first))
-            elif kind == _CONTROL:
-                self._control(channel, first, second)
+            else:
+                if kind == _CONTROL:
+                    self._control(channel, first, second)
+                if not self._drums.play_on(channel):
+                    message = bytes([kind, first] if kind == _PROGRAM else [kind, first, second])
+                    self.tracks[track].controls.append(Message(self._beat, message))
         for channel in list(self._ringing):
             self._pedal(channel, down=False)
         if self._now > _LONGEST_PIECE_S:
@@ -197,19 +216,21 @@ class _Player:
 
     def _release(self, key: tuple[int, int, int]) -> None:
         if self._held[key]:
-            (start, velocity), (_, channel, pitch) = self._held[key].popleft(), key
+            (start, velocity), (track, channel, pitch) = self._held[key].popleft(), key
             note = Note(start, self._now - start, pitch, velocity)
-            self._ringing.get(channel, self.notes).append(note)
+            if channel in self._ringing:
+                self._ringing[channel].append((track, note))
+            else:
+                self.tracks[track].notes.append(note)
 
     def _damp(self, channel: int, only: int | None = None) -> None:
         """End the notes that the pedal holds: all, or those of a key that is struck again."""
         ringing = self._ringing.get(channel, [])
-        self.notes += [
-            note._replace(duration=min(self._now - note.start, note.duration + _LONGEST_RING_S))
-            for note in ringing
-            if only in (None, note.pitch)
-        ]
-        ringing[:] = [note for note in ringing if only not in (None, note.pitch)]
+        for track, note in ringing:
+            if only in (None, note.pitch):
+                duration = min(self._now - note.start, note.duration + _LONGEST_RING_S)
+                self.tracks[track].notes.append(note._replace(duration=duration))
+        ringing[:] = [(track, note) for track, note in ringing if only not in (None, note.pitch)]
 
     def _pedal(self, channel: int, down: bool) -> None:
         if down:
@@ -219,7 +240,7 @@ class _Player:
             self._ringing.pop(channel, None)
 
 
-def read_notes(data: bytes, sustain_pedal: bool = True) -> list[Note]:
+def read_song(data: bytes, sustain_pedal: bool = True) -> Song:
     """Return every note but the drums'. One that never ends lasts to the end of its track."""
     data = _midi_chunk(data)
     if data[:4] != b"MThd" or len(data) < 14:
@@ -234,4 +255,12 @@ def read_notes(data: bytes, sustain_pedal: bool = True) -> list[Note]:
     player = _Player(division, sustain_pedal)
     for sequence in tracks if layout == 2 else [[event for track in tracks for event in track]]:
         player.play(sequence)
-    return sorted(player.notes)
+    with_notes = [track for _, track in sorted(player.tracks.items()) if track.notes]
+    for track in with_notes:
+        track.notes.sort()
+    tempo = TempoMap(player.tempos or [(0, 0.5)])
+    return Song(with_notes, tempo, player.signatures, max(1, round(player.ticks_per_beat)))
+
+
+def read_notes(data: bytes, sustain_pedal: bool = True) -> list[Note]:
+    return read_song(data, sustain_pedal).notes

@@ -10,9 +10,8 @@ from miditok import TSD, TokenizerConfig, TokSequence
 from symusic import Note as TickNote
 from symusic import Score, Tempo, Track
 
-from everyrank.data.sources.midi.smf import Note
+from everyrank.data.sources.midi.song import PIANO_KEYS, Note
 
-PIANO_KEYS = range(21, 109)
 TICKS_PER_SECOND = 100
 LONGEST_NOTE_S = 60
 # Steps a second, for lengths in each range of seconds. Every step is a whole number of ticks.

@@ -1,0 +1,1 @@
+"""Piano rolls in NumPy files. They become the same samples as `midi` with a `melody`."""

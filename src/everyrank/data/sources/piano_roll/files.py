@@ -1,0 +1,111 @@
+"""Opens `.npz` and `.npy` files without `allow_pickle`, and finds the notes in a roll."""
+
+import io
+import math
+import re
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.lib import format as npy
+from numpy.typing import NDArray
+
+from everyrank.data.sources.causes import abridged
+from everyrank.data.sources.meshes import unpickle
+from everyrank.data.sources.midi.parts import Part, as_part
+from everyrank.data.sources.midi.song import PIANO_KEYS
+from everyrank.utils.errors import BadFile
+
+Roll = NDArray[np.bool_]
+LOWEST_PITCH = {len(PIANO_KEYS): PIANO_KEYS[0], 128: 0}
+"""By the number of a roll's rows."""
+METADATA = "metadata"
+_PLANES = 4
+_LARGEST_NUMBER_BYTES = 64
+
+
+def entries_of(path: Path, largest: int) -> dict[str, bytes]:
+    """Return the `.npy` bytes of each array in the file."""
+    if path.suffix.lower() == ".npy":
+        return {path.stem: path.read_bytes()}
+    with zipfile.ZipFile(path) as archive:
+        if (size := sum(member.file_size for member in archive.infolist())) > largest:
+            raise BadFile(f"unpacks to {size:,} bytes; if that is right, raise limits.member_mb")
+        return {name.removesuffix(".npy"): archive.read(name) for name in archive.namelist()}
+
+
+def _header(file: io.BytesIO) -> np.dtype[Any]:
+    is_first = npy.read_magic(file) == (1, 0)
+    return (npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0)(file)[2]
+
+
+def _roll(name: str, data: bytes) -> Roll:
+    if (dtype := _header(io.BytesIO(data))).kind not in "biuf":
+        raise BadFile(f"{name} is an array of {dtype}, where numbers belong")
+    values = npy.read_array(io.BytesIO(data), allow_pickle=False)
+    if not (values >= 0).all():
+        raise BadFile(f"{name} has negative values or NaN; a silent cell has to be 0")
+    return values > 0
+
+
+def _metadata(data: bytes) -> dict[str, Any]:
+    file = io.BytesIO(data)
+    if _header(file).hasobject:
+        # NumPy pickles a dict as an array of one object. The unpickler returns its stand-in.
+        match getattr(unpickle.load(file.read()), "parts", None):
+            case [[dict() as metadata], *_]:
+                return metadata
+    raise BadFile("its metadata is not a dict")
+
+
+def _number(metadata: dict[str, Any], key: str) -> float | None:
+    value = metadata.get(key)
+    if not isinstance(value, int | float | str | None):
+        value = unpickle.as_array(value, _LARGEST_NUMBER_BYTES).item()
+    if value is not None and not (isinstance(value, int | float) and 0 < value < math.inf):
+        raise BadFile(f"its metadata has {key}: {value!r}, where a number above 0 belongs")
+    return value
+
+
+def read_measures(entries: dict[str, bytes]) -> tuple[Roll, float | None]:
+    """Return StreamMUSE's measures as one roll of planes x pitches x steps, and the tempo."""
+    metadata = _metadata(entries[METADATA])
+    found = [name for name in entries if re.fullmatch(r"measure_\d+", name)]
+    declared = _number(metadata, "num_measures") or len(found)
+    names = [f"measure_{number}" for number in range(len(found))]
+    if missing := [name for name in names or ["measure_0"] if name not in entries]:
+        raise BadFile(f"lacks {abridged(missing)}")
+    if declared != len(found):
+        raise BadFile(f"has {len(found)} measures, and its metadata says {declared:g}")
+    measures = {name: _roll(name, entries[name]) for name in names}
+    for name, measure in measures.items():
+        if measure.shape[:-1] != (_PLANES, len(PIANO_KEYS)):
+            raise BadFile(f"{name} has the shape {measure.shape}, and not (4, 88, steps)")
+    return np.concatenate(list(measures.values()), axis=2), _number(metadata, "bpm")
+
+
+def read_plain(entries: dict[str, bytes]) -> Roll:
+    """Return the file's one array as pitches x steps."""
+    if len(entries) != 1:
+        raise BadFile(
+            f"has the entries {abridged(entries)}; a piano roll has either metadata and measures, "
+            "or one array"
+        )
+    roll = _roll(*next(iter(entries.items())))
+    if roll.ndim != 2 or not LOWEST_PITCH.keys() & set(roll.shape):
+        raise BadFile(f"has the shape {roll.shape}, and not (88, steps) or (128, steps)")
+    return roll if len(roll) in LOWEST_PITCH else roll.T
+
+
+def notes_of(sounding: Roll, onsets: Roll | None = None) -> Part:
+    """A note starts at an onset. Cells that start to sound without one are tied over."""
+    if onsets is not None:
+        sounding = sounding | onsets
+    padded = np.pad(sounding, ((0, 0), (1, 1)))
+    rises = sounding & ~padded[:, :-2]
+    onsets = rises if onsets is None else onsets
+    ends = sounding & (~padded[:, 2:] | np.pad(onsets[:, 1:], ((0, 0), (0, 1))))
+    (keys, first), (_, last) = np.nonzero(rises | onsets), np.nonzero(ends)
+    columns = first, last + 1 - first, keys + LOWEST_PITCH[len(sounding)], onsets[keys, first]
+    return as_part(np.stack(columns, axis=1))
