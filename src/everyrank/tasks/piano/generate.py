@@ -13,6 +13,7 @@ from transformers.utils import logging
 from everyrank.core.order import derive_seed
 from everyrank.data.sources.midi import tokens
 from everyrank.data.sources.midi.reader import read_notes
+from everyrank.data.sources.midi.song import PIANO_KEYS
 from everyrank.tasks.language.cache import run_with_cache
 from everyrank.tasks.piano.settings import Generate, Piano
 from everyrank.utils.errors import BadFile, DataError
@@ -34,9 +35,7 @@ def _prompt_tokens(tokenizer: TSD, prompt: str | None) -> list[int]:
     if prompt is None:
         return [tokenizer["BOS_None"]]
     try:
-        notes = [
-            note for note in read_notes(expand_path(prompt)) if note.pitch in tokens.PIANO_KEYS
-        ]
+        notes = [note for note in read_notes(expand_path(prompt)) if note.pitch in PIANO_KEYS]
         if not notes:
             raise BadFile("has no notes in the piano's range")
     except (BadFile, OSError) as error:
@@ -74,7 +73,10 @@ def _continue(
 def generate(run_folder: Path, wanted: Generate, out: Path) -> list[Path]:
     """Write `sample_<seed>_<n>.mid` files, and `notes.json` for the report."""
     if not (run_folder / "tokenizer.json").exists():
-        raise DataError(f"{run_folder}: has no tokenizer.json. Name a finished piano run's folder.")
+        raise DataError(
+            f"{run_folder}: has no tokenizer.json. Name a finished piano run's folder; for one "
+            "with model.mode: accompany, use everyrank accompany."
+        )
     torch.set_num_threads(1)
     logging.disable_progress_bar()
     tokenizer = TSD(params=run_folder / "tokenizer.json")

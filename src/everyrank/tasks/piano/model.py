@@ -33,7 +33,10 @@ def llama_config(wanted: PianoModel, vocabulary: list[str]) -> LlamaConfig:
         "tie_word_embeddings": wanted.tie_embeddings,
     }
     for name in ("PAD", "BOS", "EOS"):
-        values[f"{name.lower()}_token_id"] = vocabulary.index(f"{name}_None")
+        token = f"{name}_None"
+        values[f"{name.lower()}_token_id"] = (
+            vocabulary.index(token) if token in vocabulary else None
+        )
     return LlamaConfig(**values)
 
 

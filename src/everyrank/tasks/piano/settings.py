@@ -35,6 +35,24 @@ class Generate(Settings):
     """A MIDI file to continue."""
 
 
+class Sampling(Settings):
+    """How an accompaniment is drawn, in evaluations and by `everyrank accompany` alike."""
+
+    temperature: Positive = 0.8
+    """Lower is more predictable."""
+    top_p: Share = 0.9
+    """Draw from the likeliest tokens that together have this probability."""
+
+
+class Accompany(Sampling):
+    """`model.accompany` for `piano`: how each evaluation accompanies held-out melodies."""
+
+    songs: Whole = 16
+    """Held-out songs to accompany; 0 for none."""
+    beats: Count = 64
+    """Beats of each, from the melody's first note."""
+
+
 _PRESET_KEYS = ("width", "layers", "heads", "feed_forward", "max_seq_len")
 PIANO_PRESETS = {
     "tiny": (96, 2, 4, 256, 128),
@@ -47,6 +65,10 @@ PIANO_PRESETS = {
 class PianoModel(Settings):
     """`model` for `piano`."""
 
+    mode: Literal["continue", "accompany"] = "continue"
+    """`accompany` learns to play along with a melody, and needs a dataset that has one."""
+    lookahead: Whole = 1
+    """Beats of melody that `accompany` sees ahead: with 1, the beat that it is about to play."""
     preset: Literal["tiny", "small", "medium", "large"] = "tiny"
     """Gives the five sizes below, unless they are set."""
     width: Count = 0
@@ -73,6 +95,8 @@ class PianoModel(Settings):
     """Shift each training piece by up to this many semitones, anew each epoch."""
     generate: Generate = Generate()
     """The music written after training."""
+    accompany: Accompany = Accompany()
+    """The accompaniments that are generated and scored in each evaluation."""
 
     @model_validator(mode="before")
     @classmethod
@@ -97,12 +121,12 @@ class Piano(Experiment):
     panels = "everyrank.tasks.piano.panels:panels"
     commands = "everyrank.tasks.piano.commands:add_commands"
     follow_up_keys = ("generate",)
-    keys_that_lay_out_rows = ("max_seq_len", "shuffle_rows")
+    keys_that_lay_out_rows = ("max_seq_len", "shuffle_rows", "mode", "lookahead")
     before_it_was_a_key = {"model": {"shuffle_rows": False}}
     trials = "everyrank.tasks.piano.trials:trials"
     memory_keys = ("model.activation_checkpointing: true", "lower model.max_seq_len")
-    run_files = ("samples",)
-    dataset_kind = "midi"
+    run_files = ("samples", "tokenizer.json")
+    dataset_kind = ("midi", "piano_roll")
     strategies = ALL_STRATEGIES
     task_defaults = {
         "global_batch": 16,
@@ -115,6 +139,15 @@ class Piano(Experiment):
     }
 
     model: PianoModel = PianoModel()
+
+    @property
+    def task_reference(self) -> str:
+        if self.model.mode == "accompany" and self.implementation == Piano.implementation:
+            return "everyrank.tasks.piano.accompaniment.task:AccompanimentTask"
+        return super().task_reference
+
+    def idle_model_keys(self) -> tuple[str, ...]:
+        return ("generate",) if self.model.mode == "accompany" else ("lookahead", "accompany")
 
     def sizes_to_split(self) -> dict[str, int]:
         return {"heads": self.model.heads, "feed_forward": self.model.feed_forward}
@@ -136,7 +169,7 @@ class Piano(Experiment):
 
     def follow_ups(self) -> dict[str, FollowUp]:
         wanted = self.model.generate
-        if not wanted.samples:
+        if not wanted.samples or self.model.mode == "accompany":
             return {}
         prompts = (expand_path(wanted.prompt),) if wanted.prompt else ()
         function = "everyrank.tasks.piano.generate:write_samples"

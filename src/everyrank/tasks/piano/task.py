@@ -10,18 +10,37 @@ from transformers import LlamaConfig
 from transformers.utils import is_flash_attn_2_available
 
 from everyrank.core.rows import Positions, Rows, Windows
+from everyrank.data.sources.midi.song import PIANO_KEYS
 from everyrank.tasks.base import Row, SampleSpan
 from everyrank.tasks.language import packing
 from everyrank.tasks.language.attention import packed_logits
+from everyrank.tasks.language.hub_kernels import block_hub_kernels
 from everyrank.tasks.piano.attention import IN_BLOCKS, ROW_LENGTHS
 from everyrank.tasks.piano.model import build_llama, llama_config
+from everyrank.tasks.settings import Experiment
 from everyrank.tasks.specialized import PackedTask
 
 _FLASH_CAPABILITY = (8, 0)
 
 
+def transposed(tokens: np.ndarray, most: int, *lowest_pitches: int) -> np.ndarray:
+    """Shift all pitches by one random interval that keeps them on the keyboard.
+
+    Each of `lowest_pitches` is the first of 88 tokens, one for each key.
+    """
+    keys = tokens[:, None] - lowest_pitches
+    is_pitch, top = (keys >= 0) & (keys < len(PIANO_KEYS)), len(PIANO_KEYS) - 1
+    down = min(most, keys[is_pitch].min(initial=top))
+    up = min(most, top - keys[is_pitch].max(initial=0))
+    return tokens + is_pitch.any(axis=1) * int(torch.randint(-down, up + 1, ()))
+
+
 class PianoTask(PackedTask):
     unit = "tokens"
+
+    def __init__(self, settings: Experiment, info: dict[str, Any]) -> None:
+        super().__init__(settings, info)
+        block_hub_kernels()
 
     def _attention(self) -> str:
         settings = self.settings
@@ -53,22 +72,13 @@ class PianoTask(PackedTask):
         seed = self.settings.seed if wanted.shuffle_rows else None
         return packing.packed_rows(order, lengths, wanted.max_seq_len, seed)
 
-    def _transposed(self, tokens: np.ndarray) -> np.ndarray:
-        """Shift the pitches by a random interval that keeps them all on the keyboard."""
-        vocabulary, most = self.info["vocabulary"], self.settings.model.transpose
-        lowest, highest = vocabulary.index("Pitch_21"), vocabulary.index("Pitch_108")
-        is_pitch = (tokens >= lowest) & (tokens <= highest)
-        down = min(most, tokens[is_pitch].min(initial=highest) - lowest)
-        up = min(most, highest - tokens[is_pitch].max(initial=lowest))
-        return tokens + is_pitch * int(torch.randint(-down, up + 1, ()))
-
     def prepare(self, rows: list[Row], training: bool) -> packing.Batch:
         def segment(span: SampleSpan) -> packing.Segment:
             sample, start, stop = span
             # One token more, so that a piece cut between rows loses no target.
             tokens = sample["tokens"][start : stop + 1].astype(np.int64)
-            if training and self.settings.model.transpose:
-                tokens = self._transposed(tokens)
+            if training and (most := self.settings.model.transpose):
+                tokens = transposed(tokens, most, self.info["vocabulary"].index("Pitch_21"))
             return packing.Segment(tokens[: stop - start], tokens[1:])
 
         segments = [list(map(segment, row)) for row in rows]
