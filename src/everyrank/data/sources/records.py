@@ -1,22 +1,79 @@
-"""Files that hold many records each: JSON Lines, a JSON array, or Parquet."""
+"""Files that hold many records each: JSON Lines, a JSON array, Parquet, or CSV."""
 
+import csv
+import datetime
 import json
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
+from decimal import Decimal
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from everyrank.data.sources import parquet
-from everyrank.data.sources.base import Item, Origin, Reader, Rejected
+from everyrank.data.sources.base import BadCell, Item, Origin, Reader, Rejected
 from everyrank.data.sources.causes import abridged
+from everyrank.data.sources.delimited import DELIMITERS
 from everyrank.data.sources.listing import with_suffix
 from everyrank.data.sources.named_splits import splits_of_files, without_split_words
 from everyrank.utils.errors import BadFile, DataError, suggest
 from everyrank.utils.text import Texts
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_NO_ANSWER = "?"
+CSV_SUFFIXES = (".csv", ".tsv")
+_MOST_NAMES_SHOWN = 12
+_LONGEST_CELL = 2**31 - 1
 _HUB_METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
+
+
+class Number(str):
+    """A JSON number as it was written."""
+
+
+class Fields(dict[str, Any]):
+    """One record. It notes what is read from it, so that the rest can be reported."""
+
+    def __init__(self, values: dict[str, Any], is_from_parquet: bool) -> None:
+        super().__init__(values)
+        self.is_from_parquet = is_from_parquet
+        self.used: set[str] = set()
+        self.unused_in_messages: set[str] = set()
+        self.unknown_roles: set[str] = set()
+
+    def has(self, name: str) -> bool:
+        return name in self or isinstance(self.get(name.partition(".")[0]), dict)
+
+    def field(self, name: str, setting: str) -> Any:
+        """`setting` is the dataset's key that names the field."""
+        value = field_of(self, name, setting)
+        self.used.add(name if name in self else name.partition(".")[0])
+        return value
+
+    def first_of(self, *names: str) -> Any:
+        """Return the first of these optional fields that has a value."""
+        name = next((name for name in names if not _is_empty(self.get(name))), None)
+        return name and self.field(name, "")
+
+
+def _is_empty(value: Any) -> bool:
+    return value in (None, "", [], {}) or (isinstance(value, float) and math.isnan(value))
+
+
+def as_json(value: Any) -> Any:
+    """Return a field's value in JSON's own types."""
+    if isinstance(value, Number | Decimal):
+        return json.loads(str(value))
+    if isinstance(value, dict):
+        return {str(key): as_json(entry) for key, entry in value.items()}
+    if isinstance(value, list) and value and all(type(e) is tuple and len(e) == 2 for e in value):
+        return as_json(dict(value))  # A map of Parquet's.
+    if isinstance(value, list | tuple):
+        return [as_json(entry) for entry in value]
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise BadFile(f"holds a value of the type {type(value).__name__}, which JSON does not have")
 
 
 def record_files(files: dict[str, Path], *suffixes: str) -> dict[str, Path]:
@@ -47,7 +104,7 @@ def splits_of(reader: Reader, files: dict[str, Path]) -> dict[str, str | None]:
 
 def _json_records(path: Path, texts: Texts, numbers_as_text: bool) -> Iterator[tuple[str, Any]]:
     """Yield each record's place and its value, or the error that it gave."""
-    number = str if numbers_as_text else None
+    number = Number if numbers_as_text else None
     with texts.open(path) as file:
         lines = ((place, line.strip("\ufeff\x1a \t\n")) for place, line in enumerate(file, 1))
         for index, (place, line) in enumerate(pair for pair in lines if pair[1]):
@@ -65,34 +122,112 @@ def _json_records(path: Path, texts: Texts, numbers_as_text: bool) -> Iterator[t
             yield f"line {place}", value
 
 
-def _answered(reader: Reader, record: dict[str, Any]) -> dict[str, Any]:
-    """Put a stand-in in the field that a kind's `answer` names, so that none is needed or seen."""
-    name = getattr(reader.dataset, "answer", None)
-    return record | {name: _NO_ANSWER} if isinstance(name, str) else record
+def _csv_delimiter(path: Path, texts: Texts) -> str:
+    """Go by the header alone, since the cells are full of commas."""
+    with texts.open(path) as file:
+        return max(DELIMITERS, key=file.readline().count)
+
+
+def _csv_records(path: Path, texts: Texts) -> Iterator[tuple[str, Any]]:
+    csv.field_size_limit(_LONGEST_CELL)
+    with texts.open(path) as file:
+        rows = csv.reader(file, delimiter=_csv_delimiter(path, texts), strict=True)
+        try:
+            header, line = [name.strip() for name in next(rows, [])], rows.line_num + 1
+            for cells in rows:
+                if any(cells) and len(cells) == len(header):
+                    yield f"line {line}", dict(zip(header, cells, strict=True))
+                elif any(cells):
+                    fault = f"has {len(cells)} cells, and the header {len(header)}; quote its text"
+                    yield f"line {line}", BadFile(fault)
+                line = rows.line_num + 1
+        except csv.Error as error:  # Not a matter for on_bad_file: a quote can hide many rows.
+            raise DataError(
+                f"{path}, line {rows.line_num}: is not CSV ({error}). Put each text in quotes, and "
+                "double the quotes inside it."
+            ) from error
+
+
+def csv_files_with(files: dict[str, Path], texts: Texts, names: Collection[str]) -> dict[str, Path]:
+    """Return the CSV files, if the header of one of them has one of these names."""
+    found = with_suffix(files, *CSV_SUFFIXES)
+    for path in filter(Path.is_file, found.values()):
+        with texts.open(path) as file:
+            header = file.readline()
+        if any(name.strip('" \n') in names for name in header.split(_csv_delimiter(path, texts))):
+            return found
+    return {}
+
+
+def records_in(
+    path: Path, texts: Texts, numbers_as_text: bool = False
+) -> Iterator[tuple[str, Any]]:
+    if parquet.is_parquet(path):
+        return ((f"row {n}", row) for n, row in enumerate(parquet.rows(path), 1))
+    if path.suffix.lower() in CSV_SUFFIXES:
+        return _csv_records(path, texts)
+    return _json_records(path, texts, numbers_as_text)
+
+
+def _kept(reader: Reader, record: Fields) -> dict[str, Any]:
+    """Files to predict for may lack such a field, as they lack a label."""
+    return {
+        name: as_json(record.field(name, "keep"))
+        if reader.needs_labels or record.has(name)
+        else None
+        for name in getattr(reader.dataset, "keep", ())
+    }
 
 
 def one_sample_a_record(
     reader: Reader,
     files: dict[str, Path],
-    read: Callable[[dict[str, Any], str | None], Item],
+    read: Callable[[Fields, str | None], Item],
     numbers_as_text: bool = False,
 ) -> Iterator[Item | Rejected]:
-    """`read` gets a record and its file's own split."""
+    """`read` gets a record and its file's own split. The fields under `keep` are added here."""
+    seen = Fields({}, False)  # The names in all records together.
     for name, split in splits_of(reader, files).items():
-        if parquet.is_parquet(path := files[name]):
-            records = ((f"row {n}", row) for n, row in enumerate(parquet.rows(path), 1))
-        else:
-            records = (entry for entry in _json_records(path, reader.texts, numbers_as_text))
-        for row, (place, record) in enumerate(records, 1):
+        path, partition = files[name], parquet.partition_of(name)
+        for row, (place, values) in enumerate(records_in(path, reader.texts, numbers_as_text), 1):
             try:
-                if isinstance(record, BadFile):
-                    raise record
-                if not isinstance(record, dict):
+                if isinstance(values, BadFile):
+                    raise values
+                if not isinstance(values, dict):
                     raise BadFile("is not a JSON object")
-                record = record if reader.needs_labels else _answered(reader, record)
-                yield replace(read(record, split), origin=Origin(name, row))
+                record = Fields(partition | values, parquet.is_parquet(path))
+                item = read(record, split)
+                fields = item.fields | _kept(reader, record)
             except BadFile as error:
-                yield Rejected(f"{name}, {place}", str(error))
+                yield Rejected.of(f"{name}, {place}", error)
+                continue
+            seen |= {key: None for key, value in values.items() if not _is_empty(value)}
+            seen.used |= record.used
+            seen.unused_in_messages |= record.unused_in_messages
+            seen.unknown_roles |= record.unknown_roles
+            yield replace(item, fields=fields, origin=Origin(name, row), record=record)
+    reader.warnings += _warnings(reader, seen)
+
+
+def _quoted(names: list[str]) -> str:
+    return abridged(map(repr, names), _MOST_NAMES_SHOWN)
+
+
+def _warnings(reader: Reader, seen: Fields) -> Iterator[str]:
+    to_split_by = getattr(reader.dataset.split, "columns", ())
+    used = {*seen.used, *to_split_by, *(name.partition(".")[0] for name in to_split_by)}
+    if unused := [name for name in seen if name and name not in used]:
+        yield (
+            f"these fields of the records were not used: {_quoted(unused)}. To pass one on to "
+            "tasks and rewards, list it under the dataset's keep."
+        )
+    if keys := sorted(seen.unused_in_messages):
+        yield f"these keys of the messages were not used: {_quoted(keys)}."
+    if roles := sorted(seen.unknown_roles):
+        yield (
+            f"messages of the unknown roles {_quoted(roles)} are context, and have no "
+            "loss. If the model is to learn them, give them the role assistant."
+        )
 
 
 def field_of(record: dict[str, Any], name: str, setting: str) -> Any:
@@ -102,4 +237,5 @@ def field_of(record: dict[str, Any], name: str, setting: str) -> Any:
     outer, _, inner = name.partition(".")
     if inner and isinstance(record.get(outer), dict):
         return field_of(record[outer], inner, setting)
-    raise BadFile(f"has no field '{name}'; set the dataset's {setting}: {suggest(name, record)}")
+    advice = f"set the dataset's {setting}: {suggest(name, record)}"
+    raise BadCell(f"has no field '{name}'; {advice}", name)

@@ -43,7 +43,7 @@ class GrpoTask(LanguageTask, RolloutTask):
         accuracy.review_references(splits)
 
     def make_batch(self, samples: list[Sample], training: bool) -> dict[str, Any]:
-        prompts = [self.chats.prompt(self.chats.asking(sample["question"])) for sample in samples]
+        prompts = [self.chats.prompt(self.chats.chat_of(sample)) for sample in samples]
         return left_padded(prompts) | {"samples": samples}
 
     def _sampler(self, batch: dict[str, Any]) -> str:

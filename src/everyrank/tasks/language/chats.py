@@ -1,103 +1,157 @@
 """Questions and chats to tokens, in one form for training and for sampling."""
 
-import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
+from everyrank.data.shards.codec import KEY, Sample
+from everyrank.data.sources.text.chats import Message
 from everyrank.tasks.language.settings import LanguageModel
-from everyrank.utils.errors import BadFile, describe
+from everyrank.tasks.language.templates import Chat, Rendered, Template, common_length
+from everyrank.utils.errors import BadFile, DataError
 
-Messages = list[dict[str, Any]]
+_CHARACTERS_SHOWN = 50
+
+
+def name_of(sample: Sample) -> str:
+    """Return what finds a sample in its source: its first words, and its file or its number."""
+    asked = [m["content"] for m in sample.get("messages", ()) if m["role"] != "system"]
+    words = sample.get("question") or sample.get("text") or " ".join(asked)
+    place = sample.get("source") or (KEY in sample and f"number {int(sample[KEY]) + 1:,}")
+    return repr(words[:_CHARACTERS_SHOWN]) + (f" ({place})" if place else "")
+
+
+@contextmanager
+def naming(sample: Sample) -> Iterator[None]:
+    try:
+        yield
+    except BadFile as error:
+        raise DataError(f"the sample {name_of(sample)}: {error}. Mend or remove it.") from error
+
+
+def _is_scored(message: Message) -> bool:
+    return message["role"] == "assistant" and message.get("weight") != 0
 
 
 class Chats:
     def __init__(self, tokenizer: Any, wanted: LanguageModel, stop_tokens: list[int]) -> None:
         self._tokenizer, self._wanted, self._stop_tokens = tokenizer, wanted, stop_tokens
-        self._has_template = bool(tokenizer.chat_template)
         self.end_token = (
             stop_tokens[0] if tokenizer.eos_token_id is None else tokenizer.eos_token_id
         )
+        self._template = Template(tokenizer, wanted, self.end_token)
+        self._special_tokens = list(tokenizer.added_tokens_decoder)
+        self._stop_texts = tuple(
+            text
+            for token in stop_tokens
+            if (text := tokenizer.decode([token])).strip()
+            if token in self._special_tokens
+        )
 
-    def with_system_prompt(self, messages: Messages) -> Messages:
-        """A chat that has its own keeps it."""
-        if not self._wanted.system_prompt or messages[0]["role"] == "system":
-            return messages
-        return [{"role": "system", "content": self._wanted.system_prompt}, *messages]
+    def _without_special_tokens(self, message: Message) -> Message:
+        """Data that was prepared for another trainer may have those that a template adds."""
+        content, first = message["content"], self._tokenizer.bos_token
+        if self._template.exists and first:
+            content = content.removeprefix(first)
+        if self._template.exists or message["role"] == "assistant":
+            for stop in self._stop_texts:
+                if content.rstrip().endswith(stop):
+                    content = content.rstrip().removesuffix(stop)
+        return message | {"content": content}
 
-    def asking(self, question: str) -> Messages:
-        return self.with_system_prompt([{"role": "user", "content": question}])
+    def chat_of(self, sample: Sample, answer: str | None = None) -> Chat:
+        """Return a sample's messages, after `system_prompt` unless they have their own."""
+        messages = list(sample.get("messages") or [{"role": "user", "content": sample["question"]}])
+        if self._wanted.system_prompt and messages[0]["role"] not in ("system", "developer"):
+            messages.insert(0, {"role": "system", "content": self._wanted.system_prompt})
+        if answer is not None:
+            messages = [m | {"weight": 0} if _is_scored(m) else m for m in messages]
+            messages.append({"role": "assistant", "content": answer})
+        messages = list(map(self._without_special_tokens, messages))
+        return Chat(messages, sample.get("tools"), sample.get("chat_template_kwargs"))
 
-    def _without_template(self, messages: Messages) -> str:
-        text, before = "", None
-        for message in messages:
-            if message["role"] == "assistant":
-                text += f"\n{message['content']}{self._tokenizer.decode([self.end_token])}"
-            else:
-                text += ("\n\n" if before else "") + message["content"]
-            before = message
-        return text
+    def tokenize(
+        self, text: str, add_special_tokens: bool, with_ends: bool = False
+    ) -> tuple[list[int], np.ndarray]:
+        """Return the tokens, and if wanted where each ends in the text.
 
-    def _text(self, messages: Messages, as_prompt: bool) -> str:
-        if not self._has_template:
-            return self._without_template(messages) + ("\n" if as_prompt else "")
-        from jinja2 import TemplateError
+        A first token that the text has is not added again. No end token is added.
+        """
+        encoded = self._tokenizer(
+            text,
+            add_special_tokens=add_special_tokens,
+            return_special_tokens_mask=True,
+            return_offsets_mapping=with_ends,
+            verbose=False,
+        )
+        ids, is_added = encoded["input_ids"], encoded["special_tokens_mask"]
+        first = int(len(ids) > 1 and ids[0] == ids[1] and is_added[0] and not is_added[1])
+        last = len(ids) - (len(ids) > 1 and ids[-1] == self.end_token and is_added[-1])
+        ends = [end for _, end in encoded["offset_mapping"][first:last]] if with_ends else []
+        return ids[first:last], np.maximum.accumulate(np.array(ends, np.int64))
 
-        options: dict[str, Any] = {
-            "add_generation_prompt": as_prompt,
-            "enable_thinking": self._wanted.thinking,
-        }
-        options["strftime_now"] = self._wanted.template_date.strftime
-        try:
-            return self._tokenizer.apply_chat_template(messages, tokenize=False, **options)
-        except TemplateError as error:
-            raise BadFile(f"the model's chat template refuses it ({describe(error)})") from error
+    def prompt(self, chat: Chat) -> list[int]:
+        text = Rendered.of(self._template, chat, as_prompt=True).text
+        return self.tokenize(text, not self._template.exists)[0]  # A template writes them itself.
 
-    def _encode(self, text: str, **options: Any) -> Any:
-        special = not self._has_template  # A template writes them itself.
-        return self._tokenizer(text, add_special_tokens=special, verbose=False, **options)
-
-    def prompt(self, messages: Messages) -> list[int]:
-        return self._encode(self._text(messages, as_prompt=True))["input_ids"]
-
-    def _answer_at(self, text: str, messages: Messages, turn: int) -> tuple[int, int]:
-        """Return the characters from where the model would begin to write to its words' end."""
+    def _answer_at(self, rendered: Rendered, turn: int) -> tuple[int, int, int]:
+        """Return where the model would begin to write, where its words end, and the next begin."""
         if turn == 0:
             raise BadFile("it begins with the assistant, and so has nothing to answer")
-        prompt = self._text(messages[:turn], as_prompt=True)
-        start = len(os.path.commonprefix([text, prompt]))  # noqa: RUF071
-        # Some templates drop the thinking of earlier turns.
-        asked, said = (
-            m["content"].rpartition("</think>")[2].strip() for m in messages[turn - 1 : turn + 1]
-        )
-        found = text.find(said, start)
-        if found < 0 or (messages[turn - 1]["role"] == "user" and asked not in text[:start]):
+        text, own = rendered.text, [part for part in rendered.parts if part.message == turn]
+        first = min((part.start for part in own), default=len(text))
+        earlier = [p for p in rendered.parts if 0 <= p.message < turn and p.end <= first]
+        before = max(earlier, key=lambda part: part.end, default=None)
+        after_it, number = (before.end, before.message) if before else (0, -2)
+        header = rendered.ending(turn, as_prompt=True, after_message=number)
+        start = min(first, after_it + common_length(text[after_it:], header))
+        is_rewritten = any(text[p.start : p.end] != p.text for p in own if p.kind == "text")
+        if is_rewritten:
             raise BadFile(
                 f"the chat template rewrites it, so that message {turn + 1} cannot be told from "
                 "the others"
             )
-        return start, found + len(said)
+        end = max((part.end for part in own), default=start)
+        later = (p.start for p in rendered.parts if p.message > turn and p.start >= end)
+        return start, end, min(later, default=len(text))
 
-    def with_answers_marked(self, messages: Messages) -> tuple[np.ndarray, np.ndarray]:
+    def with_answers_marked(self, chat: Chat) -> tuple[np.ndarray, np.ndarray]:
         """Return the tokens up to the last answer's end, and which of them the assistant wrote.
 
         An answer includes the token that ends it, or the model would never learn to stop.
         """
-        turns = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
+        turns = [n for n, message in enumerate(chat.messages) if _is_scored(message)]
         if not turns:
-            tokens = np.array(self.prompt(messages))
+            tokens = np.array(self.prompt(chat))
             return tokens, np.zeros(len(tokens), bool)
-        text = self._text(messages[: turns[-1] + 1], as_prompt=False)
-        encoded = self._encode(text, return_offsets_mapping=True)
-        ends = np.maximum.accumulate([end for _, end in encoded["offset_mapping"]])
-        spans = [self._answer_at(text, messages, turn) for turn in turns]
-        firsts = [int(np.searchsorted(ends, start, side="right")) for start, _ in spans]
+        rendered = Rendered.of(self._template, chat.up_to(turns[-1] + 1), as_prompt=False)
+        ids, ends = self.tokenize(rendered.text, not self._template.exists, with_ends=True)
         # The last answer gets an end token, unless the template has given it one before that.
-        tokens = np.array([*encoded["input_ids"], self.end_token])
-        is_stop, is_answer = np.isin(tokens, self._stop_tokens), np.zeros(len(tokens), bool)
-        for first, (_, end), limit in zip(firsts, spans, [*firsts[1:], len(tokens)], strict=True):
-            after_words = max(first, int(np.searchsorted(ends, end)) + 1)
-            stops = np.flatnonzero(is_stop[after_words:limit])
-            last = after_words + (int(stops[0]) + 1 if len(stops) else 0)
+        tokens = np.array([*ids, self.end_token])
+        is_stop, is_special = (
+            np.isin(tokens, t) for t in (self._stop_tokens, self._special_tokens)
+        )
+        is_answer = np.zeros(len(tokens), bool)
+
+        def tokens_before(place: int) -> int:
+            return int(np.searchsorted(ends, place, side="right"))
+
+        for turn in turns:
+            start, end, next_start = self._answer_at(rendered, turn)
+            first = tokens_before(start)
+            last = max(first, int(np.searchsorted(ends, end)) + 1)
+            gap = slice(last, len(tokens) if turn == turns[-1] else tokens_before(next_start))
+            if is_stop[gap].any():
+                last += int(is_stop[gap].argmax()) + 1
+            elif chat.messages[turn].get("tool_calls"):  # A call has special tokens of its own.
+                closing = rendered.ending(turn + 1, as_prompt=False, after_message=turn).rstrip()
+                last = max(last, tokens_before(end + common_length(rendered.text[end:], closing)))
+            elif is_special[gap].any():  # A base model's template ends turns with another token.
+                last += int(is_special[gap].argmax()) + 1
             is_answer[first:last] = True
+            for part in rendered.parts:  # Gemma 4 puts results between an answer's calls and words.
+                if part.message != turn and start < part.start < end:
+                    is_answer[tokens_before(part.start) : tokens_before(part.end)] = False
         return tokens[:last], is_answer[:last]

@@ -65,6 +65,16 @@ def _may_have_router_loss(stored: Stored) -> bool:
     return not adapter or bool(adapter.get("target_parameters"))
 
 
+def _may_score_otherwise(stored: Stored) -> bool:
+    """Documents and answers to prompts change only if they had a special token twice."""
+    return stored.dataset["settings"]["kind"] == "text" and not _has_only_documents(stored)
+
+
+CHAT_TOKENS = Correction(
+    "chat_tokens",
+    "calls or the ends of turns had no loss, or messages of weight 0 had one",
+    _may_score_otherwise,
+)
 TEMPLATE_DATE = Correction(
     "template_date", "the chat template wrote the day on which it ran", _template_has_date
 )

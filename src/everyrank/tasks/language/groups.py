@@ -16,6 +16,9 @@ class Groups:
     def __init__(self, model: Any, prompts: Tensor, prompt_mask: Tensor, group_size: int) -> None:
         self._model, self.cache = model, DynamicCache(config=model.config)
         self.seen = prompt_mask
+        self._has_no_attention = has_recurrent_state(self.cache) and not any(
+            hasattr(layer, "keys") for layer in self.cache.layers
+        )
         self.first_logits = self._logits(prompts, kept=1).repeat_interleave(group_size, dim=0)
         """For the first token of each completion, the groups one after another."""
         if has_recurrent_state(self.cache):  # Such layers can only be reordered.
@@ -28,7 +31,9 @@ class Groups:
     def _logits(self, tokens: Tensor, kept: int) -> Tensor:
         positions = (self.seen.cumsum(dim=1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
         given = {"input_ids": tokens, "attention_mask": self.seen, "position_ids": positions}
-        if not tokens.is_cpu and takes_our_mask(self._model, self.seen.shape[1]):
+        if self._has_no_attention:  # Then a mask covers only the new tokens.
+            given["attention_mask"] = self.seen[:, -tokens.shape[1] :]
+        elif not tokens.is_cpu and takes_our_mask(self._model, self.seen.shape[1]):
             given["attention_mask"] = self._mask(tokens.shape[1])
         only_those = last_logits_only(self._model, kept)
         logits = run_with_cache(self._model, self.cache, **given, **only_those).logits

@@ -6,11 +6,9 @@ import numpy as np
 import xxhash
 
 from everyrank.data.shards.codec import Sample
-from everyrank.tasks.language.chats import Chats, Messages
+from everyrank.tasks.language.chats import Chats, naming
 from everyrank.tasks.language.packing import NO_TARGET, Segment
 from everyrank.utils.errors import BadFile, DataError
-
-_CHARACTERS_SHOWN = 50
 
 
 class Encoded(NamedTuple):
@@ -27,50 +25,58 @@ class Encoded(NamedTuple):
         return Segment(self.tokens[start:stop], targets)
 
 
-def name_of(sample: Sample) -> str:
-    """Return what finds a sample in its source."""
-    asked = [m["content"] for m in sample.get("messages", ()) if m["role"] != "system"]
-    words = sample.get("text") or sample.get("question") or "".join(asked)
-    return str(sample.get("source") or repr(words[:_CHARACTERS_SHOWN]))
-
-
 class Encoder:
     def __init__(self, tokenizer: Any, chats: Chats, width: int) -> None:
         self._tokenizer, self._chats, self._width = tokenizer, chats, width
         self._long_documents: dict[bytes, np.ndarray] = {}
+
+    def _without_end(self, text: str) -> str:
+        """The end token is added to every text, so one that it has already is taken off."""
+        end, stripped = self._tokenizer.eos_token, text.rstrip()
+        return stripped.removesuffix(end) if end and stripped.endswith(end) else text
 
     def _document(self, text: str) -> np.ndarray:
         """One that fills several rows is kept, or each row would tokenize all of it again."""
         key = xxhash.xxh128_digest(text.encode(errors="backslashreplace"))
         if key in self._long_documents:
             return self._long_documents[key]
-        ids, end = self._tokenizer(text, verbose=False)["input_ids"], self._chats.end_token
-        tokens = np.array(ids if len(ids) > 1 and ids[-1] == end else [*ids, end], np.int32)
+        ids, end = self._chats.tokenize(self._without_end(text), True)[0], self._chats.end_token
+        tokens = np.array([*ids, end], np.int32)
         if len(tokens) < 2:
             raise BadFile("the tokenizer finds no token in it")
         if len(tokens) > 2 * self._width:
             self._long_documents[key] = tokens
         return tokens
 
-    def _messages(self, sample: Sample) -> Messages:
-        if "messages" in sample:
-            return self._chats.with_system_prompt(sample["messages"])
-        answer = {"role": "assistant", "content": sample["answer"]}
-        return [*self._chats.asking(sample["question"]), answer]
+    def _completion(self, text: str, loss_from: int) -> Encoded:
+        ids, ends = self._chats.tokenize(self._without_end(text), True, with_ends=True)
+        return Encoded(np.array([*ids, self._chats.end_token]), np.append(ends > loss_from, True))
+
+    def encode_or_refuse(self, sample: Sample) -> Encoded:
+        """Raise `BadFile` with the reason alone."""
+        if "question" in sample or "messages" in sample:
+            if "question" in sample and "answer" not in sample:
+                raise DataError(
+                    "lm trains on the answers, and these prompts have none. Name their field with "
+                    "the dataset's key  answer:"
+                )
+            answer = sample["answer"] if "question" in sample else None
+            return Encoded(*self._chats.with_answers_marked(self._chats.chat_of(sample, answer)))
+        if "loss_from" in sample:
+            return self._completion(sample["text"], sample["loss_from"])
+        return Encoded(self._document(sample["text"]))
 
     def encode(self, sample: Sample) -> Encoded:
-        try:
-            if "text" in sample:
-                return Encoded(self._document(sample["text"]))
-            return Encoded(*self._chats.with_answers_marked(self._messages(sample)))
-        except BadFile as error:
-            raise DataError(f"the sample {name_of(sample)}: {error}. Mend or remove it.") from error
+        with naming(sample):
+            return self.encode_or_refuse(sample)
 
     def prompt(self, sample: Sample) -> list[int]:
         """Return what a completion follows: a document, or a chat without its last answer."""
-        if "text" in sample:
-            return self.encode(sample).tokens[:-1].tolist()
-        messages = self._messages(sample)
-        return self._chats.prompt(
-            messages[:-1] if messages[-1]["role"] == "assistant" else messages
-        )
+        with naming(sample):
+            if "question" not in sample and "messages" not in sample:
+                text = self._without_end(sample["text"][: sample.get("loss_from")])
+                return self._chats.tokenize(text, True)[0] or [self._chats.end_token]
+            chat = self._chats.chat_of(sample)
+            return self._chats.prompt(
+                chat.up_to(-1) if chat.messages[-1]["role"] == "assistant" else chat
+            )

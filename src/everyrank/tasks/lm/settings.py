@@ -62,7 +62,7 @@ class Lm(LanguageExperiment):
         "model.lora: true",
         "lower model.max_seq_len",
     )
-    corrections = (fixes.TEMPLATE_DATE, fixes.TIED_MERGE, fixes.ROUTER_LOSS)
+    corrections = (fixes.TEMPLATE_DATE, fixes.TIED_MERGE, fixes.ROUTER_LOSS, fixes.CHAT_TOKENS)
     dataset_kind = ("text", "prompts")
     task_defaults = {
         "global_batch": 8,

@@ -11,17 +11,18 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from everyrank.core.rows import Positions, Rows, WholeSamples, Windows
 from everyrank.data.shards.codec import Sample
 from everyrank.data.shards.reader import ShardDataset
-from everyrank.data.sources.causes import abridged
 from everyrank.tasks.base import Loss, Row, SampleSpan
 from everyrank.tasks.language import accuracy, attention, device_sampling, packing, sampling
+from everyrank.tasks.language.chats import name_of
 from everyrank.tasks.language.models import checkpoint_activations, router_loss_weight
 from everyrank.tasks.language.task import LanguageTask, left_padded, load
 from everyrank.tasks.lm import scratch
-from everyrank.tasks.lm.encoding import Encoder, name_of
+from everyrank.tasks.lm.encoding import Encoder
+from everyrank.tasks.lm.review import review_whole_samples, skips_bad_samples, too_long
 from everyrank.tasks.lm.settings import BYTES, USUAL_LENGTH
 from everyrank.tasks.settings import Experiment
 from everyrank.tasks.specialized import PackedTask
-from everyrank.utils.errors import DataError, StudyError, describe, require
+from everyrank.utils.errors import BadFile, StudyError, describe, require
 from everyrank.utils.progress import warn
 from everyrank.utils.storage import Record
 
@@ -34,6 +35,7 @@ class LmTask(LanguageTask, PackedTask):
         self.unit = "tokens" if self._packs else "samples"
         self._lengths: dict[str, Positions] = {}
         self._keeps_samples_apart: bool | None = None
+        self._warnings: list[str] = []
 
     @property
     def _is_from_scratch(self) -> bool:
@@ -110,54 +112,33 @@ class LmTask(LanguageTask, PackedTask):
     def encoder(self) -> Encoder:
         return Encoder(self.tokenizer, self.chats, self.width)
 
+    def _length(self, sample: Sample) -> int:
+        if self._packs:
+            return len(self.encoder.encode(sample).tokens)
+        try:
+            self.encoder.encode_or_refuse(sample)
+        except BadFile:
+            return 0  # It gets no row. `review_data` counts these, and says why.
+        return 1
+
     def sample_lengths(self, split: ShardDataset, positions: Positions) -> Positions:
         """The index cannot hold a document's length, which depends on the model's tokenizer."""
-        if not self._packs:
+        if not self._packs and not skips_bad_samples(split):
             return np.ones(len(positions), np.int64)
-        known = self._lengths.setdefault(split.manifest.fingerprint, np.zeros(len(split), np.int64))
-        for position in np.sort(positions[known[positions] == 0]).tolist():
-            known[position] = len(self.encoder.encode(split[position]).tokens)
+        known = self._lengths.setdefault(split.manifest.fingerprint, np.full(len(split), -1))
+        for position in np.sort(positions[known[positions] < 0]).tolist():
+            known[position] = self._length(split[position])
+        if not known[positions].any():
+            self.encoder.encode(split[int(positions[0])])  # Nothing is left, and this says why.
         return known[positions]
 
     def rows(self, order: Positions, lengths: Positions, training: bool) -> Rows:
         if not self._packs:
-            return WholeSamples(order, lengths)
+            return WholeSamples(order[lengths > 0], lengths[lengths > 0])
         if not training:
             return Windows(order, lengths, self.width)
         seed = self.settings.seed if self.settings.model.shuffle_rows else None
         return packing.packed_rows(order, lengths, self.width, seed)
-
-    def _too_long(self, found: str) -> DataError:
-        return DataError(
-            f"{self.settings.dataset}: {found}, and a row has {self.width:,}. Raise "
-            "model.max_seq_len, or set model.truncate: true to cut off their ends."
-        )
-
-    def _review_whole_samples(self, name: str, split: ShardDataset) -> None:
-        too_long, unscored, longest = [], [], 0
-        for sample in split:
-            encoded = self.encoder.encode(sample)
-            longest = max(longest, len(encoded.tokens))
-            if len(encoded.tokens) > self.width:
-                too_long.append(name_of(sample))
-            if (encoded.segment(0, self.width).targets == packing.NO_TARGET).all():
-                unscored.append(name_of(sample))
-        found = f"{len(too_long):,} of {len(split):,} {name} samples, such as {abridged(too_long)},"
-        if too_long and not self.settings.model.truncate:
-            raise self._too_long(f"{found} have up to {longest:,} tokens")
-        if too_long:
-            warn(f"{found} are cut off after {self.width:,} of up to {longest:,} tokens")
-        lack = f"have no assistant's answer in their first {self.width:,} tokens"
-        if len(unscored) == len(split):
-            raise DataError(
-                f"{self.settings.dataset}: all {name} samples {lack}. Give the answers the role "
-                "assistant, or raise model.max_seq_len."
-            )
-        if unscored:
-            warn(
-                f"{len(unscored):,} {name} samples {lack}, and count for nothing: "
-                f"{abridged(unscored)}"
-            )
 
     def _has_accuracy(self, sample: Sample) -> bool:
         return "question" in sample and self.settings.model.max_new_tokens > 0
@@ -166,7 +147,10 @@ class LmTask(LanguageTask, PackedTask):
         if self._packs:
             return
         for name, split in splits.items():
-            self._review_whole_samples(name, split)
+            found = review_whole_samples(self.encoder, self.settings, self.width, name, split)
+            for warning in found:
+                warn(warning)
+            self._warnings += found
         held_out = {name: split for name, split in splits.items() if name != "train"}
         if held_out and self._has_accuracy(splits["train"][0]):
             require("math_verify", "grpo", "accuracy on prompts")
@@ -177,7 +161,8 @@ class LmTask(LanguageTask, PackedTask):
         if self._packs:
             return encoded.segment(span.start, span.stop)
         if (length := len(encoded.tokens)) > self.width and not self.settings.model.truncate:
-            raise self._too_long(f"the sample {name_of(span.sample)} has {length:,} tokens")
+            found = f"the sample {name_of(span.sample)} has {length:,} tokens"
+            raise too_long(self.settings, self.width, found)
         return encoded.segment(0, min(length - 1, self.width) or 1)
 
     def _prompt(self, sample: Sample) -> list[int]:
@@ -251,7 +236,12 @@ class LmTask(LanguageTask, PackedTask):
         return accuracy.with_interval(results) if "accuracy" in results else results
 
     def review_result(self, evaluations: list[Record]) -> list[str]:
-        return accuracy.warnings_of_a_fall(evaluations, "Lower optimizer.lr, or train for less.")
+        advice = "Lower optimizer.lr, or train for less."
+        return [*self._warnings, *accuracy.warnings_of_a_fall(evaluations, advice)]
+
+    def token_text(self, tokens: list[int]) -> str:
+        """For `everyrank preview`."""
+        return self.tokenizer.decode(tokens)
 
     def predict(self, model: nn.Module, batch: packing.Batch) -> list[dict[str, Any]]:
         if not self._new_tokens:

@@ -5,21 +5,26 @@ import itertools
 import math
 import re
 from decimal import Decimal
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from everyrank.data.shards.codec import Sample
 from everyrank.data.sources import records
 from everyrank.data.sources.base import Item, Reader, Source
+from everyrank.data.sources.listing import with_suffix
 from everyrank.data.sources.prompts.settings import Prompts
+from everyrank.data.sources.text.chats import chat_of, is_chat, messages_of
 from everyrank.utils.errors import BadFile
 
+_NO_ANSWER = "?"
 _TERMS = range(1, 21)
 _PLACEHOLDER = re.compile(r"\{\{([^{}]+)\}\}")
 
 
-def _item(question: str, answer: str, same_as: str, split: str | None = None) -> Item:
+def _item(fields: Sample, same_as: str, split: str | None = None) -> Item:
     identity = hashlib.sha256(same_as.encode(errors="backslashreplace")).hexdigest()
-    return Item({"question": question, "answer": answer}, split, identity)
+    return Item(fields, split, identity)
 
 
 def _text(value: Any, name: str) -> str:
@@ -30,12 +35,12 @@ def _text(value: Any, name: str) -> str:
     return str(value).strip()
 
 
-def _part_of_question(record: dict[str, Any], name: str) -> str:
-    value = records.field_of(record, name, "question")
+def _part_of_question(record: records.Fields, name: str) -> str:
+    value = record.field(name, "question")
     return "\n".join(_text(line, name) for line in (value if isinstance(value, list) else [value]))
 
 
-def _question(record: dict[str, Any], wanted: str | tuple[str, ...]) -> str:
+def _question(record: records.Fields, wanted: str | tuple[str, ...]) -> str:
     names = (_PLACEHOLDER.findall(wanted) or [wanted]) if isinstance(wanted, str) else wanted
     parts = {name: _part_of_question(record, name.strip()) for name in names}
     if not any(parts.values()):
@@ -45,24 +50,57 @@ def _question(record: dict[str, Any], wanted: str | tuple[str, ...]) -> str:
     return "\n\n".join(filter(None, parts.values()))
 
 
+def _chat(record: records.Fields, name: str) -> Sample:
+    """A prompt that is a list of messages, as in TRL. Its question is the user's last one."""
+    chat = chat_of(messages_of(record.field(name, "question"), record), record)
+    asked = [message["content"] for message in chat["messages"] if message["role"] == "user"]
+    if not asked or chat["messages"][-1]["role"] == "assistant":
+        raise BadFile(f"its field '{name}' is a chat that does not end with a request to answer")
+    return {"question": asked[-1]} | chat
+
+
 class PromptsReader(Reader):
     dataset: Prompts
 
     def open_bundled(self) -> Source:
         # a + b and b + a fall in the same split, so that no held-out sum has been trained on.
         return Source(
-            _item(f"What is {a} + {b}?", str(a + b), same_as=str(sorted((a, b))))
+            _item({"question": f"What is {a} + {b}?", "answer": str(a + b)}, str(sorted((a, b))))
             for a, b in itertools.product(_TERMS, _TERMS)
         )
 
     def open_files(self, files: dict[str, Path]) -> Source:
         chosen = records.record_files(files, *records.JSON_SUFFIXES) if len(files) > 1 else files
+        self._files = chosen or with_suffix(files, *records.CSV_SUFFIXES)
         # Numbers stay as they were written: 1.50 is an answer, not a float.
-        items = records.one_sample_a_record(self, chosen, self._read, numbers_as_text=True)
-        return Source(items, files_read=chosen)
+        items = records.one_sample_a_record(self, self._files, self._read, numbers_as_text=True)
+        return Source(items, files_read=self._files)
 
-    def _read(self, record: dict[str, Any], split: str | None) -> Item:
-        question, name = _question(record, self.dataset.question), self.dataset.answer
-        if not (answer := _text(records.field_of(record, name, "answer"), name)):
+    @cached_property
+    def _any_has_answer(self) -> bool:
+        """Then a record without one is a fault, and not a dataset without answers."""
+        found = (
+            r for path in self._files.values() for _, r in records.records_in(path, self.texts)
+        )
+        return any(isinstance(record, dict) and "answer" in record for record in found)
+
+    def _answer(self, record: records.Fields) -> Sample:
+        name = self.dataset.answer
+        if name is not None and not self.needs_labels:
+            record.used.add(name)
+            return {"answer": _NO_ANSWER}
+        if name is None or (name == "answer" and name not in record and not self._any_has_answer):
+            return {}
+        if not (answer := _text(record.field(name, "answer"), name)):
             raise BadFile(f"its field '{name}' is empty")
-        return _item(question, answer, question, split)
+        return {"answer": answer}
+
+    def _read(self, record: records.Fields, split: str | None) -> Item:
+        wanted = self.dataset.question
+        if wanted == "question" and wanted not in record and "prompt" in record:
+            wanted = "prompt"
+        if isinstance(wanted, str) and is_chat(record.get(wanted)):
+            asked = _chat(record, wanted)
+            return _item(asked | self._answer(record), str(asked["messages"]), split)
+        question = _question(record, wanted)
+        return _item({"question": question} | self._answer(record), question, split)

@@ -5,6 +5,8 @@ from typing import Annotated
 from pydantic import Field
 
 from everyrank.data.sources.settings import GITHUB, Bundled, DatasetKind, Download
+from everyrank.data.sources.text.settings import CHAT_FIELDS, not_among
+from everyrank.utils.settings import Patterns
 
 _BUILT_IN: dict[str, Bundled | Download] = {
     "sums": Bundled(),
@@ -23,12 +25,14 @@ _BUILT_IN: dict[str, Bundled | Download] = {
 
 
 class Prompts(DatasetKind):
-    """`kind: prompts`: JSON Lines or Parquet, of questions and answers."""
+    """`kind: prompts`: JSON Lines, Parquet or CSV, of questions and maybe their answers."""
 
     implementation = "everyrank.data.sources.prompts.reader:PromptsReader"
     built_in = _BUILT_IN
 
     question: str | Annotated[tuple[str, ...], Field(min_length=1)] = "question"
     """The field that holds the question, a list of fields to join, or text with `{{field}}`."""
-    answer: str = "answer"
-    """The field that holds the reference answer."""
+    answer: str | None = "answer"
+    """The field that holds the reference answer. If no record has `answer`, there is none."""
+    keep: Annotated[Patterns, not_among("question", "answer", *CHAT_FIELDS)] = ()
+    """Further fields of the records to store in each sample, for tasks and rewards."""

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
+from everyrank.data.shards.codec import Sample
 from everyrank.data.sources import records
 from everyrank.data.sources.base import (
     Item,
@@ -17,12 +17,13 @@ from everyrank.data.sources.base import (
 )
 from everyrank.data.sources.listing import with_suffix
 from everyrank.data.sources.named_splits import NamedSplits, splits_of_files
-from everyrank.data.sources.text.chats import messages_of
+from everyrank.data.sources.text.chats import chat_of, is_chat, messages_of
 from everyrank.data.sources.text.settings import Text
-from everyrank.utils.errors import BadFile
+from everyrank.utils.errors import BadFile, DataError
 
 _EXTENSIONS = ("txt", "text", "md", "rst")
-_FIELDS = ("text", "messages", "conversations")
+_CHAT_FIELDS = ("messages", "conversations", "conversation")
+_FIELDS = ("text", *_CHAT_FIELDS, "completion")
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?", re.IGNORECASE)
 _SEPARATORS = {"paragraph": re.compile(r"\n\s*\n"), "line": re.compile(r"\n")}
 
@@ -33,11 +34,41 @@ def _source(items: Iterable[Item | Rejected], files_read: Collection[str] | None
 
     def noting_chats() -> Iterator[Item | Rejected]:
         for item in items:
-            if isinstance(item, Item) and "messages" in item.fields:
+            if isinstance(item, Item) and not {"messages", "loss_from"}.isdisjoint(item.fields):
                 info["only_documents"] = False
             yield item
 
     return Source(noting_chats(), info=info, files_read=files_read)
+
+
+def _default_field(record: records.Fields) -> str | None:
+    """None stands for TRL's `prompt` and `completion`."""
+    found = [name for name in _FIELDS if record.get(name)]
+    chat = next((name for name in _CHAT_FIELDS if is_chat(record.get(name))), None)
+    if chat and "text" in found:
+        raise BadFile(
+            f"has both 'text' and '{chat}'; choose one with the dataset's key  field: {chat}  or  "
+            "field: text"
+        )
+    if found[:1] == ["completion"] and "prompt" in record:
+        return None
+    return found[0] if found and found != ["completion"] else "text"
+
+
+def _prompt_and_completion(record: records.Fields) -> Sample:
+    """As in TRL, two strings are joined as they are, and only the completion has a loss."""
+    prompt, completion = record.field("prompt", "field"), record.field("completion", "field")
+    if not is_chat(prompt) and not is_chat(completion):
+        if not isinstance(prompt, str) or not isinstance(completion, str):
+            raise BadFile("its prompt and completion hold neither text nor messages")
+        if not record.first_of("system", "system_prompt", "tools"):
+            return {"text": prompt + completion, "loss_from": len(prompt)}
+    asked, answered = (
+        messages_of(value if is_chat(value) else [{"role": role, "content": value}], record)
+        for role, value in (("user", prompt), ("assistant", completion))
+    )
+    asked = [m | {"weight": 0} if m["role"] == "assistant" else m for m in asked]
+    return chat_of([*asked, *answered], record)
 
 
 class TextReader(Reader):
@@ -60,17 +91,27 @@ class TextReader(Reader):
         may_be_json = self.dataset.field or not plain
         chosen = records.record_files(files, ".jsonl", ".ndjson")
         chosen = chosen or (records.record_files(files, ".json") if may_be_json else {})
+        names = (self.dataset.field,) if self.dataset.field else _FIELDS
+        chosen = chosen or (records.csv_files_with(files, self.texts, names) if may_be_json else {})
         if chosen and not extensions:
             items = records.one_sample_a_record(self, chosen, self._from_record)
             return _source(items, chosen)
+        if self.dataset.keep:
+            raise DataError(
+                f"{self.dataset.source}: is plain text, which has no fields to keep. Remove keep."
+            )
         chosen = plain if len(files) > 1 else files
         return _source(self._from_files(chosen), chosen)
 
-    def _from_record(self, record: dict[str, Any], split: str | None) -> Item:
-        name = self.dataset.field or next((f for f in _FIELDS if record.get(f)), _FIELDS[0])
-        value = records.field_of(record, name, "field")
-        if isinstance(value, list) and value:
-            return by_content({"messages": messages_of(value)}, split)
+    def _from_record(self, record: records.Fields, split: str | None) -> Item:
+        name = self.dataset.field or _default_field(record)
+        if name is None:
+            return by_content(_prompt_and_completion(record), split)
+        value = record.field(name, "field")
+        is_list = isinstance(value, list) and bool(value)
+        looks_like_list = name in _CHAT_FIELDS and str(value).lstrip().startswith("[")
+        if is_list or looks_like_list or (name != "text" and is_chat(value)):
+            return by_content(chat_of(messages_of(value, record), record), split)
         if not isinstance(value, str) or not value.strip():
             raise BadFile(f"its field '{name}' holds neither text nor messages")
         return by_content({"text": value}, split)

@@ -1,18 +1,57 @@
 """The keys of `kind: text`."""
 
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator
 
 from everyrank.data.sources.settings import Bundled, DatasetKind
+from everyrank.utils.corrections import Correction, Stored
+from everyrank.utils.settings import Patterns, expand_path
+
+CHAT_FIELDS = ("messages", "tools", "chat_template_kwargs")
+_PLAIN_SUFFIXES = (".txt", ".text", ".md", ".rst")
+
+
+def not_among(*own_fields: str) -> AfterValidator:
+    """For `keep`: a further field must not take the place of one that the reader fills."""
+
+    def check(names: tuple[str, ...]) -> tuple[str, ...]:
+        if taken := [name for name in names if name in own_fields or name.startswith("__")]:
+            raise ValueError(f"a sample has its own '{taken[0]}'; remove it, or rename the field")
+        return names
+
+    return AfterValidator(check)
+
+
+def _may_hold_chats(stored: Stored) -> bool:
+    """A chat in a string, in a CSV file or beside a `text` was stored as a document."""
+    settings = stored.record["settings"]
+    if settings.get("extensions") or settings["source"] in Text.built_in:
+        return False
+    if not stored.record["info"].get("only_documents"):
+        return True
+    source = expand_path(settings["source"])
+    files = filter(lambda path: path.is_file(), source.rglob("*")) if source.is_dir() else [source]
+    return settings.get("field") != "text" and any(
+        path.suffix.lower() not in _PLAIN_SUFFIXES for path in files
+    )
 
 
 class Text(DatasetKind):
-    """`kind: text`: text files, or JSON Lines or Parquet with a text field or chat messages."""
+    """`kind: text`: text files, or JSON Lines, Parquet or CSV with a text field or chats."""
 
     implementation = "everyrank.data.sources.text.reader:TextReader"
     built_in = {"python-docs": Bundled()}
+    corrections = (
+        Correction(
+            "chat_layouts", "tools, system prompts, calls or speakers were misread", _may_hold_chats
+        ),
+    )
 
     field: str | None = None
-    """Of JSON Lines or Parquet; by default `text`, `messages` or `conversations`."""
+    """By default `text`, `messages`, `conversations`, or `prompt` with `completion`."""
+    keep: Annotated[Patterns, not_among("text", "loss_from", "question", *CHAT_FIELDS)] = ()
+    """Further fields of the records to store in each sample, for tasks."""
     extensions: tuple[str, ...] | None = None
     """Read the files with these extensions as plain text; by default txt, text, md and rst."""
     sample_per: Literal["file", "paragraph", "line"] = "file"
