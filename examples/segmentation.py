@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import torch
 from PIL import Image, ImageDraw
 from torch import Tensor, nn
 from torch.nn import functional
@@ -35,15 +36,33 @@ class Segment(Task):
     def build_model(self) -> nn.Module:
         return nn.Sequential(nn.Conv2d(3, 16, 3, padding=1), nn.ReLU(), nn.Conv2d(16, 1, 1))
 
-    def loss(self, model: nn.Module, batch: dict[str, Tensor]) -> Loss:
-        """The mean over each picture's pixels, summed over the pictures of the batch."""
-        logits, masks = model(batch["image"].permute(0, 3, 1, 2) / 255 - 0.5)[:, 0], batch["mask"]
+    def _logits(self, model: nn.Module, batch: dict[str, Tensor]) -> Tensor:
+        return model(batch["image"].permute(0, 3, 1, 2) / 255 - 0.5)[:, 0]
+
+    def _loss_of(self, logits: Tensor, masks: Tensor) -> Loss:
+        """The mean over each image's pixels, summed over the images of the batch."""
         losses = functional.binary_cross_entropy_with_logits(
             logits, masks.float(), reduction="none"
         )
         found = logits > 0
         iou = (found & masks).sum((1, 2)) / (found | masks).sum((1, 2)).clamp(min=1)
         return Loss(losses.mean((1, 2)).sum(), {"iou": iou.sum()})
+
+    def loss(self, model: nn.Module, batch: dict[str, Tensor]) -> Loss:
+        return self._loss_of(self._logits(model, batch), batch["mask"])
+
+    def evaluate(self, model: nn.Module, batch: dict[str, Tensor]) -> dict:
+        """The confusion matrix of all pixels is summed over the batches of all ranks."""
+        logits, masks = self._logits(model, batch), batch["mask"]
+        loss, cells = self._loss_of(logits, masks), 2 * masks.flatten() + (logits > 0).flatten()
+        confusion = torch.bincount(cells, minlength=4).view(2, 2)
+        return {"loss": loss.total, **loss.metrics, "confusion": confusion}
+
+    def summarise(self, results: dict) -> dict:
+        confusion = results["confusion"].double()
+        unions = confusion.sum(0) + confusion.sum(1) - confusion.diag()
+        mean_iou = (confusion.diag() / unions).nanmean()  # Without a class that never occurs.
+        return results | {"mean_iou": mean_iou, "confusion": results["confusion"].tolist()}
 
 
 def draw_pairs(folder: Path, count: int = 100) -> None:
@@ -52,12 +71,12 @@ def draw_pairs(folder: Path, count: int = 100) -> None:
         mask, (x, y) = Image.new("L", (48, 48)), random.randint(0, 24, 2).tolist()
         ImageDraw.Draw(mask).ellipse((x, y, x + 24, y + 24), fill=255)
         pixels = random.randint(0, 128, (48, 48, 3)) + np.asarray(mask)[..., None] // 2
-        for name, picture in (
+        for name, image in (
             ("images", Image.fromarray(pixels.astype(np.uint8))),
             ("masks", mask),
         ):
             (folder / name).mkdir(parents=True, exist_ok=True)
-            picture.save(folder / name / f"{number}.png")
+            image.save(folder / name / f"{number}.png")
 
 
 if __name__ == "__main__":

@@ -286,6 +286,7 @@ def test_rmse_and_r2_agree_with_their_definitions(tmp_path):
     task, batch = MlpTask(Mlp(task="mlp", dataset="d"), record["info"]), collate(splits["test"])
     with torch.no_grad():
         sums = task.evaluate(model := task.build_model(), batch)
+        del sums["predictions"]
         errors = (model(batch["features"]) - batch["label"]).numpy()
     results = task.summarise({name: float(total) / 40 for name, total in sums.items()})
     assert results["rmse"] == pytest.approx(np.sqrt(np.mean(errors**2)))

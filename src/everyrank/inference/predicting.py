@@ -1,6 +1,5 @@
 """`everyrank predict`: one line of a CSV file for each new sample."""
 
-import csv
 import io
 import json
 import re
@@ -23,10 +22,9 @@ from everyrank.tasks.train_module import TrainModule
 from everyrank.train.batches import to_device
 from everyrank.utils.errors import DataError, StudyError
 from everyrank.utils.progress import Progress, echo, warn
+from everyrank.utils.spreadsheets import write_csv
 from everyrank.utils.storage import Record, write_text
 
-# A number such as -1 is no formula, and a class of that name has to stay what it is.
-_FORMULA = re.compile(r"(?![-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\Z)[=+\-@\t\r']")
 _OUR_HEADER = re.compile(rb"(file,|row,)+prediction\b")
 
 
@@ -70,12 +68,12 @@ def _predictions(
     train_module: TrainModule, samples: ShardDataset, device: torch.device, bf16: bool
 ) -> Iterator[Record]:
     task, settings = train_module.task, train_module.task.settings
-    slots = cut(range(len(samples)), settings.test_batch or settings.micro_batch)
-    progress = Progress("predict", len(slots), "batch", only_if_slow=True)
-    for slot, positions in enumerate(slots):
+    batches = cut(range(len(samples)), settings.test_batch or settings.micro_batch)
+    progress = Progress("predict", len(batches), "batch", only_if_slow=True)
+    for index, positions in enumerate(batches):
         # One whole sample a row, also for a task that packs or cuts them to train.
         rows = [[SampleSpan(samples[p], 0, int(samples.index["length"][p]))] for p in positions]
-        seed_everything(settings.seed, "evaluate", slot)
+        seed_everything(settings.seed, "evaluate", index)
         batch = to_device(collate_rows(task, rows, training=False), device)
         with torch.no_grad(), torch.autocast(device.type, torch.bfloat16, enabled=bf16):
             made = task.predict(train_module.model, batch)
@@ -108,13 +106,6 @@ def _is_not_finite(value: Any) -> bool:
     return isinstance(value, float) and not np.isfinite(value)
 
 
-def _guarded(cell: Any) -> Any:
-    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
-
-
 def _as_csv(rows: list[Record]) -> str:
-    columns, text = list(dict.fromkeys(key for row in rows for key in row)), io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(map(_guarded, columns))
-    writer.writerows([_guarded(row.get(column)) for column in columns] for row in rows)
+    write_csv(text := io.StringIO(), list(dict.fromkeys(key for row in rows for key in row)), rows)
     return text.getvalue()

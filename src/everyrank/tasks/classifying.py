@@ -21,9 +21,10 @@ def refuse_wrong_labels(splits: dict[str, ShardDataset]) -> None:
 
 
 def predicted_classes(logits: Tensor, classes: list[str]) -> list[dict[str, Any]]:
-    guesses = logits.float().argmax(1, keepdim=True)
-    chances = logits.double().softmax(1).gather(1, guesses)
+    columns = [f"probability_{name}" for name in classes]
+    predicted, probabilities = logits.float().argmax(1), logits.double().softmax(1)
     return [
-        {"prediction": classes[guess], "probability": chance}
-        for guess, chance in zip(guesses[:, 0].tolist(), chances[:, 0].tolist(), strict=True)
+        {"prediction": classes[number], "probability": own[number]}
+        | dict(zip(columns, own, strict=True))
+        for number, own in zip(predicted.tolist(), probabilities.tolist(), strict=True)
     ]

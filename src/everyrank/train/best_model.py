@@ -69,6 +69,8 @@ class BestModel:
         return bool(stopping and self._history.evaluations_without_gain >= stopping.patience)
 
     def warnings(self) -> list[str]:
+        if self.is_asked_for and self._settings.keep_best and self._history.best is None:
+            return [f"{self.metric} never had a value, so no weights were kept as the best."]
         if not (self.is_asked_for and self.metric.removeprefix(AVERAGED).startswith("test_")):
             return []
         return [

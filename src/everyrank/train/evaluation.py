@@ -1,23 +1,166 @@
 """Scores held-out samples, each once, with the same result on any number of ranks."""
 
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from numbers import Real
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
-from everyrank.core.metrics import MetricSums, averages
+from everyrank.core.metrics import Mean, MetricSums, averages
 from everyrank.core.ranks import Ranks
 from everyrank.core.sampler import cut
 from everyrank.core.seeding import seed_everything
 from everyrank.data.shards.reader import ShardDataset
+from everyrank.tasks.base import Row, Task
+from everyrank.tasks.predictions import Predictions
 from everyrank.tasks.specialized import collate_rows, generates
 from everyrank.tasks.train_module import TrainModule
-from everyrank.train import batches
+from everyrank.train import batches, scorers
+from everyrank.train.held_out import BatchPredictions, HeldOut, checked
+from everyrank.utils.errors import StudyError
 from everyrank.utils.progress import Progress
+from everyrank.utils.storage import Record
+
+HAS_PREDICTIONS = "has_predictions"
+"""A key of the results of a task that returns `Predictions`. Its value is the text `yes`."""
+
+
+@dataclass
+class _Batch:
+    """What rank 0 needs of one batch, beside its sums of numbers."""
+
+    count: int
+    lists: dict[str, list[Any]] = field(default_factory=dict)
+    tensors: dict[str, np.ndarray] = field(default_factory=dict)
+    has_predictions: bool = False
+    predictions: BatchPredictions | None = None
+
+
+def _is_number(value: Any) -> bool:
+    if isinstance(value, Tensor | np.ndarray):
+        return math.prod(value.shape) == 1
+    return isinstance(value, Real | np.bool_)
+
+
+def _is_numeric_array(value: Any) -> bool:
+    return isinstance(value, Tensor) or (
+        isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
+    )
+
+
+def _add(task: Task, totals: dict[str, np.ndarray], name: str, value: np.ndarray) -> None:
+    if name in totals and totals[name].shape != value.shape:
+        raise StudyError(
+            f"{task.settings.task}: evaluate returned '{name}' in the shapes "
+            f"{list(totals[name].shape)} and {list(value.shape)}. Tensors are summed over batches; "
+            "sum it over the batch's samples, or return a list."
+        )
+    totals[name] = totals[name] + value if name in totals else value
+
+
+class _Collector:
+    """Sorts what `Task.evaluate` returns on this rank by how it is combined."""
+
+    def __init__(self, task: Task, sums: MetricSums, keeps_predictions: bool) -> None:
+        self._task, self._sums, self._keeps_predictions = task, sums, keeps_predictions
+        self.batches: dict[int, _Batch] = {}
+
+    def add(self, index: int, results: Any, rows: list[Row], count: int) -> None:
+        task, numbers = self._task, {}
+        if not isinstance(results, Mapping):
+            raise StudyError(f"{task.settings.task}: evaluate has to return a dict of metrics.")
+        self.batches[index] = batch = _Batch(count)
+        for name, value in results.items():
+            if all(map(_is_number, value)) if isinstance(value, Mean) else _is_number(value):
+                numbers[name] = value
+            elif isinstance(value, list):
+                batch.lists[name] = value
+            elif isinstance(value, Predictions):
+                batch.has_predictions = True
+                batch.predictions = checked(task, value, rows) if self._keeps_predictions else None
+            elif _is_numeric_array(value):
+                self._add_tensor(batch, name, torch.as_tensor(value).detach().cpu())
+            else:
+                kind = (
+                    "Mean of several numbers" if isinstance(value, Mean) else type(value).__name__
+                )
+                raise StudyError(
+                    f"{task.settings.task}: evaluate returned a {kind} for the metric '{name}'. "
+                    "Return a sum, a Mean, a tensor to be summed, a list or Predictions."
+                )
+        if task.settings.metrics and not batch.has_predictions:
+            raise StudyError(
+                f"{task.settings.task}: metrics needs each sample's prediction. Have evaluate also "
+                "return everyrank.Predictions(labels, logits=...), or (labels, values=...)."
+            )
+        self._sums.add(index, numbers, count)
+
+    def _add_tensor(self, batch: _Batch, name: str, value: Tensor) -> None:
+        # Integers add up alike in any order, so a rank keeps one sum. Floats wait for rank 0.
+        if value.is_floating_point():
+            batch.tensors[name] = value.double().numpy().copy()
+        else:
+            first = next(iter(self.batches.values()))
+            _add(self._task, first.tensors, name, value.long().numpy().copy())
+
+
+def _summarised(task: Task, combined: Record) -> Record:
+    """Return what `summarise` makes, with plain numbers and lists for tensors and arrays."""
+    summed = {name for name, value in combined.items() if isinstance(value, Tensor)}
+    results = task.summarise(combined)
+    if not isinstance(results, Mapping):
+        raise StudyError(f"{task.settings.task}: summarise has to return a dict of metrics.")
+    plain = {}
+    for name, value in results.items():
+        if name in summed and isinstance(value, Tensor) and value.ndim:
+            raise StudyError(
+                f"{task.settings.task}: the metric '{name}' is a tensor of shape "
+                f"{list(value.shape)}. Sum it to one number in evaluate; or in summarise, pop it "
+                "and derive numbers from it, or keep its tolist()."
+            )
+        plain[name] = value.tolist() if hasattr(value, "tolist") else value
+        try:
+            json.dumps(plain[name])
+        except (TypeError, ValueError) as error:
+            raise StudyError(
+                f"{task.settings.task}: the metric '{name}' cannot be stored ({error}). Have "
+                "summarise return numbers, and lists and dicts that JSON holds."
+            ) from error
+    return plain
+
+
+def _combine(task: Task, means: Record, parts: list[_Batch]) -> tuple[Record, HeldOut | None]:
+    combined, totals = dict(means), dict[str, np.ndarray]()
+    for part in parts:
+        for name, entries in part.lists.items():
+            combined.setdefault(name, []).extend(entries)
+        for name, value in part.tensors.items():
+            _add(task, totals, name, value)
+    combined |= {name: torch.from_numpy(total) for name, total in totals.items()}
+    results = _summarised(task, combined | {"count": sum(part.count for part in parts)})
+    if not all(part.has_predictions for part in parts):
+        return results, None
+    kept = [part.predictions for part in parts if part.predictions]
+    held_out = HeldOut.joined(kept, task.info) if kept else None
+    if held_out and task.settings.metrics:
+        results |= scorers.scores(task.settings.metrics, held_out)
+    return results | {HAS_PREDICTIONS: "yes"}, held_out
 
 
 @torch.no_grad()
 def evaluate(
-    train_module: TrainModule, split: ShardDataset, ranks: Ranks, max_samples: int | None = None
+    train_module: TrainModule,
+    split: ShardDataset,
+    ranks: Ranks,
+    max_samples: int | None = None,
+    with_intervals: bool = False,
+    predictions_file: Path | None = None,
 ) -> dict[str, Any]:
     """Take a model in evaluation mode. Every rank has to call this, and gets the same scores."""
     task, settings = train_module.task, train_module.task.settings
@@ -25,7 +168,7 @@ def evaluate(
     rows = batches.build_rows(task, split, samples, training=False)
     all_batches = cut(range(len(rows)), settings.test_batch or settings.micro_batch)
     sums = MetricSums(len(all_batches), ranks.world_group, ranks.waiting, ranks.tp_rank == 0)
-    local: dict[int, tuple[int, dict[str, list[Any]]]] = {}
+    collector = _Collector(task, sums, bool(settings.metrics or with_intervals or predictions_file))
     rounds = range(ranks.dp_rank, len(all_batches) + ranks.dp_rank, ranks.dp_size)
     progress = Progress(
         "evaluate", len(rounds), "batch", shown=ranks.is_rank_zero, only_if_slow=True
@@ -41,15 +184,17 @@ def evaluate(
         batch = collate_rows(task, read, training=False)
         results = train_module(batches.to_device(batch, ranks.device), evaluating=True)
         if not is_padding:
-            lists = {name: value for name, value in results.items() if isinstance(value, list)}
-            local[index] = train_module.count(batch, len(read)), lists
-            sums.add(index, {k: v for k, v in results.items() if k not in lists}, local[index][0])
+            collector.add(index, results, read, train_module.count(batch, len(read)))
         progress.advance()
+    means = averages(sums.finish()) | {"samples": len(samples)}
+    parts = ranks.gather_in_order(collector.batches)
 
-    combined: dict[str, Any] = averages(sums.finish())
-    parts = ranks.gather_in_order(local)
-    for _, lists in parts:
-        for name, entries in lists.items():
-            combined.setdefault(name, []).extend(entries)
-    combined |= {"samples": len(samples), "count": sum(count for count, _ in parts)}
-    return ranks.on_rank_zero(lambda: task.summarise(combined))
+    def finish() -> Record:
+        results, held_out = _combine(task, means, parts)
+        if held_out and predictions_file:
+            held_out.write(predictions_file, split)
+        if held_out and with_intervals:
+            results |= scorers.intervals(settings.metrics, held_out, results)
+        return results
+
+    return ranks.on_rank_zero(finish)

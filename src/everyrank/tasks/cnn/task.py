@@ -17,6 +17,7 @@ from everyrank.tasks.classifying import predicted_classes, refuse_wrong_labels
 from everyrank.tasks.cnn.model import Normalise, Resize, SmallCnn, head_of, torchvision_classifier
 from everyrank.tasks.cnn.pretrained import load_pretrained
 from everyrank.tasks.cnn.settings import CnnModel
+from everyrank.tasks.predictions import Predictions
 from everyrank.tasks.specialized import FineTuningTask
 from everyrank.utils.errors import DataError, StudyError
 
@@ -103,6 +104,7 @@ class CnnTask(FineTuningTask):
             "loss": losses.sum(),
             "accuracy": (guesses == labels).sum(),
             "guesses": list(zip(*columns, strict=True)),
+            "predictions": Predictions(labels, logits=logits),
         }
 
     def summarise(self, results: dict[str, Any]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from everyrank.data.shards.reader import ShardDataset
 from everyrank.tasks.base import Loss
 from everyrank.tasks.classifying import predicted_classes, refuse_wrong_labels
 from everyrank.tasks.mlp.model import Regressor, TwoLayers
+from everyrank.tasks.predictions import Predictions
 from everyrank.tasks.specialized import FineTuningTask
 from everyrank.utils.errors import StudyError
 
@@ -63,28 +64,36 @@ class MlpTask(FineTuningTask):
     def _standardised(self, labels: Tensor) -> Tensor:
         return (labels - self.info["label_mean"]) / self.info["label_std"]
 
-    def loss(self, model: nn.Module, batch: dict[str, Any]) -> Loss:
+    def _loss_of(self, outputs: Tensor, labels: Tensor) -> Loss:
         if self._is_regression:
             # Standardised, so that one learning rate suits prices and probabilities alike.
-            errors = (model(features_of(batch)) - batch["label"]) / self.info["label_std"]
-            return Loss(errors.square().sum().float())
-        logits, labels = model(features_of(batch)).float(), batch["label"]
+            return Loss(((outputs - labels) / self.info["label_std"]).square().sum().float())
+        logits = outputs.float()
         if logits.shape[1] == 1:
-            guesses = logits[:, 0] > 0
+            predicted = logits[:, 0] > 0
             total = functional.binary_cross_entropy_with_logits(
                 logits[:, 0], labels.float(), reduction="sum"
             )
         else:
-            guesses = logits.argmax(1)
+            predicted = logits.argmax(1)
             total = functional.cross_entropy(logits, labels, reduction="sum")
-        return Loss(total, {"accuracy": (guesses == labels).sum()})
+        return Loss(total, {"accuracy": (predicted == labels).sum()})
+
+    def loss(self, model: nn.Module, batch: dict[str, Any]) -> Loss:
+        return self._loss_of(model(features_of(batch)), batch["label"])
 
     def evaluate(self, model: nn.Module, batch: dict[str, Any]) -> dict[str, Any]:
-        results = super().evaluate(model, batch)
-        if self._is_regression:
-            labels = self._standardised(batch["label"])
-            results |= {"label": labels.sum(), "label_squared": labels.square().sum()}
-        return results
+        outputs, labels = model(features_of(batch)), batch["label"]
+        if type(self).loss is MlpTask.loss:
+            loss = self._loss_of(outputs, labels)
+            results = {"loss": loss.total, **loss.metrics}
+        else:  # A subclass is scored by its own loss.
+            results = super().evaluate(model, batch)
+        if not self._is_regression:
+            return results | {"predictions": Predictions(labels, logits=outputs)}
+        standardised = self._standardised(labels)
+        results |= {"label": standardised.sum(), "label_squared": standardised.square().sum()}
+        return results | {"predictions": Predictions(labels, values=outputs)}
 
     def summarise(self, results: dict[str, Any]) -> dict[str, Any]:
         if self._is_regression:
