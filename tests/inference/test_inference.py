@@ -185,7 +185,7 @@ def test_a_tables_rows_get_the_runs_columns_categories_and_filling(prices, tmp_p
     source, run, result = prices
     assert scores(run, source)["rmse"] == result["metrics"]["test_rmse"]
     whole = predictions(run, source, tmp_path / "all.csv")
-    assert [(row["row"], row["id"]) for row in whole] == [
+    assert [(row["row"], row["Id"]) for row in whole] == [
         (f"{n + 1}", f"{n:03}") for n in range(60)
     ]
     few = homes().iloc[2:5][["town", "area"]].rename(columns=str.upper).assign(note="=1+1")

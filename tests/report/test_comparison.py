@@ -14,7 +14,7 @@ from everyrank.report import findings
 from everyrank.report.comparison import comparisons_of
 from everyrank.report.evidence import Evidence
 from everyrank.report.scoreboard import PaperTable
-from everyrank.report.significance import holm
+from everyrank.report.significance import Repeat, holm, spread
 
 ACCURACY = {
     "base": [0.70, 0.80, 0.75, 0.72],
@@ -24,11 +24,11 @@ ACCURACY = {
 }
 
 
-def compare(tmp_path, names, sweep, scores, change=lambda run, result: result):
+def compare(tmp_path, names, sweep, scores, change=lambda run, result: result, datasets=None):
     """`scores` gives a run's metrics, or None for a run that has not finished."""
     variants = {name: {"model.hidden": size} for size, name in enumerate(names, 1)}
     experiment = {"task": "mlp", "dataset": "d", "variants": variants, "sweep": sweep}
-    datasets = {"d": {"kind": "table", "source": "demo-table"}}
+    datasets = datasets or {"d": {"kind": "table", "source": "demo-table"}}
     study = load_study(write_study(tmp_path, datasets, {"e": experiment}))
     facts = {"checks": [], "environment": {}, "data_fingerprint": "f"}
     facts["settings"] = {"max_test_samples": None}
@@ -74,6 +74,14 @@ def test_means_differences_intervals_and_p_values_match_scipy(tmp_path):
         "Compared with base on test accuracy, up (+0.028) is better; "
         "same (+0.003) is not clearly different; down (-0.100) is worse."
     )
+
+
+def test_the_interval_over_seeds_matches_scipy():
+    values = [0.91, 0.95, 0.94]
+    row = spread({Repeat(seed): value for seed, value in enumerate(values)})
+    expected = stats.ttest_1samp(values, 0).confidence_interval()
+    assert (row["ci_low"], row["ci_high"]) == pytest.approx(expected)
+    assert spread({Repeat(1): 0.5}) == {"n": 1, "mean": 0.5}
 
 
 def test_holm_keeps_the_order_stays_below_one_and_counts_what_is_untested():
@@ -169,21 +177,73 @@ def test_what_spoils_a_comparison_is_named(tmp_path, fault, brief):
 
 @pytest.mark.parametrize(
     ("metric", "best"),
-    [("accuracy", ["up"]), ("r2", ["up"]), ("loss", ["down"]), ("rmse", ["down"]), ("odd", [])],
+    [("f1_macro", ["up"]), ("neg_log_loss", ["up"]), ("loss", ["down"]), ("odd", [])],
 )
 def test_the_best_is_marked_only_where_the_direction_is_known(tmp_path, metric, best):
-    lines = PaperTable([by_seed(tmp_path, ACCURACY, f"test_{metric}")]).markdown().splitlines()
-    assert [line.split()[1] for line in lines[2:]] == list(ACCURACY)
+    values = {name: ACCURACY[name] for name in ("base", "up", "down")}
+    lines = PaperTable([by_seed(tmp_path, values, f"test_{metric}")]).markdown().splitlines()
+    assert [line.split()[1] for line in lines[2:]] == list(values)
     assert [line.split()[1] for line in lines if "**" in line] == best
 
 
+def test_a_best_value_that_is_not_significantly_better_is_not_bold(tmp_path):
+    assert stats.ttest_rel(ACCURACY["up"], ACCURACY["same"]).pvalue > 0.05
+    table = PaperTable([by_seed(tmp_path, ACCURACY)])
+    assert "**" not in table.markdown() and "mathbf" not in table.latex()
+    assert "better than all others in test accuracy" in table.markdown()
+
+
+def test_the_table_can_show_intervals_and_p_values(tmp_path):
+    values = {name: ACCURACY[name] for name in ("base", "up")}
+    low, high = stats.ttest_1samp(values["up"], 0).confidence_interval()
+    p_value = stats.ttest_rel(*values.values()).pvalue
+    lines = PaperTable([by_seed(tmp_path, values)], with_intervals=True).markdown().splitlines()
+    assert lines[3] == f"| up | 4 | **0.770 [{low:.3f}, {high:.3f}]** | {p_value:.3f} |"
+    alone = {"test_r2": 0.5, "test_r2_ci_low": 0.25, "test_r2_ci_high": 0.75}
+    table = PaperTable([compare(tmp_path, "ab", {}, lambda _: alone)], with_intervals=True)
+    assert "$0.5000 [0.2500, 0.7500]$ & n/a" in table.latex()
+
+
+FOLDS = {"a": [0.83, 0.70, 0.66, 0.71, 0.70], "b": [0.86, 0.71, 0.70, 0.71, 0.73]}
+
+
+@pytest.mark.parametrize("unit", ["fold", "dataset"])
+def test_folds_and_datasets_are_averaged_and_tested_with_nadeau_and_bengios_correction(
+    tmp_path, unit
+):
+    def scores(run):
+        fold = run.settings.fold or int(run.settings.dataset)
+        noise = run.settings.seed * 0.01 * (run.variant == "b")
+        value = FOLDS[run.variant][fold - 1] + noise - 0.005 * (run.variant == "b")
+        return {"test_accuracy": value, "validation_accuracy": value}
+
+    def change(run, result):
+        return result | {"data_fingerprint": f"{run.settings.dataset} {run.settings.fold}"}
+
+    table, sweep = {"kind": "table", "source": "demo-table"}, {"seed": [0, 1]}
+    datasets = {"d": table | {"split": {"folds": 5}}}
+    if unit == "dataset":
+        datasets, sweep = dict.fromkeys("12345", table), sweep | {"dataset": list("12345")}
+    comparison = compare(tmp_path, "ab", sweep, scores, change, datasets)
+    base, other = comparison.rows_of("test_accuracy")
+    assert (base["n"], base["mean"], base["selected"]) == (10, pytest.approx(0.72), None)
+    # With 1 test sample to 4 others, the variance is 1/5 + 1/4 of the differences', and not 1/5.
+    plain = stats.ttest_rel(FOLDS["b"], FOLDS["a"])
+    corrected = 2 * stats.t.sf(plain.statistic / 1.5, 4)
+    assert plain.pvalue < 0.05 < corrected == pytest.approx(other["p_value"])
+    assert other["ci_high"] - other["ci_low"] == pytest.approx(
+        1.5 * np.ptp(plain.confidence_interval())
+    )
+    assert (other["pairs"], other["paired_by"], comparison.caveats) == (5, unit, [])
+
+
 def test_the_latex_has_a_row_for_each_variant_with_its_name_as_text(tmp_path):
-    table = PaperTable([by_seed(tmp_path, {"a_1 & λ": [0.5, 0.7], "[50%]": [0.8, 0.9]})])
+    table = PaperTable([by_seed(tmp_path, {"a_1 & λ": [0.5, 0.7, 0.6], "[50%]": [0.8, 0.9, 0.85]})])
     assert table.latex().splitlines()[2:6] == [
         r"variant & seeds & test accuracy $\uparrow$ \\",
         r"\midrule",
-        r"a\_1 \& $\lambda$ & 2 & $0.600 \pm 0.141$ \\",
-        r"{[}50\%] & 2 & $\mathbf{0.850 \pm 0.071}$ \\",
+        r"a\_1 \& $\lambda$ & 3 & $0.600 \pm 0.100$ \\",
+        r"{[}50\%] & 3 & $\mathbf{0.850 \pm 0.050}$ \\",
     ]
 
 
@@ -193,6 +253,6 @@ def test_the_latex_compiles(tmp_path):
     both = [by_seed(tmp_path, values, "test_r2"), by_seed(tmp_path, ACCURACY)]
     (tmp_path / "paper.tex").write_text(
         "\\documentclass{article}\\usepackage{booktabs}\\begin{document}\n"
-        f"{PaperTable(both).latex()}\n{PaperTable(both[:1]).latex()}\\end{{document}}"
+        f"{PaperTable(both).latex()}\n{PaperTable(both, True).latex()}\\end{{document}}"
     )
     assert "Output written" in run("pdflatex", "-halt-on-error", "paper.tex", cwd=tmp_path).stdout

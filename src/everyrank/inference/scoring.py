@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from everyrank.core.ranks import Ranks
-from everyrank.data.shards.codec import KEY, Sample, content_hash
+from everyrank.data.shards.codec import GROUP, KEY, ORDER, STRATUM, Sample, content_hash
 from everyrank.data.shards.reader import ShardDataset
 from everyrank.data.sources.new_data import NewData
 from everyrank.data.sources.settings import SPLITS
@@ -15,6 +15,7 @@ from everyrank.study.run_folder import ALSO_TESTED, OTHER_WEIGHTS, RunFolder
 from everyrank.study.schema import Run, Study
 from everyrank.study.state import StudyState, split_to_test_on
 from everyrank.tasks.settings import WEIGHTS
+from everyrank.train import scorers
 from everyrank.train.batches import chosen_samples
 from everyrank.train.evaluation import evaluate as evaluate_split
 from everyrank.train.history import numbers_of
@@ -22,6 +23,8 @@ from everyrank.utils.errors import DataError, StudyError
 from everyrank.utils.progress import echo, warn
 from everyrank.utils.settings import expand_path
 from everyrank.utils.storage import Record, write_record
+
+_NOT_INPUTS = {KEY, GROUP, ORDER, STRATUM, "source", "label"}
 
 
 def evaluate(
@@ -38,10 +41,10 @@ def evaluate(
                 split = next(name for name in SPLITS[::-1] if name in run.dataset["splits"])
                 data = stack.enter_context(setup.new_data(run, dataset, True, split, None))
             overlap, warnings = _overlap(trained, data.samples, None)
-            for warning in warnings:
+            train_module, ranks = setup.train_module_of(run, chosen), Ranks(chosen.type)
+            scores = evaluate_split(train_module, data.samples, ranks, with_intervals=True)
+            for warning in (*warnings, *scorers.warnings_of(scores)):
                 warn(warning)
-            train_module = setup.train_module_of(run, chosen)
-            scores = evaluate_split(train_module, data.samples, Ranks(chosen.type))
             return numbers_of(scores) | overlap
 
 
@@ -49,7 +52,7 @@ def _input_hashes(split: ShardDataset, most: int | None) -> list[int]:
     """Hash each sample by what the model reads, whatever its file's name or its label."""
 
     def hash_of(sample: Sample) -> int:
-        fields = {name: sample[name] for name in sorted(sample.keys() - {KEY, "source", "label"})}
+        fields = {name: sample[name] for name in sorted(sample.keys() - _NOT_INPUTS)}
         return content_hash(fields or {"label": sample.get("label")})
 
     return [hash_of(split[position]) for position in chosen_samples(split, most).tolist()]
@@ -104,7 +107,7 @@ def also_test(study: Study, run: Run) -> None:
 
 def _score(study: Study, run: Run, name: str) -> Record:
     dataset = study.datasets[name]
-    metrics, most = Record(), run.settings.max_test_samples
+    scored, most = Record(), run.settings.max_test_samples
     with opened(run.folder) as stored:
         device = setup.device_for(stored, None)
         split = split_to_test_on(dataset)
@@ -112,11 +115,16 @@ def _score(study: Study, run: Run, name: str) -> Record:
             for kept in ("", *OTHER_WEIGHTS):
                 if (weights := stored.folder / kept / WEIGHTS).exists():
                     train_module = setup.train_module_of(replace(stored, weights=weights), device)
-                    scores = numbers_of(
-                        evaluate_split(train_module, data.samples, Ranks(device.type), most)
+                    scores = evaluate_split(
+                        train_module,
+                        data.samples,
+                        Ranks(device.type),
+                        most,
+                        with_intervals=not kept,
                     )
                     prefix = f"{kept}_test_{name}" if kept else f"test_{name}"
-                    metrics |= {f"{prefix}_{key}": value for key, value in scores.items()}
+                    scored |= {f"{prefix}_{key}": value for key, value in scores.items()}
             overlap, warnings = _overlap(_trained_on(stored), data.samples, most)
-            metrics |= {f"test_{name}_{key}": value for key, value in overlap.items()}
+            metrics = numbers_of(scored) | {f"test_{name}_{key}": n for key, n in overlap.items()}
+            warnings += scorers.warnings_of(scored)
             return {"metrics": metrics, "tally": data.tally, "warnings": data.warnings + warnings}

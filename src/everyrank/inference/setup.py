@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -85,6 +85,3 @@ def new_data(
             warn(warning)
         echo(f"{dataset.source}: {data.tally}")
         yield data
-
-
-explaining_keys = nullcontext

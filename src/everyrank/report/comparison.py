@@ -1,12 +1,12 @@
-"""Each variant beside its experiment's baseline, paired by seed."""
+"""Each variant beside its experiment's baseline, paired by seed and fold."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 
 from everyrank.report import metrics
 from everyrank.report.evidence import Evidence
-from everyrank.report.groups import Choice, choose, groups_of, scores_of, settings_text
-from everyrank.report.significance import holm, paired
-from everyrank.report.summary import over_seeds
+from everyrank.report.groups import Choice, choose, groups_of, repeat_of, scores_of, settings_text
+from everyrank.report.significance import holm
 from everyrank.utils.storage import Record
 
 
@@ -53,18 +53,17 @@ def _compare(evidence: Evidence, experiment: str) -> Comparison:
 def _rows(experiment: str, choices: list[Choice], metric: str) -> list[Record]:
     baseline, rows = choices[0], []
     for choice in choices:
-        values = choice.group.by_seed(metric)
+        spread = choice.group.spread(metric)
         row: Record = {"experiment": experiment, "variant": choice.name, "metric": metric, "n": 0}
         row |= {"baseline": baseline.name, "selected_on": choice.by}
         if choice.group.finished:
             row["selected"] = settings_text(choice.group.swept) or None
-        if not values:
+        if not spread:
             row["note"] = "not measured" if choice.group.finished else "no run has finished"
         else:
-            spread = over_seeds(list(values.values()))
             row |= {key: spread.get(key) for key in ("n", "mean", "std")}
             if choice is not baseline:
-                row |= paired(values, baseline.group.by_seed(metric))
+                row |= choice.group.compared_with(baseline.group, metric)
         rows.append(row)
     tested = [row for row in rows if "p_uncorrected" in row]
     corrected = holm([row["p_uncorrected"] for row in tested], len(choices) - 1)
@@ -75,7 +74,7 @@ def _rows(experiment: str, choices: list[Choice], metric: str) -> list[Record]:
 
 def _caveats(evidence: Evidence, experiment: str, choices: list[Choice]) -> list[Caveat]:
     found, runs = [], evidence.study.runs_of(experiment)
-    results = [evidence.results[run.label] for run in runs if run.label in evidence.results]
+    finished = [(run, evidence.results[run.label]) for run in runs if run.label in evidence.results]
     if on_test := [choice.name for choice in choices if choice.is_on_test]:
         found.append(
             Caveat(
@@ -85,7 +84,13 @@ def _caveats(evidence: Evidence, experiment: str, choices: list[Choice]) -> list
                 "split: {validation: 0.1}",
             )
         )
-    if len({(r["data_fingerprint"], r["settings"]["max_test_samples"]) for r in results}) > 1:
+    data = defaultdict(set)
+    for run, result in finished:
+        data[repeat_of(run)[1:]].add(
+            (result["data_fingerprint"], result["settings"]["max_test_samples"])
+        )
+    has_other_folds = len({frozenset(repeat_of(r)[1:] for r in c.group.runs) for c in choices}) > 1
+    if has_other_folds or any(len(kinds) > 1 for kinds in data.values()):
         found.append(
             Caveat(
                 "The runs differ in their data.",
@@ -93,7 +98,15 @@ def _caveats(evidence: Evidence, experiment: str, choices: list[Choice]) -> list
                 "different samples",
             )
         )
-    if missing := len(runs) - len(results):
+    named = (f"test_{name}" for run in runs for name in run.settings.metrics)
+    for metric in dict.fromkeys(named):
+        asking = [r for run, r in finished if metric.removeprefix("test_") in run.settings.metrics]
+        if lacking := sum(
+            metric not in r["metrics"] for r in asking if "test_count" in r["metrics"]
+        ):
+            count = f"{metrics.in_words(metric)} is undefined in {lacking} of {len(asking)} runs"
+            found.append(Caveat(f"The {count}.", f"{count}, which its mean leaves out"))
+    if missing := len(runs) - len(finished):
         count = f"{missing} of {len(runs)} runs have no result"
         found.append(Caveat(f"{count}.", f"{count}, so the comparison is provisional"))
     subjects = {run.label for run in runs} | {run.settings.dataset for run in runs}

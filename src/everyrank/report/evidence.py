@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from everyrank.data.shards.manifest import DATASET
 from everyrank.data.sources.causes import abridged
 from everyrank.report.activity import Activity, activity_of
 from everyrank.study.schema import Run, Study
@@ -10,7 +11,7 @@ from everyrank.study.state import StudyState
 from everyrank.utils.checks import check_result
 from everyrank.utils.errors import EveryrankError, bullets
 from everyrank.utils.installation import PACKAGE
-from everyrank.utils.storage import Record, digest_of
+from everyrank.utils.storage import Record, digest_of, read_record
 
 _NOT_ARITHMETIC = ("git_commit", "everyrank", "backend")
 _MOST_LINES = 20
@@ -76,6 +77,10 @@ class Evidence:
         digest = digest_of([labels, datasets, audits, results, follow_ups, code, templates])
         awaited = [job for job, record in follow_ups.items() if record is None]
         return cls(study, datasets, audits, results, digest, [], resume_digests, awaited)
+
+    def dataset_of(self, run: Run) -> Record:
+        """Return the record of the data that a finished run trained on, which may be a fold."""
+        return read_record(self.study.data_of(run) / DATASET, "dataset")
 
     @property
     def finished(self) -> list[tuple[Run, Record]]:
@@ -193,6 +198,7 @@ def _closing_line(run: Run, result: Record) -> str:
         return [name for name in names if name in metrics][:1]
 
     shown = ["train_loss", "test_loss", "test_accuracy", "test_perplexity"]
+    shown += [f"test_{name}" for name in run.settings.metrics if f"test_{name}" not in shown]
     for prefix in ("best_test", "ema_test", *(f"test_{n}" for n in run.settings.also_test_on)):
         shown += first_of(prefix)
     numbers = [f"{key} {metrics[key]:.4f}" for key in shown if key in metrics]

@@ -9,11 +9,12 @@ from everyrank.report.significance import LEVEL
 from everyrank.utils.storage import Record
 
 
-def _main_score(scores: list[str]) -> str | None:
-    """A reader asks for accuracy, or the like, before the loss."""
-    reported = metrics.headline(scores)
+def _main_score(comparison: Comparison) -> str | None:
+    """A reader asks for the first of `metrics`, or for accuracy or the like, before the loss."""
+    reported = metrics.headline(comparison.scores)
+    asked = [f"test_{name}" for name in comparison.choices[0].group.runs[0].settings.metrics]
     telling = [name for name in reported if metrics.direction(name) and not name.endswith("_loss")]
-    return next(iter(telling or reported), None)
+    return next((name for name in (*asked, *telling, *reported) if name in reported), None)
 
 
 def _finding(row: Record) -> str:
@@ -42,14 +43,14 @@ def _differences_in(comparison: Comparison, metric: str) -> list[Record]:
 
 def differences(comparison: Comparison) -> list[Record]:
     """Return each test on a reported score as text, the main score first."""
-    main = _main_score(comparison.scores)
+    main = _main_score(comparison)
     scores = sorted(metrics.headline(comparison.scores), key=lambda name: name != main)
     return [cells for metric in scores for cells in _differences_in(comparison, metric)]
 
 
 def answer(comparison: Comparison) -> str:
     """Say in one sentence how the variants compare with the baseline on the main score."""
-    metric = _main_score(comparison.scores)
+    metric = _main_score(comparison)
     if metric is None or len(comparison.choices) < 2:
         return ""
     by_finding = defaultdict(list)

@@ -29,6 +29,17 @@ def _either(records: Iterable[Record], key: str) -> str:
     return _listed((record[key] for record in records), "or")
 
 
+def _split(split: Record) -> str:
+    ways = {
+        "folds": f"into {split.get('folds')} folds for cross-validation",
+        "group_by": f"with each group by {split.get('group_by')} kept whole",
+        "order_by": f"by {split.get('order_by')}, with the latest held out",
+        "stratify": "stratified by class",
+    }
+    used = [text for key, text in ways.items() if split.get(key)]
+    return f" It is split {', '.join(used)}." if used else ""
+
+
 def _data(name: str, record: Record) -> str:
     settings = record["settings"]
     source, address = settings["source"], urlsplit(settings["source"])
@@ -36,9 +47,12 @@ def _data(name: str, record: Record) -> str:
         source = f"{address.hostname}{address.path}"
     counts = _listed(f"{count:,} {split}" for split, count in record["splits"].items())
     left_out = f", and {len(record['rejected']):,} unreadable left out" * bool(record["rejected"])
+    if "folds" in record:
+        counts = f"{sum(record['splits'].values()):,}"
     return (
         f"The dataset {name} ({settings['kind']}, from {source}, fingerprint "
         f"{record['fingerprint'][:_SHORT_HASH]}) has {counts} samples{left_out}."
+        f"{_split(settings['split'])}"
     )
 
 
@@ -80,7 +94,7 @@ def _training(results: list[Record], subject: str, idle: set[str]) -> str:
 
 
 def _swept(runs: list[Run]) -> str:
-    keys = dict.fromkeys(key for run in runs for key in run.swept if key != "seed")
+    keys = dict.fromkeys(key for run in runs for key in run.swept if key not in ("seed", "fold"))
     return "; ".join(
         f"{key} over {_listed(run.swept[key] for run in runs if key in run.swept)}" for key in keys
     )
@@ -105,8 +119,11 @@ def _variants(study: Study, comparison: Comparison) -> list[str]:
         does = _listed(parts) or "changes no setting"
         sentences.append(f"The variant {choice.name} {does}{chosen}.")
     if any("p_value" in row for row in comparison.rows):
+        unit = next(row["paired_by"] for row in comparison.rows if "p_value" in row)
+        corrected = ", with Nadeau and Bengio's correction of the variance" * (unit != "seed")
         sentences.append(
-            "Differences from the baseline were tested by two-sided t-tests paired by seed, where "
+            f"Differences from the baseline were tested by two-sided t-tests paired by {unit}"
+            f"{corrected}, where "
             f"there were {FEWEST_SEEDS} or more pairs, with Holm's correction over the variants "
             "for each metric."
         )

@@ -4,7 +4,16 @@ from collections.abc import Iterable
 
 from everyrank.utils.metrics import direction
 
-_BOOKKEEPING = ("_samples", "_count", "parameters", "steps", "_step", "_ci_low", "_ci_high")
+_BOOKKEEPING: tuple[str, ...] = (
+    "_samples",
+    "_count",
+    "parameters",
+    "steps",
+    "_step",
+    "_ci_low",
+    "_ci_high",
+)
+_BOOKKEEPING += ("_trained_on",)
 _OTHER_WEIGHTS = ("best_", "ema_")
 
 

@@ -3,6 +3,7 @@
 import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from everyrank.data.sources.split_checks import SPLIT_CHECKS
 from everyrank.report import previews
 from everyrank.report.comparison import Comparison, comparisons_of, warnings_of
 from everyrank.report.evidence import Evidence
@@ -14,11 +15,18 @@ from everyrank.report.tables import build_tables
 from everyrank.utils.progress import warn
 from everyrank.utils.storage import Record, write_record, write_text
 
+_REWRITTEN = (
+    "plots/experiments/*/*.svg",
+    "plots/data/*.svg",
+    "tables/comparison-*.*",
+    "tables/intervals-*.*",
+)
+
 
 def write_report(evidence: Evidence) -> None:
     study, layout = evidence.study, evidence.study.layout
     tables, comparisons = build_tables(evidence), comparisons_of(evidence)
-    for ours in ("plots/experiments/*/*.svg", "plots/data/*.svg", "tables/comparison-*.*"):
+    for ours in _REWRITTEN:
         for outdated in layout.root.glob(ours):
             if outdated.suffix in (".svg", ".md", ".tex"):
                 outdated.unlink(missing_ok=True)
@@ -60,12 +68,18 @@ def _templates() -> Environment:
 
 def _write_paper_tables(evidence: Evidence, comparisons: dict[str, Comparison]) -> None:
     """Where there are variants, their table takes the place of the long summary."""
+
+    def write(name: str, table: PaperTable) -> None:
+        write_text(evidence.study.layout.tables / f"{name}.md", table.markdown())
+        write_text(evidence.study.layout.tables / f"{name}.tex", table.latex())
+
     wanted = {f"comparison-{name}": [comparison] for name, comparison in comparisons.items()}
     if comparisons:
         wanted["summary"] = list(comparisons.values())
     for name, shown in wanted.items():
-        write_text(evidence.study.layout.tables / f"{name}.md", PaperTable(shown).markdown())
-        write_text(evidence.study.layout.tables / f"{name}.tex", PaperTable(shown).latex())
+        write(name, PaperTable(shown))
+    for name, comparison in comparisons.items():
+        write(f"intervals-{name}", PaperTable([comparison], with_intervals=True))
 
 
 def _verdict(evidence: Evidence, tables: Tables) -> Record:
@@ -93,7 +107,7 @@ def _verdict(evidence: Evidence, tables: Tables) -> Record:
 def _over_seeds(summary: pd.DataFrame) -> pd.DataFrame:
     shown = summary[summary["n"] > 1]
     texts = [
-        f"{cell_text(low)} to {cell_text(high)}" if n >= FEWEST_SEEDS else "too few seeds"
+        f"{cell_text(low)} to {cell_text(high)}" if n >= FEWEST_SEEDS else "too few runs"
         for n, low, high in zip(shown["n"], shown["ci_low"], shown["ci_high"], strict=True)
     ]
     return shown.drop(columns=["ci_low", "ci_high"]).assign(**{"95% interval": texts})
@@ -114,5 +128,14 @@ def _dataset_section(evidence: Evidence, name: str) -> Record:
     return {
         "name": name,
         "preview": preview,
+        "split_checks": pd.DataFrame(
+            {
+                "check": c["check"],
+                "outcome": "passed" if c["passed"] else "FAILED",
+                "detail": c["detail"],
+            }
+            for c in evidence.audits.get(name, {}).get("checks", ())
+            if c["check"] in SPLIT_CHECKS
+        ),
         "class_counts": counts.fillna(0).astype(int).rename_axis("class").reset_index(),
     }

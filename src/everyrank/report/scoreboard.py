@@ -1,15 +1,22 @@
 """A row for each variant and a column for each metric, as mean ± deviation, for a paper."""
 
 import math
+import textwrap
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from everyrank.report import markup, metrics
 from everyrank.report.comparison import Comparison
 from everyrank.report.groups import Group
-from everyrank.report.summary import over_seeds
+from everyrank.report.significance import LEVEL, holm
 from everyrank.utils.storage import Record
 
 _MOST_DECIMALS = 8
+_LETTERS_IN_A_LINE = 80
+_NOTE_ON_INTERVALS = (
+    "Brackets hold 95% intervals: of the mean over seeds or folds, or for one run by the "
+    "bootstrap. Each p compares with the first variant, after Holm's correction."
+)
 _ARROWS = {1: " ↑", -1: " ↓", 0: ""}
 _LATEX_ARROWS = {1: r" $\uparrow$", -1: r" $\downarrow$", 0: ""}
 
@@ -19,10 +26,13 @@ class Cell:
     mean: str = ""
     std: str = ""
     is_best: bool = False
+    interval: str = ""
 
     @property
     def text(self) -> str:
-        return f"{self.mean} ± {self.std}" if self.std else self.mean or "n/a"
+        if self.std:
+            return f"{self.mean} ± {self.std}"
+        return f"{self.mean} [{self.interval}]" if self.interval else self.mean or "n/a"
 
     @property
     def markdown(self) -> str:
@@ -46,6 +56,10 @@ def heading(metric: str) -> str:
     return metrics.in_words(metric) + _ARROWS[metrics.direction(metric)]
 
 
+def _latex_heading(metric: str) -> str:
+    return markup.latex_text(metrics.in_words(metric)) + _LATEX_ARROWS[metrics.direction(metric)]
+
+
 def decimals_for(spreads: list[Record]) -> int:
     """Show the largest `std` to two digits, and the smallest `mean` to at least three."""
     means, deviations = ([s[key] for s in spreads if s.get(key)] for key in ("mean", "std"))
@@ -61,17 +75,30 @@ def _fixed(value: float | None, decimals: int) -> str:
     return "" if value is None else f"{value:.{decimals}f}"
 
 
-def _column(groups: list[Group], metric: str, marks_best: bool) -> list[Cell]:
-    values = [list(group.by_seed(metric).values()) for group in groups]
-    spreads = [over_seeds(found) if found else {} for found in values]
-    decimals = decimals_for(spreads)
-    cells = [Cell(_fixed(s.get("mean"), decimals), _fixed(s.get("std"), decimals)) for s in spreads]
-    shown = [float(cell.mean) for cell in cells if cell.mean and math.isfinite(float(cell.mean))]
+def _clearly_best(groups: list[Group], metric: str) -> Group | None:
+    """Return the group that is significantly better than each of the others, if there is one."""
     way = metrics.direction(metric)
-    if not (marks_best and way and len(shown) > 1):
-        return cells
-    best = max(shown) if way > 0 else min(shown)  # As printed, so that equal numbers look alike.
-    return [replace(cell, is_best=bool(cell.mean) and float(cell.mean) == best) for cell in cells]
+    if not way or len(groups) < 2:
+        return None
+    best = max(groups, key=lambda group: group.score(metric))
+    tests = [best.compared_with(other, metric) for other in groups if other is not best]
+    if not all("p_uncorrected" in test and way * test["difference"] > 0 for test in tests):
+        return None
+    return best if max(holm([t["p_uncorrected"] for t in tests], len(tests))) < LEVEL else None
+
+
+def _column(groups: list[Group], metric: str, marks_best: bool) -> list[Cell]:
+    spreads = [group.spread(metric) for group in groups]
+    decimals, best = decimals_for(spreads), _clearly_best(groups, metric) if marks_best else None
+    return [
+        Cell(
+            _fixed(own.get("mean"), decimals),
+            _fixed(own.get("std"), decimals),
+            group is best,
+            ", ".join(_fixed(end, decimals) for end in group.interval(metric) or ()),
+        )
+        for group, own in zip(groups, spreads, strict=True)
+    ]
 
 
 def scoreboard(groups: list[Group], scores: list[str], marks_best: bool = True) -> list[Row]:
@@ -82,11 +109,33 @@ def scoreboard(groups: list[Group], scores: list[str], marks_best: bool = True) 
     ]
 
 
+def note_on_bold(rows: list[Row]) -> str:
+    """Say where the best value is not in bold."""
+    unclear = [
+        metrics.in_words(metric)
+        for metric in rows[0].cells
+        if metrics.direction(metric) and sum(bool(row.cells[metric].mean) for row in rows) > 1
+        if not any(row.cells[metric].is_best for row in rows)
+    ]
+    if not unclear:
+        return ""
+    return (
+        f"No variant is shown to be significantly better than all others in {', '.join(unclear)}."
+    )
+
+
+def count_heading(groups: list[Group]) -> str:
+    repeats = {group.repeats for group in groups}
+    return repeats.pop() if len(repeats) == 1 and " " not in min(repeats) else "runs"
+
+
 @dataclass(frozen=True)
 class PaperTable:
     """Several experiments stand one below the other, each with its own best."""
 
     comparisons: list[Comparison]
+    with_intervals: bool = False
+    """Show each mean's interval for its deviation, and its p-value against the baseline."""
 
     @property
     def _scores(self) -> list[str]:
@@ -94,27 +143,53 @@ class PaperTable:
 
     @property
     def _labels(self) -> list[str]:
-        return ["experiment"] * (len(self.comparisons) > 1) + ["variant", "seeds"]
+        count = count_heading([choice.group for c in self.comparisons for choice in c.choices])
+        return ["experiment"] * (len(self.comparisons) > 1) + ["variant", count]
+
+    def _board(self, comparison: Comparison) -> list[Row]:
+        return scoreboard([choice.group for choice in comparison.choices], self._scores)
 
     @property
     def _notes(self) -> list[str]:
         named = len(self.comparisons) > 1
-        return [
-            f"{comparison.experiment}: " * named + caveat.brief
+        notes = [
+            f"{comparison.experiment}: " * named + note
             for comparison in self.comparisons
-            for caveat in comparison.caveats
+            for note in (
+                *(c.brief for c in comparison.caveats),
+                note_on_bold(self._board(comparison)),
+            )
+            if note
         ]
+        return notes + [_NOTE_ON_INTERVALS] * self.with_intervals
+
+    def _headings(self, heading_of: Callable[[str], str]) -> list[str]:
+        more = ["p"] if self.with_intervals else []
+        return self._labels + [text for name in self._scores for text in (heading_of(name), *more)]
+
+    def _cells(self, comparison: Comparison, row: Row) -> Iterator[Cell]:
+        for metric, cell in row.cells.items():
+            yield replace(cell, std="") if self.with_intervals else replace(cell, interval="")
+            if self.with_intervals:
+                tests = (t for t in comparison.rows_of(metric) if t["variant"] == row.group.variant)
+                p_value = next(tests, {}).get("p_value")
+                yield Cell(
+                    "< 0.001" if p_value is not None and p_value < 0.001 else _fixed(p_value, 3)
+                )
 
     def _rows(self, comparison: Comparison) -> list[tuple[list[str], list[Cell]]]:
         rows = []
-        for row in scoreboard([choice.group for choice in comparison.choices], self._scores):
+        for row in self._board(comparison):
             labels = [comparison.experiment, str(row.group.variant), str(len(row.group.finished))]
-            rows.append((labels[-len(self._labels) :], list(row.cells.values())))
+            rows.append((labels[-len(self._labels) :], list(self._cells(comparison, row))))
         return rows
 
     def markdown(self) -> str:
-        head = [*self._labels, *(markup.markdown_text(heading(m)) for m in self._scores)]
-        rule = ["---"] * (len(self._labels) - 1) + ["---:"] * (len(self._scores) + 1)
+        head, texts = (
+            self._headings(lambda m: markup.markdown_text(heading(m))),
+            len(self._labels) - 1,
+        )
+        rule = ["---"] * texts + ["---:"] * (len(head) - texts)
         body = [
             [*map(markup.markdown_text, labels), *(cell.markdown for cell in cells)]
             for comparison in self.comparisons
@@ -124,10 +199,7 @@ class PaperTable:
         return "".join(map(markup.markdown_row, (head, rule, *body))) + notes
 
     def latex(self) -> str:
-        head = self._labels + [
-            markup.latex_text(metrics.in_words(metric)) + _LATEX_ARROWS[metrics.direction(metric)]
-            for metric in self._scores
-        ]
+        head, texts = self._headings(_latex_heading), len(self._labels) - 1
         blocks = [
             [
                 markup.latex_row([*map(markup.latex_text, labels), *(c.latex for c in cells)])
@@ -136,8 +208,9 @@ class PaperTable:
             for comparison in self.comparisons
         ]
         foot = [
-            rf"\multicolumn{{{len(head)}}}{{l}}{{\footnotesize {markup.latex_text(note)}}} \\"
+            rf"\multicolumn{{{len(head)}}}{{l}}{{\footnotesize {markup.latex_text(line)}}} \\"
             for note in self._notes
+            for line in textwrap.wrap(note, _LETTERS_IN_A_LINE)
         ]
-        alignment = "l" * (len(self._labels) - 1) + "r" * (len(self._scores) + 1)
+        alignment = "l" * texts + "r" * (len(head) - texts)
         return markup.tabular(alignment, [markup.latex_row(head)], *blocks, foot=foot)

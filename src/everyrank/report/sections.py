@@ -7,7 +7,8 @@ from everyrank.report.comparison import Comparison
 from everyrank.report.evidence import Evidence
 from everyrank.report.groups import Group, groups_of, named_by_experiment, scores_of, settings_text
 from everyrank.report.methods import command_to_reproduce, methods
-from everyrank.report.scoreboard import heading, scoreboard
+from everyrank.report.predictions import prediction_panels
+from everyrank.report.scoreboard import count_heading, heading, note_on_bold, scoreboard
 from everyrank.report.table_files import Tables, cell_text
 from everyrank.utils.storage import Record
 
@@ -28,6 +29,7 @@ def _paired_scores(groups: list[Group]) -> list[str]:
     held_out = metrics.of_split(scores, "test") + metrics.of_split(scores, "validation")
     held_out = [name for name in held_out if name not in further]
     kinds = list(dict.fromkeys(name.partition("_")[2] for name in held_out))[:_MOST_PAIRS]
+    kinds = list(dict.fromkeys([*kinds, *(name for run in runs for name in run.settings.metrics)]))
     wanted = (f"{split}_{kind}" for kind in kinds for split in ("validation", "test"))
     final = [name for name in wanted if name in scores]
     on_test = metrics.of_split(final, "test") or final
@@ -42,6 +44,9 @@ def _board(groups: list[Group], comparison: Comparison | None) -> Record:
         scores = _paired_scores(groups) or metrics.headline(scores_of(groups))
     rows = scoreboard(groups, scores, marks_best=bool(comparison))
     return {
+        "count_heading": count_heading(groups),
+        "note_on_bold": note_on_bold(rows) if comparison and scores else "",
+        "has_intervals": any(c.interval and not c.std for row in rows for c in row.cells.values()),
         "headings": list(map(heading, scores)),
         "rows": [
             {"variant": row.group.variant, "settings": settings_text(row.group.swept)}
@@ -67,7 +72,7 @@ def _coloured(groups: list[Group], comparison: Comparison | None) -> dict[str, G
 
 def _curves(own: Tables, coloured: dict[str, Group], grey: list[Group]) -> Record:
     labelled = {group.label: group for group in grey} | coloured
-    # A mean that lost its unfinished seeds half-way would jump there.
+    # A mean that lost its unfinished runs half-way would jump there.
     group_of = {
         run.name: label
         for label, group in labelled.items()
@@ -120,12 +125,23 @@ def _details(evidence: Evidence, own: Tables, name: str) -> Record | None:
     if not finished:
         return None
     run, result = max(finished, key=lambda pair: pair[1]["world_size"])
+    folds = [
+        other.folder
+        for other, _ in finished
+        if (other.variant, other.swept | {"fold": 0}) == (run.variant, run.swept | {"fold": 0})
+    ]
+    evaluation = result["evaluations"][-1] if result["evaluations"] else {}
+    shown = prediction_panels(folds, evaluation, evidence.dataset_of(run)["info"])
     folder = evidence.study.layout.plots / "experiments" / name
     ranks, parameters = (own[t][own[t]["run"] == run.name] for t in ("ranks", "parameters"))
-    panels = [previews.for_page(p, folder, p.title) for p in previews.panels_of_run(evidence, run)]
+    panels = [
+        previews.for_page(p, folder, p.title)
+        for p in (*shown, *previews.panels_of_run(evidence, run))
+    ]
     figures = {"time of each rank": plots.embed(plots.balance(ranks), folder, "time of each rank")}
     return {
         "run": run.label,
+        "folds_pooled": len(folds) if shown and folds[1:] else 0,
         "figures": figures | {p["title"]: p["figure"] for p in panels if p["figure"]},
         "panels": [panel for panel in panels if not panel["figure"]],
         "ranks": ranks.drop(columns=["experiment", "run"]),
@@ -155,6 +171,7 @@ def experiment_section(
         "differences": findings.differences(comparison) if comparison else [],
         "leading_curves": {title: curves[title] for title in leading},
         "other_curves": {title: image for title, image in curves.items() if title not in leading},
+        "repeats": groups[0].repeats,
         "has_bands": any(len(group.runs) > 1 for group in groups),
         "has_grey_curves": bool(grey),
         "runs": _runs(own["runs"], _paired_scores(groups)),

@@ -1,8 +1,10 @@
-"""The paired test between two variants, and its correction for several comparisons."""
+"""Intervals and paired tests over seeds or folds, and their correction for several comparisons."""
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from scipy import stats
 
@@ -14,23 +16,76 @@ LEVEL = 0.05
 _ROUNDING = 1e-12
 
 
-def paired(values: dict[int, float], baseline: dict[int, float]) -> Record:
-    """Compare values by seed. Where no test can be made, `note` says why."""
-    seeds = [seed for seed in values if seed in baseline]
-    if not seeds:
-        return {"pairs": 0, "note": "no finished seed in common with the baseline"}
-    ours, theirs = [values[seed] for seed in seeds], [baseline[seed] for seed in seeds]
-    differences = [one - other for one, other in zip(ours, theirs, strict=True)]
-    if not all(map(math.isfinite, differences)):
-        return {"pairs": len(seeds), "note": "a seed's value is not finite"}
-    row = {"pairs": len(seeds), "difference": statistics.fmean(differences)}
-    if len(seeds) < FEWEST_SEEDS:
-        return row | {"note": f"too few seeds to test: {len(seeds)} of the {FEWEST_SEEDS} needed"}
-    if statistics.stdev(differences) <= _ROUNDING * max(map(abs, ours + theirs)):
-        return row | {"note": "the same difference on every seed, so there is no spread to test"}
-    test = stats.ttest_rel(ours, theirs)
-    low, high = map(float, test.confidence_interval(1 - LEVEL))
-    return row | {"ci_low": low, "ci_high": high, "p_uncorrected": float(test.pvalue)}
+class Repeat(NamedTuple):
+    """What tells apart the runs that are averaged, and pairs those of two variants."""
+
+    seed: int
+    fold: int | None = None
+    dataset: str | None = None
+    """Only if it is swept."""
+
+
+Values = Mapping[Repeat, float]
+
+
+class Observations(NamedTuple):
+    values: list[float]
+    unit: str
+    overlap: float
+    """Nadeau and Bengio's term for training sets that overlap: test samples per other sample."""
+
+    @classmethod
+    def of(cls, values: Values, test_to_train: float) -> "Observations":
+        """Seeds on one fold share their data, so they count as one observation: their mean."""
+        by_fold = defaultdict(list)
+        for repeat, value in values.items():
+            by_fold[repeat.fold, repeat.dataset].append(value)
+        if len(by_fold) < 2:
+            return cls(list(values.values()), "seed", 0)
+        unit = "fold" if any(fold for fold, _ in by_fold) else "dataset"
+        return cls([sum(own) / len(own) for own in by_fold.values()], unit, test_to_train)
+
+    @property
+    def standard_error(self) -> float:
+        return statistics.stdev(self.values) * math.sqrt(1 / len(self.values) + self.overlap)
+
+    def interval(self) -> Record:
+        mean = statistics.fmean(self.values)
+        margin = float(stats.t.ppf(1 - LEVEL / 2, len(self.values) - 1)) * self.standard_error
+        return {"ci_low": mean - margin, "ci_high": mean + margin}
+
+
+def spread(values: Values, test_to_train: float = 0) -> Record:
+    """Return the number of runs, their mean and deviation, and the mean's 95% interval."""
+    numbers = list(values.values())
+    if not all(map(math.isfinite, numbers)):
+        return {"n": len(numbers), "mean": sum(numbers) / len(numbers)}
+    row = {"n": len(numbers), "mean": statistics.fmean(numbers)}
+    if len(numbers) < 2:
+        return row
+    return (
+        row | {"std": statistics.stdev(numbers)} | Observations.of(values, test_to_train).interval()
+    )
+
+
+def paired(values: Values, baseline: Values, test_to_train: float = 0) -> Record:
+    """Compare values by seed and fold. Where no test can be made, `note` says why."""
+    differences = {key: values[key] - baseline[key] for key in values if key in baseline}
+    if not differences:
+        unit = "fold" if any(key.fold for key in (*values, *baseline)) else "seed"
+        return {"pairs": 0, "note": f"no finished {unit} in common with the baseline"}
+    if not all(map(math.isfinite, differences.values())):
+        return {"pairs": len(differences), "note": "a run's value is not finite"}
+    found = Observations.of(differences, test_to_train)
+    pairs, mean, unit = len(found.values), statistics.fmean(found.values), found.unit
+    row = {"pairs": pairs, "paired_by": unit, "difference": mean}
+    if pairs < FEWEST_SEEDS:
+        return row | {"note": f"too few {unit}s to test: {pairs} of the {FEWEST_SEEDS} needed"}
+    size = max(abs(side[key]) for side in (values, baseline) for key in differences)
+    if statistics.stdev(found.values) <= _ROUNDING * size:
+        return row | {"note": f"the same difference on every {unit}, so there is no spread to test"}
+    p_value = 2 * float(stats.t.sf(abs(mean) / found.standard_error, pairs - 1))
+    return row | found.interval() | {"p_uncorrected": p_value}
 
 
 def holm(p_values: Sequence[float], comparisons: int) -> list[float]:

@@ -1,34 +1,14 @@
-"""Means, deviations and 95% intervals over seeds."""
+"""Means, deviations and 95% intervals over seeds and folds, and the speed on more ranks."""
 
-import math
-import statistics
 from collections import defaultdict
 from itertools import filterfalse
 
-from scipy import stats
-
 from everyrank.report.evidence import Evidence
+from everyrank.report.groups import Group, groups_of, repeat_of
 from everyrank.report.metrics import is_bookkeeping
-from everyrank.study.schema import Run
+from everyrank.report.significance import Repeat, spread
 from everyrank.study.sweeps import run_name
 from everyrank.utils.storage import Record
-
-
-def over_seeds(values: list[float]) -> Record:
-    if not all(map(math.isfinite, values)):
-        return {"n": len(values), "mean": sum(values) / len(values)}
-    count, mean = len(values), statistics.fmean(values)
-    if count < 2:
-        return {"n": count, "mean": mean}
-    std = statistics.stdev(values)
-    margin = float(stats.t.ppf(0.975, count - 1)) * std / math.sqrt(count)
-    return {"n": count, "mean": mean, "std": std, "ci_low": mean - margin, "ci_high": mean + margin}
-
-
-def _group_of(run: Run) -> Record:
-    """Return what a run shares with its other seeds."""
-    variant = {} if run.variant is None else {"variant": run.variant}
-    return variant | {key: value for key, value in run.swept.items() if key != "seed"}
 
 
 def _shares(result: Record) -> bool:
@@ -55,18 +35,27 @@ def scaling(evidence: Evidence) -> dict[str, Record]:
     return rows
 
 
-def summary_rows(evidence: Evidence) -> list[Record]:
-    groups: dict[tuple[str, str], Record] = {}
-    values, speeds = defaultdict(list), scaling(evidence)
-    for run, result in evidence.finished:
-        key = (run.experiment, run_name(_group_of(run)))
-        groups.setdefault(key, {"experiment": run.experiment} | _group_of(run))
+def _rows_of(experiment: str, group: Group, speeds: dict[str, Record]) -> list[Record]:
+    variant = {} if group.variant is None else {"variant": group.variant}
+    named = {"experiment": experiment} | variant | group.swept
+    values: dict[str, dict[Repeat, float]] = defaultdict(dict)
+    for run, result in group.finished:
         metrics = result["metrics"] | speeds.get(run.label, {})
         if metrics.pop("shared_hardware", "no") == "yes":
-            groups[key]["shared_hardware"] = "yes"
+            named["shared_hardware"] = "yes"
         for metric in filterfalse(is_bookkeeping, metrics):
-            values[key, metric].append(metrics[metric])
+            values[metric][repeat_of(run)] = metrics[metric]
     return [
-        groups[key] | {"metric": metric} | over_seeds(found)
-        for (key, metric), found in values.items()
+        named | {"metric": metric} | spread(found, group.test_to_train)
+        for metric, found in values.items()
+    ]
+
+
+def summary_rows(evidence: Evidence) -> list[Record]:
+    speeds = scaling(evidence)
+    return [
+        row
+        for experiment in evidence.study.experiments
+        for group in groups_of(evidence, experiment)
+        for row in _rows_of(experiment, group, speeds)
     ]

@@ -39,6 +39,11 @@ def _with_text(frame: pd.DataFrame, change: Any) -> pd.DataFrame:
     return frame.rename(columns=change)
 
 
+def unescaped(frame: pd.DataFrame) -> pd.DataFrame:
+    """Undo the quote that keeps a spreadsheet from taking text for a formula."""
+    return _with_text(frame, _unguarded)
+
+
 def cell_text(value: Any) -> str:
     if pd.isna(value):
         return ""
@@ -72,8 +77,7 @@ def as_csv(frame: pd.DataFrame) -> str:
 
 def from_csv(file: Path | IO[str]) -> pd.DataFrame:
     text = dict.fromkeys(_TEXT_COLUMNS.split(), str)
-    frame = pd.read_csv(file, dtype=text, keep_default_na=False, na_values=[""])
-    return _with_text(frame, _unguarded)
+    return unescaped(pd.read_csv(file, dtype=text, keep_default_na=False, na_values=[""]))
 
 
 def write_tables(tables: Tables, folder: Path) -> None:

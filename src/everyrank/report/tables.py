@@ -10,6 +10,7 @@ from everyrank.data.shards.manifest import MANIFEST
 from everyrank.report.activity import history_so_far
 from everyrank.report.comparison import comparisons_of
 from everyrank.report.evidence import Evidence
+from everyrank.report.groups import settings_of
 from everyrank.report.summary import scaling, summary_rows
 from everyrank.study.run_folder import RunFolder
 from everyrank.study.schema import Run
@@ -22,7 +23,7 @@ COLUMNS = {
     "audit": "dataset rank shards batches samples",
     "runs": "experiment run status path task world_size strategy tensor_parallel device precision "
     "seed steps resumed_from_step train_loss test_loss test_accuracy samples_per_s parameters "
-    "trainable_parameters weights_sha256 variant steps_done",
+    "trainable_parameters weights_sha256 variant steps_done fold",
     "steps": "experiment run step epoch loss grad_norm lr",
     "evaluations": "experiment run step epoch",
     "ranks": "experiment run rank epoch samples loss compute_s wait_s peak_memory_mb",
@@ -30,7 +31,7 @@ COLUMNS = {
     "checks": "subject check passed applies value limit detail",
     "summary": "experiment metric n mean std ci_low ci_high",
     "comparison": "experiment variant metric n mean std difference ci_low ci_high p_value "
-    "selected selected_on baseline pairs p_uncorrected note",
+    "selected selected_on baseline pairs p_uncorrected note paired_by",
 }
 _SETTINGS_SHOWN = ("task", "strategy", "tensor_parallel", "device", "seed")
 _HELD_OUT = ("validation_", "test_", "ema_")
@@ -53,6 +54,12 @@ def _add_dataset(rows: Rows, evidence: Evidence, name: str) -> None:
         rows["datasets"].append(
             named | counts | {"split": split, "fingerprint": manifest["fingerprint"]}
         )
+    for fold, own in enumerate(stored.get("folds", ()), 1):
+        rows["datasets"] += [
+            named
+            | {"split": split, "samples": count, "fingerprint": own["fingerprint"], "fold": fold}
+            for split, count in own["splits"].items()
+        ]
     rows["rejected"] += [named | entry for r in (stored, audit) for entry in r.get("rejected", ())]
     rows["audit"] += [named | entry for entry in audit.get("ranks", ())]
 
@@ -84,6 +91,7 @@ def _add_run(rows: Rows, evidence: Evidence, run: Run) -> None:
     row = named | {"variant": run.variant} | {k: plain(value) for k, value in run.swept.items()}
     row |= {"status": evidence.status(run), "path": str(run.folder)}
     row |= settings.model_dump(include=set(_SETTINGS_SHOWN))
+    row |= {"fold": settings.fold} | {f"test_{name}": None for name in settings.metrics}
     rows["runs"].append(row)
     if (result := evidence.results.get(run.label)) is None:
         row["steps_done"] = _add_unfinished(rows, evidence, run)
@@ -99,7 +107,11 @@ def _add_run(rows: Rows, evidence: Evidence, run: Run) -> None:
     row |= {"precision": result["environment"]["precision"]} | result["metrics"]
     rows["steps"] += [named | s for s in read_record(run.folder / "steps.json", "steps")["steps"]]
     for evaluation in result["evaluations"]:
-        numbers = {key: value for key, value in evaluation.items() if not isinstance(value, list)}
+        numbers = {
+            key: value
+            for key, value in evaluation.items()
+            if not (isinstance(value, list) or key.endswith("_has_predictions"))
+        }
         rows["evaluations"].append(named | numbers)
     records = [read_record(path, "rank") for path in run.folder.glob("rank*.json")]
     for record in sorted(records, key=lambda record: record["rank"]):
@@ -135,7 +147,7 @@ def build_tables(evidence: Evidence) -> dict[str, pd.DataFrame]:
     rows["summary"] = [{k: plain(v) for k, v in row.items()} for row in summary_rows(evidence)]
     rows["comparison"] = [row for found in comparisons_of(evidence).values() for row in found.rows]
     columns = {table: names.split() for table, names in COLUMNS.items()}
-    swept = [key for run in evidence.study.runs for key in run.swept if key != "seed"]
+    swept = [key for run in evidence.study.runs for key in settings_of(run)]
     has_variants = any(run.variant is not None for run in evidence.study.runs)
     columns["summary"][1:1] = ["variant", *swept] if has_variants else swept
     return {table: _frame(rows[table], first) for table, first in columns.items()}

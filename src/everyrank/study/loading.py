@@ -17,6 +17,7 @@ from everyrank.tasks.registry import task_named
 from everyrank.tasks.settings import Experiment
 from everyrank.utils.errors import StudyError
 from everyrank.utils.settings import merged
+from everyrank.utils.storage import Record
 from everyrank.utils.validation import KeyPath, Problems
 
 # Names become folders and Snakemake targets.
@@ -60,12 +61,15 @@ def load_study(
         name: sweeps.variants_of(given, ("experiments", name), problems)
         for name, given in written.items()
     }
-    _refuse_too_many_runs(variants, problems)
+    counts = {name: sum(v.run_count for v in found) for name, found in variants.items()}
+    _refuse_too_many_runs(counts, problems)  # Before making any: a few lines can ask for millions.
+    valid = {name: top.datasets[name] for name in datasets}
     experiments = {
-        name: _runs(name, merged(inherited, given), variants[name], layout, problems)
+        name: _runs(name, merged(inherited, given), variants[name], valid, layout, problems)
         for name, given in written.items()
     }
     problems.raise_any()
+    _refuse_too_many_runs({name: len(runs) for name, runs in experiments.items()}, problems)
     study = Study(document, paths, layout, top.resources, datasets, experiments)
     _check_rule_names(study, problems)
     check_references(study, problems, will_be_made)
@@ -88,9 +92,7 @@ def _check_results_override(overrides: dict[str, Any]) -> None:
         )
 
 
-def _refuse_too_many_runs(variants: dict[str, list[sweeps.Variant]], problems: Problems) -> None:
-    """Count before making any, since a few lines can ask for millions."""
-    counts = {name: sum(v.run_count for v in found) for name, found in variants.items()}
+def _refuse_too_many_runs(counts: dict[str, int], problems: Problems) -> None:
     if (total := sum(counts.values())) > sweeps.MOST_RUNS:
         largest = max(counts, key=counts.__getitem__)
         problems.add(
@@ -130,6 +132,7 @@ def _runs(
     name: str,
     given: dict[str, Any],
     variants: list[sweeps.Variant],
+    datasets: Record,
     layout: Layout,
     problems: Problems,
 ) -> dict[str, Run]:
@@ -139,7 +142,7 @@ def _runs(
     named = cache(task_named)
     for variant in variants:
         changed = sweeps.with_values(shared, variant.changes)
-        for run, swept in variant.runs():
+        for run, swept in variant.runs(given, datasets):
             with problems.in_variant(variant.name), problems.noting((*at, "task")):
                 if run in runs:
                     problems.add((*at, "sweep"), f"{run} comes up twice; remove the repeated value")

@@ -28,6 +28,10 @@ def check_references(
         with problems.in_variant(run.variant):
             with problems.noting((*at, "dataset")):
                 _check_dataset(run.settings, study, in_place)
+            with problems.noting((*at, "fold")):
+                _check_fold(run.settings, study)
+            with problems.noting((*at, "metrics")):
+                _check_metrics(run.settings.metrics)
             with problems.noting((*at, "also_test_on")):
                 _check_further_tests(run.settings, study, in_place)
             with problems.noting((*at, "init_from")):
@@ -82,12 +86,35 @@ def _check_dataset(settings: Experiment, study: Study, in_place: set[str]) -> No
     settings.check_dataset(study.datasets[name])
 
 
+def _check_fold(settings: Experiment, study: Study) -> None:
+    dataset = study.datasets.get(str(settings.dataset))
+    folds = (dataset.split.folds or 0) if dataset else 0
+    if settings.fold and settings.fold > folds:
+        fix = f"Name one from 1 to {folds}" if folds else "Give it  split: {folds: 5}"
+        raise StudyError(f"{settings.dataset} has no fold {settings.fold}. {fix}")
+
+
+def _check_metrics(names: tuple[str, ...]) -> None:
+    if not names:
+        return
+    require("sklearn", "metrics", "metrics")
+    from sklearn.metrics import get_scorer_names
+
+    for name in names:
+        if name not in (known := get_scorer_names()):
+            raise StudyError(
+                f"'{name}' is not one of scikit-learn's scorers; {suggest(name, known)}"
+            )
+
+
 def _check_further_tests(settings: Experiment, study: Study, in_place: set[str]) -> None:
     own = study.datasets.get(settings.dataset)
     for name in settings.also_test_on:
         _check_dataset(settings.model_copy(update={"dataset": name}), study, in_place)
         if name == settings.dataset:
             raise StudyError(f"{name} is what the run trains on, and is tested already. Remove it")
+        if study.datasets[name].split.folds:
+            raise StudyError(f"{name} has folds, so it has no one test split. Remove split.folds")
         kind = study.datasets[name].kind
         if own and not settings.dataset_kind and kind != own.kind and kind in KINDS:
             raise StudyError(f"{name} is {kind}, and the run trains on {own.kind}. Name another")
@@ -101,6 +128,12 @@ def _check_starting_weights(run: Run, study: Study) -> None:
         key = {"best": "keep_best", "ema": "ema"}[other]
         if not getattr(earlier.settings, key):
             raise StudyError(f"{earlier.label} writes no {other}/. Set {key} there")
+    same_data = earlier and earlier.settings.dataset == run.settings.dataset
+    if earlier and same_data and earlier.settings.fold != run.settings.fold:
+        raise StudyError(
+            f"{earlier.label} is of another fold, so it has trained on this run's test samples. "
+            f"Name only {earlier.experiment}, with all its folds, and the runs are paired by fold"
+        )
     chain = [run]
     while earlier := study.starting_run(chain[-1]):
         if earlier in chain:

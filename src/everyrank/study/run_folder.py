@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from everyrank.data.shards.manifest import DATASET
+from everyrank.data.shards.manifest import DATASET, fold_folder
 from everyrank.tasks.settings import WEIGHTS
 from everyrank.utils.errors import DataError, Unreadable
 from everyrank.utils.progress import warn
@@ -14,6 +14,7 @@ from everyrank.utils.storage import Record, read_record, record_if_any, write_re
 
 PROGRESS = "progress.json"
 CHECKPOINT = "checkpoint.json"
+TEST_PREDICTIONS = "test_predictions.csv"
 ALSO_TESTED = "also_tested"
 OTHER_WEIGHTS = ("best", "ema")
 """The subfolders in which a run may have exported further weights."""
@@ -60,7 +61,8 @@ class RunFolder:
     def _with_fingerprint(self, record: Record, *first: Path) -> Iterator[Path]:
         """Look where the data is if the results folder has moved, and where it was."""
         results = self.path.resolve().parent.parent.parent
-        places = [*first, results / "data" / record["settings"]["dataset"]]
+        settings = record["settings"]
+        places = [*first, fold_folder(results / "data" / settings["dataset"], settings.get("fold"))]
         if "data" in record:
             places += self.places_of(record["data"], record)
         for folder in places:

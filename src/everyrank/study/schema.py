@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from everyrank.data.shards.manifest import fold_folder
 from everyrank.data.sources.settings import DatasetKind
 from everyrank.study.layout import Layout
 from everyrank.study.run_folder import OTHER_WEIGHTS
@@ -62,7 +63,7 @@ class Study:
 
     def data_of(self, run: Run) -> Path:
         """Return the folder with the `dataset.json` and the splits that a run trains on."""
-        return self.layout.data(run.settings.dataset)
+        return fold_folder(self.layout.data(run.settings.dataset), run.settings.fold)
 
     def runs_of(self, experiment: str) -> list[Run]:
         return list(_pick(self.experiments, experiment, "the study has no experiment").values())
@@ -98,8 +99,12 @@ class Study:
         return parts[-1] if parts[1:] and parts[-1] in OTHER_WEIGHTS else ""
 
     def _paired_with(self, run: Run, experiment: str) -> Run:
-        """Return the experiment's only run, or else the one with the same swept seed."""
+        """Return the experiment's only run, or else the one with the same fold and swept seed."""
         runs = self.runs_of(experiment)
+        if run.settings.fold:
+            runs = [
+                earlier for earlier in runs if earlier.settings.fold == run.settings.fold
+            ] or runs
         if len(runs) == 1:
             return runs[0]
         if "seed" in run.swept and all("seed" in earlier.swept for earlier in runs):

@@ -1,8 +1,16 @@
 """Decides which stored records are current for a study, from the results folder alone."""
 
 from functools import cache
+from pathlib import Path
 
-from everyrank.data.shards.manifest import DATASET, MANIFEST, Manifest, differences
+from everyrank.data.shards.manifest import (
+    DATASET,
+    INDEX,
+    MANIFEST,
+    Manifest,
+    differences,
+    fold_folder,
+)
 from everyrank.data.sources.listing import existing_shards
 from everyrank.data.sources.settings import DatasetKind
 from everyrank.study import pins
@@ -63,13 +71,13 @@ class StudyState:
         if stored is None:
             return True
         audited_at = self.study.layout.audit(name).stat().st_mtime
+        splits = [folder / split for split in stored["splits"]]
+        for fold, own in enumerate(stored.get("folds", ()), 1):
+            splits += [fold_folder(folder, fold) / split for split in own["splits"]]
+        if not all(map(self._has_its_index, splits)):
+            return True
         for split in stored["splits"]:
-            if not (folder / split / MANIFEST).exists():
-                return True
-            manifest, found = Manifest.read(folder / split), {}
-            if self.digests.content(folder / split / "index.npy") != manifest.index_sha256:
-                return True
-            listed = manifest.files
+            listed, found = Manifest.read(folder / split).files, {}
             for shard, path in existing_shards(folder / split).items():
                 untouched = shard in listed and path.stat().st_ctime <= audited_at
                 sha256 = listed[shard][1] if untouched else self.digests.checksum(path)
@@ -77,6 +85,11 @@ class StudyState:
             if differences(listed, found):
                 return True
         return False
+
+    def _has_its_index(self, split: Path) -> bool:
+        if not (split / MANIFEST).exists():
+            return False
+        return self.digests.content(split / INDEX) == Manifest.read(split).index_sha256
 
     def recipe(self, run: Run) -> Recipe:
         settings = run.settings
@@ -95,7 +108,8 @@ class StudyState:
             run.settings, self.study.starting_weights(run), self.digests.checksum
         )
         revisions = pins.pinned(self.study.layout.pins, run.settings)
-        return Provenance(self.recipe(run), stored["fingerprint"], start, revisions)
+        own = stored["folds"][run.settings.fold - 1] if run.settings.fold else stored
+        return Provenance(self.recipe(run), own["fingerprint"], start, revisions)
 
     def result(self, run: Run) -> Record | None:
         if run.label not in self._results:

@@ -28,14 +28,24 @@ class Variant:
     def run_count(self) -> int:
         return math.prod(map(len, self.sweep.values()))
 
-    def runs(self) -> Iterator[tuple[str, Record]]:
-        """Yield each run's name and swept values."""
+    def runs(
+        self, experiment: Record | None = None, datasets: Record | None = None
+    ) -> Iterator[tuple[str, Record]]:
+        """Yield each run's name and swept values, given the study's blocks as they are written."""
         for values in itertools.product(*self.sweep.values()):
-            swept = dict(zip(self.sweep, values, strict=True))
-            parts = [] if self.is_plain else [run_name({"variant": self.name})]
-            if swept or self.is_plain:
-                parts.append(run_name(swept))
-            yield "__".join(parts), swept
+            given = dict(zip(self.sweep, values, strict=True))
+            folds = _folds_to_run((experiment or {}) | self.changes | given, datasets or {})
+            for swept in [given | {"fold": fold} for fold in folds] or [given]:
+                parts = [] if self.is_plain else [run_name({"variant": self.name})]
+                if swept or self.is_plain:
+                    parts.append(run_name(swept))
+                yield "__".join(parts), swept
+
+
+def _folds_to_run(settings: Record, datasets: Record) -> range:
+    """There are none if the dataset has none, or if the experiment names one."""
+    split = datasets.get(str(settings.get("dataset")), {}).get("split") or {}
+    return range(1, int(split.get("folds") or 0) + 1 if settings.get("fold") is None else 1)
 
 
 def variants_of(experiment: Record, at: KeyPath, problems: Problems) -> list[Variant]:
@@ -119,6 +129,3 @@ def run_name(swept: Record) -> str:
     name = "__".join(f"{key}-{swept[key]}" for key in sorted(swept)) or "default"
     safe = re.sub(r"[^A-Za-z0-9_.-]+", "_", name)[:100]
     return name if safe == name else f"{safe}-{digest_of(swept)[:8]}"
-
-
-dotted = flattened

@@ -7,13 +7,17 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from everyrank.data.shards.manifest import DATASET
+from everyrank.data.shards.reader import ShardDataset
 from everyrank.strategies.base import Named
 from everyrank.strategies.tensor_files import spilled
+from everyrank.study.run_folder import TEST_PREDICTIONS
 from everyrank.tasks.settings import WEIGHTS
 from everyrank.tasks.specialized import length_unit
+from everyrank.train import scorers
 from everyrank.train.checkpoint.files import writing
 from everyrank.train.checks.final import exactly_once, ranks_agree
-from everyrank.train.history import History
+from everyrank.train.evaluation import HAS_PREDICTIONS, evaluate
+from everyrank.train.history import History, numbers_of
 from everyrank.train.loop import Loop
 from everyrank.train.rank_stats import by_rank, peak_memory_mb
 from everyrank.utils.progress import echo, warn
@@ -49,15 +53,32 @@ def _metrics(loop: Loop) -> Record:
         metrics["tokens_per_s"] = sum(step["count"] for step in history.steps) / history.training_s
     if loop.strategy.settings.early_stopping:
         metrics["stopped_early"] = int(history.step < loop.sampler.steps)
-    for evaluation in (*history.evaluations[:1], *history.evaluations[-1:]):
+    initial = [evaluation for evaluation in history.evaluations[:1] if not evaluation["step"]]
+    for evaluation in (*initial, *history.evaluations[-1:]):
         prefix = "" if evaluation["step"] else "initial_"
         metrics |= {prefix + k: v for k, v in evaluation.items() if k not in ("step", "epoch")}
     return metrics | {f"best_{key}": value for key, value in (history.best or {}).items()}
 
 
-def _warnings(loop: Loop) -> list[str]:
+def _keep_test_predictions(loop: Loop, test: Path, folder: Path) -> Record:
+    """Every rank has to call this. Return the test metrics' intervals, and what is undefined.
+
+    It evaluates once more, so that no checkpoint has to carry the predictions.
+    """
+    strategy = loop.strategy
+    if f"test_{HAS_PREDICTIONS}" not in (loop.history.last_evaluation or {}):
+        return {}
+    with strategy.eval_mode() as train_module:
+        most, file = strategy.settings.max_test_samples, folder / TEST_PREDICTIONS
+        results = evaluate(train_module, ShardDataset(test), strategy.ranks, most, True, file)
+    wanted = ("_ci_low", "_ci_high", "undefined_metrics")
+    return {f"test_{key}": value for key, value in results.items() if key.endswith(wanted)}
+
+
+def _warnings(loop: Loop, intervals: Record) -> list[str]:
     history, task = loop.history, loop.strategy.train_module.task
     found = [*loop.best_model.warnings(), *task.review_result(history.evaluations)]
+    found += scorers.warnings_of((history.last_evaluation or {}) | intervals)
     if not any(step["grad_norm"] for step in history.steps):
         found.append(
             "no step had a gradient, so nothing was learnt. Check the loss or the rewards."
@@ -68,7 +89,7 @@ def _warnings(loop: Loop) -> list[str]:
 def _move_in(fresh: Path, folder: Path, patterns: tuple[str, ...]) -> None:
     """Swap the old run's files for the new. `result.json` leaves first and comes last."""
     make_ready(fresh)
-    names = ("result.json", "rank*.json", "best", "ema", *patterns)
+    names = ("result.json", "rank*.json", "best", "ema", TEST_PREDICTIONS, *patterns)
     replaced = [folder / path.name for path in fresh.iterdir() if path.is_dir()]
     for stale in (*(path for name in names for path in folder.glob(name)), *replaced):
         if stale.is_dir():
@@ -145,16 +166,24 @@ def publish(loop: Loop, folder: Path, facts: Record, dataset: Record) -> Record:
         held = ranks.all_gather_object(
             (strategy.describe_parameters(), peak_memory_mb(ranks.device))
         )
+        test = loop.sampler.split.folder.with_name("test")
+        intervals = _keep_test_predictions(loop, test, folder / _FRESH)
         found = {"checks": checks, **facts, "kept": history.kept, "ledger": epochs}
-        return ranks.on_rank_zero(lambda: _store(loop, folder, found, held, dataset))
+        return ranks.on_rank_zero(lambda: _store(loop, folder, found, held, dataset, intervals))
 
 
 def _store(
-    loop: Loop, folder: Path, found: Record, held: list[tuple[list[Record], float]], dataset: Record
+    loop: Loop,
+    folder: Path,
+    found: Record,
+    held: list[tuple[list[Record], float]],
+    dataset: Record,
+    intervals: Record,
 ) -> Record:
     history, task, fresh = loop.history, loop.strategy.train_module.task, folder / _FRESH
     exported = sorted(path for path in fresh.rglob("*") if path.is_file())
     files = {path.relative_to(fresh).as_posix(): sha256_of(path) for path in exported}
+    files.pop(TEST_PREDICTIONS, None)  # Saving it from a spreadsheet is no reason to train again.
     _write_ranks(fresh, history, held)
     write_record(fresh / "steps.json", "steps", {"steps": history.steps})
     write_record(fresh / DATASET, "dataset", dataset)
@@ -165,8 +194,8 @@ def _store(
         "weights_sha256": files[WEIGHTS],
         "files": files,
         **_placement(loop),
-        "metrics": _metrics(loop),
-        "warnings": _warnings(loop),
+        "metrics": _metrics(loop) | numbers_of(intervals),
+        "warnings": _warnings(loop, intervals),
         **found,
         "evaluations": history.all_evaluations(),
     }

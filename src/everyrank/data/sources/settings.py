@@ -65,7 +65,7 @@ class Split(Settings):
     """How `order_by`'s dates are written, such as `%d/%m/%Y`, if they can be read in two ways."""
     stratify: bool = False
     """Give each split the same share of every class."""
-    folds: Annotated[int, Field(ge=2, le=1000)] | None = None
+    folds: Annotated[int, Field(ge=2, le=100)] | None = None
     """Cross-validate: one run for each fold. `validation` is then a share of its training part."""
 
     @property

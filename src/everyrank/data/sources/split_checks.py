@@ -12,6 +12,8 @@ from everyrank.data.sources.splits import TEST, UNASSIGNED, Assignment, Keys, ha
 from everyrank.utils.checks import check_result
 from everyrank.utils.storage import Record
 
+SPLIT_CHECKS = ("groups_apart", "in_time_order", "stratified", "tested_once")
+
 
 def counts_by_split(codes: np.ndarray, chosen: Assignment) -> np.ndarray:
     """Return a row for each split, with the number of its samples that have each code."""
