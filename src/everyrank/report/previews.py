@@ -33,7 +33,18 @@ def is_readable(evidence: Evidence, dataset: str) -> bool:
     return audit is not None and all(check["passed"] for check in audit["checks"])
 
 
+def _preview_panels(result: Record) -> list[Panel]:
+    """Show what `everyrank preview` prints. Runs of earlier releases have not stored it."""
+    rows = result.get("preview", [])
+    legend = ", with the scored tokens in [[ ]]" if any("tokens" in row for row in rows) else ""
+    return [Panel(f"The first rows as the model got them{legend}", rows=rows)] if rows else []
+
+
 def panels_of_run(evidence: Evidence, run: Run) -> list[Panel]:
+    return [*_task_panels(evidence, run), *_preview_panels(evidence.results[run.label])]
+
+
+def _task_panels(evidence: Evidence, run: Run) -> list[Panel]:
     reference, dataset = run.settings.panels_reference(), run.settings.dataset
     if reference is None or dataset not in evidence.datasets:
         return []
