@@ -156,6 +156,12 @@ def test_reasoning_is_scored_where_the_template_keeps_it_and_results_never():
     )
 
 
+@needs("trl")
+def test_a_call_is_scored_from_its_first_character_where_the_prompt_opens_another_tag():
+    found = scored(task_with(trl_template("qwen3"), "<|im_end|>"), USE, tools=TOOLS)
+    assert found.startswith("<tool_call>")
+
+
 def test_a_base_model_is_scored_on_the_token_that_ends_each_turn():
     found = scored(task_with(SIMPLE, END), USE + TALK[:2])
     assert found == f'CALL lamp {{"on": true}}<|close|>Done.<|close|>Yes.<|close|>{END}'

@@ -7,11 +7,11 @@ import pytest
 from helpers import DIGITS_REWARD, SHARED, in_source_order, needs_shared, shard
 
 from everyrank import accuracy_reward
+from everyrank.tasks.grpo.custom_rewards import Group
 from everyrank.tasks.grpo.rewards import Rewards, steps_reward
 from everyrank.tasks.grpo.settings import GrpoModel
 from everyrank.tasks.language import equivalence
 from everyrank.tasks.language.accuracy import review_references
-from everyrank.utils.errors import TrainingError
 
 
 @pytest.mark.parametrize(
@@ -100,14 +100,17 @@ def test_all_gsm8k_references_get_full_marks_and_their_neighbours_none(tmp_path)
         assert accuracy_reward(f"It is {number + 1}.", sample["answer"]) == 0
 
 
-def test_rewards_are_weighted_and_a_users_is_checked(tmp_path):
-    (tmp_path / "r.py").write_text(DIGITS_REWARD + "def none(*_):\n    pass\n")
+def total(rewards, completion, answer, tokens=1):
+    group = Group({"question": "q", "answer": answer}, [completion], [[0] * tokens])
+    return rewards.totals(rewards.scores([group]))[0]
+
+
+def test_rewards_are_weighted(tmp_path):
+    (tmp_path / "r.py").write_text(DIGITS_REWARD)
     weights = {"accuracy": 2, "format": 0.5, "length": 1, f"{tmp_path}/r.py:digits": 10}
     rewards = Rewards(GrpoModel(rewards=weights, max_new_tokens=8))
-    assert rewards.total("q", "#### 17", "17", 2) == 2 + 0.5 - 0.25 + 20
-    assert rewards.total("q", "It is Paris.", "paris", 0) == 2
-    with pytest.raises(TrainingError, match="returned None"):
-        Rewards(GrpoModel(rewards={f"{tmp_path}/r.py:none": 1})).total("q", "c", "a", 1)
+    assert total(rewards, "#### 17", "17", 2) == 2 + 0.5 - 0.25 + 20
+    assert total(rewards, "It is Paris.", "paris", 0) == 2
 
 
 @pytest.mark.parametrize(
@@ -124,4 +127,4 @@ def test_rewards_are_weighted_and_a_users_is_checked(tmp_path):
 )
 def test_the_reward_for_steps_counts_different_calculations_and_numbered_lines(completion, thirds):
     assert steps_reward(completion) == thirds / 3
-    assert Rewards(GrpoModel(rewards={"steps": 3})).total("q", completion, "1", 1) == thirds
+    assert total(Rewards(GrpoModel(rewards={"steps": 3})), completion, "1") == thirds

@@ -1,16 +1,22 @@
-"""Scores a completion against its reference answer."""
+"""The built-in rewards, and the weighted sum of all that an experiment names."""
 
 import math
 import re
-from collections.abc import Callable
 
+from everyrank.data.shards.codec import Sample
+from everyrank.data.shards.reader import ShardDataset
+from everyrank.tasks.base import Mean
+from everyrank.tasks.grpo.custom_rewards import CustomReward, Group
 from everyrank.tasks.grpo.settings import GrpoModel
 from everyrank.tasks.language import answers
 from everyrank.tasks.language.accuracy import accuracy_reward
-from everyrank.utils.errors import TrainingError
-from everyrank.utils.user_code import is_user_code, load_reference
+from everyrank.utils.errors import DataError
+from everyrank.utils.progress import warn
+from everyrank.utils.user_code import is_user_code
 
 accuracy = accuracy_reward
+Scores = dict[str, list[float | None]]
+"""Each reward's score of each completion, or None where it does not apply."""
 
 _STEPS_FOR_FULL_MARKS = 3
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s")
@@ -32,22 +38,61 @@ def steps_reward(completion: str) -> float:
     return min(1.0, len(different) / _STEPS_FOR_FULL_MARKS)
 
 
+def reference_answer(sample: Sample) -> str:
+    if "answer" not in sample:
+        raise DataError(
+            "the reward accuracy needs answers, and these prompts have none. Name their field "
+            "with the dataset's key  answer: , or choose other model.rewards."
+        )
+    return str(sample["answer"])
+
+
 class Rewards:
-    def __init__(self, settings: GrpoModel) -> None:
+    def __init__(self, settings: GrpoModel, stall_timeout: float = 600) -> None:
         self._weights, self._longest = settings.rewards, settings.max_new_tokens
-        self._own: dict[str, Callable[[str, str, str], float]] = {
-            name: load_reference(name) for name in self._weights if is_user_code(name)
+        self._columns = settings.reward_columns()
+        seconds = settings.reward_timeout or stall_timeout / 2
+        self._custom = {
+            name: CustomReward(name, seconds, settings.reward_messages)
+            for name in filter(is_user_code, self._weights)
         }
 
-    def total(self, question: str, completion: str, answer: str, tokens: int) -> float:
-        scores = {
-            "accuracy": accuracy(completion, answer),
-            "format": float(answers.marked(completion) is not None),
-            "steps": steps_reward(completion),
-            "length": -tokens / self._longest,
+    def review(self, split: ShardDataset) -> None:
+        sample = split[0]
+        if "accuracy" in self._weights:
+            reference_answer(sample)
+        for name, reward in self._custom.items():
+            if reward.takes_answer(sample) and "answer" not in sample:
+                warn(f"the prompts have no answers, so the reward {name} gets None for its answer")
+
+    def _built_in(self, name: str, sample: Sample, text: str, tokens: list[int]) -> float:
+        if name == "accuracy":
+            return accuracy(text, reference_answer(sample))
+        if name == "format":
+            return float(answers.marked(text) is not None)
+        return steps_reward(text) if name == "steps" else -len(tokens) / self._longest
+
+    def _of_group(self, name: str, group: Group) -> list[float | None]:
+        if name in self._custom:
+            return self._custom[name].scores(group)
+        pairs = zip(group.texts, group.tokens, strict=True)
+        return [self._built_in(name, group.sample, text, tokens) for text, tokens in pairs]
+
+    def scores(self, groups: list[Group]) -> Scores:
+        return {
+            name: [score for group in groups for score in self._of_group(name, group)]
+            for name in self._weights
         }
-        for name, function in self._own.items():
-            scores[name] = function(question, completion, answer)
-            if not hasattr(scores[name], "__float__") or not math.isfinite(scores[name]):
-                raise TrainingError(f"{name} returned {scores[name]!r}. Return a finite number.")
-        return math.fsum(weight * float(scores[name]) for name, weight in self._weights.items())
+
+    def totals(self, scores: Scores) -> list[float]:
+        weighted = ([self._weights[name] * (s or 0.0) for s in scores[name]] for name in scores)
+        return [math.fsum(terms) for terms in zip(*weighted, strict=True)]
+
+    def means(self, scores: Scores) -> dict[str, Mean]:
+        """Return a column for each reward, without its weight."""
+        applied = {name: [s for s in scores[name] if s is not None] for name in scores}
+        return {
+            self._columns[name]: Mean(math.fsum(values), len(values))
+            for name, values in applied.items()
+            if values
+        }

@@ -1,15 +1,18 @@
 """The keys and defaults of `task: grpo`."""
 
+import ast
 from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
+from everyrank.data.sources.settings import DatasetKind
+from everyrank.tasks.grpo.signatures import arguments_of, signature_in_source
 from everyrank.tasks.language import corrections as fixes
 from everyrank.tasks.language.settings import LanguageExperiment, LanguageModel
 from everyrank.tasks.settings import Footprint
-from everyrank.utils.errors import require
+from everyrank.utils.errors import StudyError, require
 from everyrank.utils.settings import Count, NonNegative, Positive, Probability, Share, merged
-from everyrank.utils.user_code import is_user_code
+from everyrank.utils.user_code import definition_of, is_user_code, split_reference
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _REWARDS = ("accuracy", "format", "steps", "length")
@@ -38,6 +41,23 @@ class GrpoModel(LanguageModel):
     """The weight of the KL term against the model with its adapter off."""
     rewards: dict[str, float] = {"accuracy": 1.0}
     """Weights for `accuracy`, `format`, `steps`, `length`, or your own `file.py:function`."""
+    reward_messages: bool = False
+    """Give rewards in TRL's form lists of messages, also where the prompts are plain text."""
+    reward_timeout: Positive | None = None
+    """Seconds that one call of your own reward may take; by default half of `stall_timeout`."""
+
+    def reward_columns(self) -> dict[str, str]:
+        """Return each reward's column. Functions of one name are told apart by their files."""
+        short = [reference.rpartition(":")[2] for reference in self.rewards]
+        columns: dict[str, str] = {}
+        for reference, name in zip(self.rewards, short, strict=True):
+            has_twin = is_user_code(reference) and short.count(name) > 1
+            file = f"{split_reference(reference)[0].stem}_" if has_twin else ""
+            column = f"reward_{file}{name}"
+            columns[reference] = (
+                f"{column}_{len(columns)}" if column in columns.values() else column
+            )
+        return columns
 
     @model_validator(mode="after")
     def _can_learn(self) -> Self:
@@ -88,7 +108,24 @@ class Grpo(LanguageExperiment):
 
     def check(self) -> None:
         super().check()
-        require("math_verify", "grpo", "grpo")
+        if self.measures_accuracy:
+            require("math_verify", "grpo", "the reward accuracy")
+
+    @property
+    def measures_accuracy(self) -> bool:
+        is_chosen_by = str(self.best_by).endswith(("test_accuracy", "validation_accuracy"))
+        return "accuracy" in self.model.rewards or is_chosen_by
+
+    def check_dataset(self, dataset: DatasetKind) -> None:
+        if self.measures_accuracy and getattr(dataset, "answer", "") is None:
+            raise StudyError(f"{self.dataset} has no answers, which the reward accuracy needs")
+        for reference in filter(is_user_code, self.model.rewards):
+            definition = definition_of(reference)
+            value = getattr(definition, "value", None)
+            if isinstance(definition, ast.ClassDef) or isinstance(value, ast.Constant):
+                raise StudyError(f"the reward {reference} is not a function. Name one")
+            if signature := signature_in_source(definition):
+                arguments_of(reference, signature, getattr(dataset, "keep", ()))
 
     def code(self) -> list[str]:
         return [*super().code(), *filter(is_user_code, self.model.rewards)]

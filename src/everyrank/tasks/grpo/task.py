@@ -1,5 +1,6 @@
 """The batches, loss and evaluation of `grpo`."""
 
+import math
 from typing import Any
 
 import torch
@@ -10,11 +11,12 @@ from everyrank.data.shards.codec import KEY, Sample
 from everyrank.data.shards.reader import ShardDataset
 from everyrank.tasks.base import Loss, Mean
 from everyrank.tasks.grpo import losses, rewards
-from everyrank.tasks.grpo.settings import DEFAULT_MODEL
+from everyrank.tasks.grpo.custom_rewards import Group, kept_fields
+from everyrank.tasks.grpo.settings import DEFAULT_MODEL, Grpo
 from everyrank.tasks.language import accuracy, device_sampling, sampling
+from everyrank.tasks.language.chats import naming
 from everyrank.tasks.language.merging import merged_copy
 from everyrank.tasks.language.task import LanguageTask, left_padded
-from everyrank.tasks.settings import Experiment
 from everyrank.tasks.specialized import RolloutTask
 from everyrank.utils.errors import TrainingError
 from everyrank.utils.storage import Record
@@ -30,21 +32,38 @@ def _autocast_dtype(device: str) -> torch.dtype:
 
 
 class GrpoTask(LanguageTask, RolloutTask):
+    settings: Grpo
     headline = "reward"
     may_have_no_signal = True
     default_model = DEFAULT_MODEL
 
-    def __init__(self, settings: Experiment, info: dict[str, Any]) -> None:
+    def __init__(self, settings: Grpo, info: dict[str, Any]) -> None:
         super().__init__(settings, info)
-        self._rewards = rewards.Rewards(settings.model)
+        self._rewards = rewards.Rewards(settings.model, settings.stall_timeout)
         self._sampler_checked_at: int | None = None
 
     def review_data(self, splits: dict[str, ShardDataset]) -> None:
-        accuracy.review_references(splits)
+        self._rewards.review(splits["train"])
+        for split in splits.values():
+            for sample in split:  # A prompt that the template refuses is found now, and not later.
+                self._prompt(sample)
+        if self.settings.measures_accuracy:
+            rewards.reference_answer(splits["train"][0])
+            accuracy.review_references(splits)
+
+    def _prompt(self, sample: Sample) -> list[int]:
+        with naming(sample):
+            return self.chats.prompt(self.chats.chat_of(sample))
 
     def make_batch(self, samples: list[Sample], training: bool) -> dict[str, Any]:
-        prompts = [self.chats.prompt(self.chats.chat_of(sample)) for sample in samples]
-        return left_padded(prompts) | {"samples": samples}
+        return left_padded(list(map(self._prompt, samples))) | {"samples": samples}
+
+    def describe_row(self, batch: dict[str, Any], row: int) -> dict[str, str]:
+        """For `everyrank preview`."""
+        sample = batch["samples"][row]
+        fields = [name for name in ("answer", *kept_fields(sample)) if name in sample]
+        prompt = {"prompt": self.token_text(self._prompt(sample))}
+        return {name: str(sample[name]) for name in fields} | prompt
 
     def _sampler(self, batch: dict[str, Any]) -> str:
         if (chosen := self.settings.model.sampler) != "auto":
@@ -86,6 +105,14 @@ class GrpoTask(LanguageTask, RolloutTask):
                 f"{error:.2f} nats a token. Set model.sampler: plain."
             )
 
+    def _groups(self, samples: list[Sample], made: sampling.Completions, step: int) -> list[Group]:
+        texts, tokens = self.read_out(made)
+        size = len(texts) // len(samples)
+        return [
+            Group(sample, texts[first : first + size], tokens[first : first + size], step)
+            for sample, first in zip(samples, range(0, len(texts), size), strict=True)
+        ]
+
     def roll_out(self, model: Any, batch: dict[str, Any], step: int) -> dict[str, Any]:
         wanted, samples = self.settings.model, batch["samples"]
 
@@ -98,15 +125,14 @@ class GrpoTask(LanguageTask, RolloutTask):
 
         device = batch["prompts"].device
         made = self._complete(model, batch, torch.cat(list(map(uniforms, samples))).to(device))
-        texts, lengths = self.read_out(made)
-        asked = [sample for sample in samples for _ in range(wanted.group_size)]
-        scores = [
-            self._rewards.total(sample["question"], text, sample["answer"], length)
-            for sample, text, length in zip(asked, texts, lengths, strict=True)
-        ]
-        groups = torch.tensor(scores, dtype=torch.float64).view(len(samples), -1)
+        completed = self._groups(samples, made, step)
+        scores = self._rewards.scores(completed)
+        totals = self._rewards.totals(scores)
+        groups = torch.tensor(totals, dtype=torch.float64).view(len(samples), -1)
+        count = sum(len(tokens) for group in completed for tokens in group.tokens)
         batch = batch | {"tokens": made.tokens, "mask": made.mask, "ended": made.ended}
-        batch |= {"sampled": made.log_probabilities, "rewards": groups, "count": sum(lengths)}
+        batch |= {"sampled": made.log_probabilities, "rewards": groups, "count": count}
+        batch["reward_means"] = self._rewards.means(scores)
         batch["advantages"] = losses.advantages(groups).float()
         if self._sampler(batch) != "plain" and self._is_sampler_check_due(step):
             self._check_sampler(model, batch)
@@ -127,6 +153,7 @@ class GrpoTask(LanguageTask, RolloutTask):
         groups, completions = batch["rewards"], len(batch["tokens"])
         metrics = {
             "reward": Mean(groups.sum(), completions),
+            **batch["reward_means"],
             "completion_length": Mean(batch["count"], completions),
             "cut_off": Mean((~batch["ended"]).sum(), completions),
             "no_signal": Mean((groups == groups[:, :1]).all(dim=1).sum(), len(groups)),
@@ -139,6 +166,8 @@ class GrpoTask(LanguageTask, RolloutTask):
         cut_off, reward = (sum(s[key] for s in steps) / len(steps) for key in ("cut_off", "reward"))
         if cut_off > 0.5:
             cause = f"{cut_off:.0%} of the completions are cut off; raise model.max_new_tokens"
+        elif not self.settings.measures_accuracy:
+            cause = "the reward is too coarse; give partial credit, or raise model.temperature"
         elif reward > 0:
             cause = "the questions are too easy, or model.temperature is too low"
         else:
@@ -148,18 +177,33 @@ class GrpoTask(LanguageTask, RolloutTask):
             f"alike, so nothing is learnt. Most likely {cause}."
         )
 
-    def _answers(self, model: nn.Module, batch: dict[str, Any]) -> list[str]:
-        return self.read_out(self._complete(model, batch, None))[0]
-
     def evaluate(self, model: nn.Module, batch: dict[str, Any]) -> dict[str, Any]:
-        return accuracy.score(batch["samples"], self._answers(model, batch))
+        samples = batch["samples"]
+        groups = self._groups(samples, self._complete(model, batch, None), step=0)
+        scores, texts = self._rewards.scores(groups), [group.texts[0] for group in groups]
+        totals = self._rewards.totals(scores)
+        results: dict[str, Any] = {"reward": Mean(math.fsum(totals), len(totals))}
+        results |= self._rewards.means(scores)
+        if self.settings.measures_accuracy:
+            results |= accuracy.score(samples, texts)
+        else:
+            results["examples"] = [
+                {"question": sample["question"], "completion": text}
+                for sample, text in zip(samples, texts, strict=True)
+            ]
+        for example, total in zip(results["examples"], totals, strict=True):
+            example["reward"] = total
+        return results
 
     def summarise(self, results: dict[str, Any]) -> dict[str, Any]:
-        return accuracy.with_interval(results)
+        if "accuracy" in results:
+            return accuracy.with_interval(results)
+        return accuracy.with_few_examples(results)
 
     def review_result(self, evaluations: list[Record]) -> list[str]:
         advice = "Lower optimizer.lr, set model.kl, or give the reward accuracy more weight."
         return accuracy.warnings_of_a_fall(evaluations, advice)
 
     def predict(self, model: nn.Module, batch: dict[str, Any]) -> list[dict[str, Any]]:
-        return [{"prediction": text} for text in self._answers(model, batch)]
+        texts, _ = self.read_out(self._complete(model, batch, None))
+        return [{"prediction": text} for text in texts]

@@ -59,13 +59,15 @@ def wilson_interval(share: float, count: int) -> tuple[float, float]:
     return float(low), float(high)
 
 
+def with_few_examples(results: dict[str, Any]) -> dict[str, Any]:
+    examples = results["examples"][:: max(1, len(results["examples"]) // _EXAMPLES_KEPT)]
+    return results | {"examples": examples[:_EXAMPLES_KEPT]}
+
+
 def with_interval(results: dict[str, Any]) -> dict[str, Any]:
     """Also thin out the examples."""
-    count = len(results["examples"])
-    low, high = wilson_interval(results["accuracy"], count)
-    examples = results["examples"][:: max(1, count // _EXAMPLES_KEPT)]
-    interval = {"accuracy_ci_low": low, "accuracy_ci_high": high}
-    return results | interval | {"examples": examples[:_EXAMPLES_KEPT]}
+    low, high = wilson_interval(results["accuracy"], len(results["examples"]))
+    return with_few_examples(results) | {"accuracy_ci_low": low, "accuracy_ci_high": high}
 
 
 def warnings_of_a_fall(evaluations: list[dict[str, Any]], advice: str) -> list[str]:

@@ -1,5 +1,6 @@
 """Questions and chats to tokens, in one form for training and for sampling."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,6 +14,7 @@ from everyrank.tasks.language.templates import Chat, Rendered, Template, common_
 from everyrank.utils.errors import BadFile, DataError
 
 _CHARACTERS_SHOWN = 50
+_HALF_A_TAG = re.compile(r"<[^<>\s]*\Z")
 
 
 def name_of(sample: Sample) -> str:
@@ -106,7 +108,10 @@ class Chats:
         before = max(earlier, key=lambda part: part.end, default=None)
         after_it, number = (before.end, before.message) if before else (0, -2)
         header = rendered.ending(turn, as_prompt=True, after_message=number)
-        start = min(first, after_it + common_length(text[after_it:], header))
+        shared = header[: common_length(text[after_it:], header)]
+        if shared != header:  # A prompt's <think> and an answer's <tool_call> begin alike.
+            shared = _HALF_A_TAG.sub("", shared)
+        start = min(first, after_it + len(shared))
         is_rewritten = any(text[p.start : p.end] != p.text for p in own if p.kind == "text")
         if is_rewritten:
             raise BadFile(

@@ -178,15 +178,19 @@ class LanguageTask(FineTuningTask):
     def build_model(self) -> nn.Module:
         return self.adapted(self.base_model())
 
-    def read_out(self, made: Completions) -> tuple[list[str], list[int]]:
-        """Return each completion's text, and its length in tokens with the one that ends it."""
+    def read_out(self, made: Completions) -> tuple[list[str], list[list[int]]]:
+        """Return each completion's text, and its tokens with the one that ends it."""
         facts = torch.stack([made.mask.sum(dim=1), made.ended.long()], dim=1)
-        texts, lengths = [], []
+        texts, ids = [], []
         for length, has_ended, *tokens in torch.cat([facts, made.tokens], dim=1).tolist():
             said = tokens[: length - has_ended]
             texts.append(self.tokenizer.decode(said, skip_special_tokens=True))
-            lengths.append(length)
-        return texts, lengths
+            ids.append(tokens[:length])
+        return texts, ids
+
+    def token_text(self, tokens: list[int]) -> str:
+        """For `everyrank preview`."""
+        return self.tokenizer.decode(tokens)
 
     def export(self, weights: dict[str, Tensor], folder: Path) -> None:
         """Write the model for transformers or peft, and check that they load it as it is."""

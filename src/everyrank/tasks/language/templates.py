@@ -220,7 +220,8 @@ class Rendered:
                 return cls(template, chat, as_prompt, style)
             except BadFile as fault:
                 faults.append(fault)
-        raise faults[0]
+        # The way that came closest says best what is wrong.
+        raise min(faults, key=lambda fault: (fault.__cause__ is not None, len(str(fault))))
 
     def ending(self, count: int, as_prompt: bool, after_message: int) -> str:
         """Render the first messages alone, and return what follows the parts of one of them."""

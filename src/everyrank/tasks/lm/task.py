@@ -239,10 +239,6 @@ class LmTask(LanguageTask, PackedTask):
         advice = "Lower optimizer.lr, or train for less."
         return [*self._warnings, *accuracy.warnings_of_a_fall(evaluations, advice)]
 
-    def token_text(self, tokens: list[int]) -> str:
-        """For `everyrank preview`."""
-        return self.tokenizer.decode(tokens)
-
     def predict(self, model: nn.Module, batch: packing.Batch) -> list[dict[str, Any]]:
         if not self._new_tokens:
             raise StudyError("this run has model.max_new_tokens: 0, and so completes nothing")
