@@ -19,12 +19,18 @@ experiments:
     schedule: {name: cosine}
     sweep: {world_size: [1, 2]}  # two runs, one hash
 
-  mlp:
+  mlp: &mlp
     task: mlp
     dataset: rows
     world_size: 2
     tensor_parallel: 2
+    tensor_slices: 2
     epochs: 100
+
+  mlp_one_rank:  # the same hash, which the report checks
+    <<: *mlp
+    world_size: 1
+    tensor_parallel: 1
 
   piano:
     task: piano

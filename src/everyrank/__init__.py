@@ -9,6 +9,7 @@ from everyrank.utils.lazy import lazy_exports
 _PUBLIC = {
     "Clip": "everyrank.utils.panels",
     "DatasetKind": "everyrank.data.sources.settings",
+    "EmbeddingTask": "everyrank.tasks.embedding",
     "EveryrankError": "everyrank.utils.errors",
     "ExactTrainer": "everyrank.integrations.exact_trainer",
     "Experiment": "everyrank.tasks.settings",
@@ -20,6 +21,7 @@ _PUBLIC = {
     "PackedTask": "everyrank.tasks.specialized",
     "Panel": "everyrank.utils.panels",
     "Picture": "everyrank.utils.panels",
+    "Predictions": "everyrank.tasks.predictions",
     "Reader": "everyrank.data.sources.base",
     "Rejected": "everyrank.data.sources.base",
     "RolloutTask": "everyrank.tasks.specialized",
@@ -30,6 +32,7 @@ _PUBLIC = {
     "Source": "everyrank.data.sources.base",
     "Steps": "everyrank.core.steps",
     "Task": "everyrank.tasks.base",
+    "accompany": "everyrank.tasks.piano.accompaniment.player",
     "accuracy_reward": "everyrank.tasks.grpo.rewards",
     "collate": "everyrank.data.shards.stream",
     "load_model": "everyrank.inference.loading",

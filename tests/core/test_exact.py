@@ -69,13 +69,13 @@ def test_a_sum_does_not_depend_on_how_its_tensors_are_cut(seed, monkeypatch):
     assert torch.equal(torch.cat(total.take(torch.float64)), fixed_point_sum(terms))
 
 
-def test_ties_round_to_even_and_a_hopeful_sum_tells_when_it_is_wrong():
+def test_ties_round_to_even_and_a_deferred_check_tells_when_it_is_wrong():
     ties = torch.tensor([0.5, 1.5, -2.5]) * 2.0**-40
     assert (fixed_point_sum([ties]) * 2**40).tolist() == [0, 2, -2]
     for value, is_right in ((1023.0, True), (1024.0, False), (math.nan, False)):
         total = FixedPointSum([1], ties.device, 40, 1)
         total.add([torch.tensor([value])], defer_overflow_check=True)
-        assert all(abs(extreme) < limit for extreme, limit in total.unchecked()) == is_right
+        assert all(abs(extreme) < limit for extreme, limit in total.deferred_extremes()) == is_right
 
 
 def test_a_weight_that_no_pass_used_gets_no_gradient():
@@ -92,14 +92,17 @@ def test_buckets_leave_during_the_last_pass_and_a_late_gradient_is_refused(monke
     first, last = (nn.Linear(2, 2, bias=False) for _ in range(2))
     total, inputs, sent = GradientSum([first.weight, last.weight], None, 2), torch.ones(2), []
     overlap = Overlap(total)
-    first.weight.register_hook(lambda _: sent.append(total.buckets[0].sum._arrival is not None))
+    first.weight.register_hook(lambda _: sent.append(total.buckets[0].sum._wait is not None))
     for is_last in (False, True):
-        with overlap.backward(is_last):
+        with overlap.micro_batch(is_last):
             last(first(inputs)).sum().backward()
         total.collect()
     total.finish()
     assert sent == [False, True]
-    with pytest.raises(TrainingError, match="second gradient in one pass"), overlap.backward(True):
+    with (
+        pytest.raises(TrainingError, match="second gradient in one backward"),
+        overlap.micro_batch(True),
+    ):
         for _ in range(2):
             last(inputs).sum().backward()
 

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import torch
 from helpers import ROOT, torchrun
-from own_loops import SCRIPTS, SIZES, Noisy, new_model
+from own_loops import SCRIPTS, SIZES, Noisy, counting_buffers, new_model
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.nn.utils.parametrizations import spectral_norm
+from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 from everyrank import EveryrankError, Steps
 
@@ -54,7 +55,7 @@ def test_misuse_across_ranks_stops_every_rank(on_three_ranks, misuse, cause):
     assert all(cause in outcomes[misuse] for outcomes in on_three_ranks)
 
 
-def test_the_gradient_is_that_of_the_whole_batch_also_after_a_thaw():
+def test_the_gradient_is_that_of_the_whole_batch_also_after_unfreezing():
     torch.manual_seed(0)
     model, rows = nn.Linear(3, 2), torch.randn(10, 3)
     model.bias.requires_grad_(False)
@@ -118,7 +119,7 @@ def update_by_hand(step, model, optimizer):
         (update_through_data, "a weight changes between two micro-batches"),
         (never_update, "neither used nor zeroed"),
         (update_another_weight, "a weight of shape .1. outside the model"),
-        (leave_frozen, "frozen or thawed within the inner loop"),
+        (leave_frozen, "frozen or unfrozen within the inner loop"),
         (lambda step, *_: [*step, *step], "only once"),
         (lambda step, *_: step.sums, "read it after the inner loop"),
         (lambda step, *_: step.add(loss=1), "call it inside the inner loop"),
@@ -133,7 +134,7 @@ def test_a_misused_step_is_refused(body, cause):
 
 
 def test_the_ledger_catches_a_sample_that_takes_anothers_place(monkeypatch):
-    monkeypatch.setattr("everyrank.core.steps.permutation", lambda n, *_: np.arange(n).clip(1))
+    monkeypatch.setattr("everyrank.core.sampler.permutation", lambda n, *_: np.arange(n).clip(1))
     with pytest.raises(EveryrankError, match="1 samples were missed and 1 repeated"):
         for step in Steps(new_model(), Noisy(), **SIZES):
             list(step)
@@ -178,3 +179,102 @@ def test_a_fused_optimizer_updates_channels_last_weights_as_in_a_plain_loop():
 def test_unfit_arguments_are_refused(given, cause):
     with pytest.raises(EveryrankError, match=cause):
         Steps(**{"model": new_model(), "dataset": Noisy()} | SIZES | given)
+
+
+def gradient_of(model):
+    return torch.cat([weight.grad.flatten() for weight in model.parameters()])
+
+
+@pytest.mark.parametrize("name", sorted(set(SCRIPTS) - {"plain", "workers", "resumed"}))
+def test_three_ranks_agree_with_one(on_three_ranks, name):
+    alone = json.loads(json.dumps(SCRIPTS[name]()))
+    assert [outcomes[name] for outcomes in on_three_ranks] == [alone] * 3
+
+
+def test_buckets_leave_early_and_a_late_change_is_taken_back(on_three_ranks):
+    assert on_three_ranks[0]["counted"] == {"sent_early": True, "taken_back": 2}
+
+
+def test_a_gradient_from_before_the_inner_loop_counts_once():
+    model, rows = nn.Linear(3, 1), torch.randn(6, 3)
+    for step in Steps(model, rows, global_batch=6, micro_batch=2, steps=3):
+        plain = copy.deepcopy(model)
+        plain.zero_grad()
+        (plain(rows).sum() + plain.weight.abs().sum()).backward()
+        model.zero_grad(set_to_none=step.number == 2)
+        model.weight.abs().sum().backward()
+        for batch in step:
+            model(batch).sum().backward()
+        torch.testing.assert_close(gradient_of(model), gradient_of(plain))
+
+
+def test_float64_gradients_keep_their_precision():
+    torch.manual_seed(0)
+    model, rows = nn.Linear(3, 2).double(), torch.randn(12, 3).double() * 1e-9
+    plain = copy.deepcopy(model)
+    plain(rows).square().sum().backward()
+    for step in Steps(model, rows, global_batch=12, micro_batch=5, steps=1):
+        for batch in step:
+            model(batch).square().sum().backward()
+    torch.testing.assert_close(gradient_of(model), gradient_of(plain), rtol=1e-13, atol=0)
+
+
+def test_buffers_are_reduced_as_declared_and_averaging_is_announced():
+    found = SCRIPTS["buffers"]()
+    assert found == {"seen": 16, "largest": 15.0, "smallest": 0.0, "constant": 2**53 + 1}
+    with pytest.warns(UserWarning, match="the buffers seen.* mean of its micro-batches"):
+        assert counting_buffers({})["constant"] == 2**53 + 1
+    with pytest.raises(EveryrankError, match="cannot apply 'sum' to 'sen'"):
+        counting_buffers({"sen": "sum"})
+
+
+class WithOwnGenerator(Noisy):
+    def __init__(self):
+        self.generator = np.random.default_rng(0)
+
+    def __getitem__(self, index):
+        return torch.full((5,), self.generator.random()), 0
+
+
+def test_batches_that_do_not_repeat_are_refused_before_the_first_step():
+    dice = np.random.default_rng(0)
+    for culprit, dataset, collate in (
+        ("the dataset", WithOwnGenerator(), default_collate),
+        ("collate", Noisy(), lambda samples: default_collate(samples)[0] * dice.random()),
+    ):
+        with pytest.raises(EveryrankError, match=f"{culprit} gave other values"):
+            next(iter(Steps(new_model(), dataset, collate=collate, **SIZES)))
+        next(iter(Steps(new_model(), dataset, collate=collate, check_repeatable=False, **SIZES)))
+
+
+@pytest.mark.parametrize("teacher", [nn.BatchNorm1d(5), spectral_norm(nn.Linear(5, 5))])
+def test_a_teacher_with_state_is_refused_unless_it_is_in_eval_mode(teacher):
+    def train():
+        for step in Steps(new_model(), Noisy(), **SIZES):
+            for features, _ in step:
+                teacher(features)
+
+    teacher.apply(lambda module: getattr(module, "_u", torch.ones(1)).normal_())
+    with pytest.raises(EveryrankError, match="outside the model changes its buffers"):
+        train()
+    teacher.eval()
+    train()
+
+
+@pytest.mark.parametrize(
+    ("collate", "used"),
+    [
+        (lambda rows: torch.stack(rows[::2]), 8),
+        (lambda rows: torch.stack([row for row in rows if row[0] % 4]), 12),
+        (lambda rows: torch.cat(rows)[None], 16),
+        (lambda rows: torch.stack(rows).T, 16),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:collate has left samples out")
+def test_the_ledger_counts_what_collate_keeps(collate, used):
+    rows = torch.arange(16.0)[:, None].repeat(1, 5)
+    sizes = {"global_batch": 16, "micro_batch": 4, "epochs": 1, "shuffle": False}
+    steps = Steps(new_model(), rows, collate=collate, **sizes)
+    for step in steps:
+        list(step)
+    assert (steps.ledger[0]["used"], steps.ledger[0]["missing"]) == (used, 16 - used)

@@ -1,14 +1,18 @@
 """`ExactTrainer`, beside transformers' own Trainer."""
 
 import json
+import math
 import re
 
 import pytest
+import torch
 from helpers import ROOT, torchrun
-from trainer_runs import outcome, trainer_of
+from safetensors.torch import load_file, save_file
+from trainer_runs import STATEFUL, outcome, stateful_trainer, trainer_of
 from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
 
 from everyrank import EveryrankError, ExactTrainer
+from everyrank.core.transformers_state import dynamic_ropes, reset_ropes
 
 
 @pytest.mark.slow
@@ -20,9 +24,10 @@ def test_one_hash_on_one_two_and_three_ranks_and_across_a_resume(tmp_path):
         found.append(json.loads((folder / "outcomes.json").read_text()))
     assert len({run["stock"]["weights"] for run in found}) == 3
     assert len({run[name]["weights"] for run in found for name in ("exact", "resumed")}) == 1
-    for name in ("exact", "early"):
+    for name in ("exact", "early", *STATEFUL):
         assert len({(run[name]["weights"], *run[name]["eval_loss"]) for run in found}) == 1
     assert found[0]["early"]["steps"] < 60
+    assert [run["evaluated_here"] for run in found] == [3, 2, 1]
     for example in ("exact_trainer.py", "own_loop.py"):
         (printed,) = {run[example] for run in found}
         assert re.fullmatch("[0-9a-f]{64}", printed)
@@ -87,3 +92,30 @@ class EndsEpochs(TrainerCallback):
 def test_what_it_cannot_honour_is_refused(tmp_path, given, cause):
     with pytest.raises(EveryrankError, match=cause):
         outcome(trainer_of(tmp_path, **given))
+
+
+def test_a_mixtral_resumes_with_its_experts_and_a_missed_weight_is_an_error(tmp_path):
+    whole = outcome(stateful_trainer(tmp_path, "mixtral"))["weights"]
+    checkpoint = tmp_path / "checkpoint-2"
+    assert outcome(stateful_trainer(tmp_path / "again", "mixtral"), checkpoint)["weights"] == whole
+    stored = load_file(checkpoint / "model.safetensors")
+    for change in (lambda: stored["lm_head.weight"].add_(1), lambda: stored.pop("lm_head.weight")):
+        change()
+        save_file(stored, checkpoint / "model.safetensors", metadata={"format": "pt"})
+        with pytest.raises(EveryrankError, match=r"1 weights did not load.*lm_head"):
+            outcome(stateful_trainer(tmp_path / "again", "mixtral"), checkpoint)
+
+
+def test_a_micro_batch_without_a_scored_token_leaves_the_log_finite(tmp_path):
+    trainer = stateful_trainer(tmp_path, "seeded_collator", mlm_probability=0.05)
+    assert all(map(math.isfinite, outcome(trainer)["loss"]))
+
+
+def test_dynamic_rope_forgets_the_last_batch(tmp_path):
+    model = stateful_trainer(tmp_path, "dynamic_rope").model.eval()
+    short, long = torch.arange(6)[None], torch.arange(20)[None]
+    before = model(short).logits
+    model(long)
+    assert not model(short).logits.equal(before)
+    reset_ropes(dynamic_ropes(model.modules()))
+    assert model(short).logits.equal(before)

@@ -85,14 +85,11 @@ def test_test_loss_is_per_token_over_whole_pieces_at_any_batch_size(training):
 
 
 def test_idle_ranks_get_a_warning(training):
-    assert (
-        "1 of the 4 data-parallel ranks are idle"
-        in (training.files[0].parent / "4.log").read_text()
-    )
+    assert "1 of the 4 data-parallel ranks are idle" in training.log_of("mlp_4")
 
 
 @pytest.mark.parametrize("size", WORLD_SIZES)
 def test_no_library_warns_during_a_run(training, size):
-    log = (training.files[0].parent / f"{size}.log").read_text()
+    log = training.log_of(f"cnn_{size}")
     assert "finished, weights" in log
     assert [line for line in log.splitlines() if "Warning: " in line] == []

@@ -59,7 +59,7 @@ def test_a_run_resumes_with_other_ranks_and_the_setting_changed(training, name):
 
 @pytest.mark.parametrize(
     ("name", "other"),
-    [("controlled_workers", "controlled_1"), ("wide_2", "wide_1"), ("Prices_hopeful", "Prices_1")],
+    [("controlled_workers", "controlled_1"), ("wide_2", "wide_1"), ("Prices_deferred", "Prices_1")],
 )
 def test_workers_early_sends_and_repeated_steps_change_no_bit(training, name, other):
     assert_same_run(training, name, other)
@@ -72,7 +72,7 @@ def test_an_optimizer_that_may_look_at_whole_weights_is_refused(tmp_path):
 
 def test_ranks_that_go_to_different_blocks_stop_before_gathering_them(training):
     for rank in (0, 1):
-        error = (training.layout.root / f"blocks_by_rank.rank{rank}.error").read_text()
+        error = training.error_of("blocks_by_rank", rank)
         assert "do not all run the same blocks" in error
 
 

@@ -1,6 +1,7 @@
 """Runs several jobs on the ranks of one launch. A job named after a fault has it planted.
 
-`name@5` stops after step 5, as a kill would, and `name+` trains it with `shard_weights`.
+`name@5` stops after step 5, as a kill would, `name+` trains it with `shard_weights`, and `name*2`
+with that `tensor_parallel`.
 """
 
 import os
@@ -59,13 +60,13 @@ def drift(apply, changes, *given):
         list(changes.tracked().values())[-2].add_(RANK * 1e-3)
 
 
-def hope_as_on_a_gpu(make, train_step, *given):
+def defer_as_on_a_gpu(make, train_step, *given):
     make(train_step, *given)
-    train_step._sum.hope(True)
+    train_step.engine.defer_overflow_check(True)
 
 
 FAULTS = {
-    "Prices_hopeful": lambda: altered(TrainStep, "__init__", hope_as_on_a_gpu),
+    "Prices_deferred": lambda: altered(TrainStep, "__init__", defer_as_on_a_gpu),
     "blocks_by_rank": lambda: altered(
         ExecutionOrderCheck,
         "_go_to",
@@ -94,7 +95,11 @@ FAULTS = {
 
 def job_of(study, name):
     name, _, last_step = name.partition("@")
+    name, _, split = name.partition("*")
     run = study.run(*name.removesuffix("+").split("/"))
+    if split:
+        changed = run.settings.model_copy(update={"tensor_parallel": int(split)})
+        run = replace(run, settings=changed)
     if name.endswith("+"):
         run = replace(run, settings=run.settings.model_copy(update={"shard_weights": True}))
     return replace(Job.from_study(study, run), stop_after=int(last_step) if last_step else None)

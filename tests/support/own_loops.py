@@ -5,6 +5,7 @@ import os
 import random
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -12,6 +13,8 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from everyrank import EveryrankError, Steps, weights_hash
+from everyrank.core import GradientSum as Sum
+from everyrank.core import buckets
 
 RANK = int(os.environ.get("RANK", 0))
 SIZES = {"global_batch": 16, "micro_batch": 4, "epochs": 2}
@@ -50,6 +53,11 @@ def train(model=None, optimizer=None, after_update=lambda model: None, **options
     return {"weights": weights_hash(model), "log": log, "ledger": steps.ledger}
 
 
+def as_float64(samples):
+    features, labels = torch.utils.data.default_collate(samples)
+    return features.double(), labels
+
+
 def resumed():
     model = new_model()
     optimizer = torch.optim.AdamW(model.parameters(), 0.05, fused=True)
@@ -65,13 +73,103 @@ def in_ddp(hand_over):
             wrapped(features)
 
 
-SCRIPTS = {
+def alternating():
+    """As a GAN does, it trains one layer in odd steps and the other in even ones."""
+    model, log = new_model(), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for step in Steps(model, Noisy(), **SIZES):
+        model[0].requires_grad_(step.number % 2 == 0)
+        model[3].requires_grad_(step.number % 2 == 1)
+        for features, labels in step:
+            loss = cross_entropy(model(features), labels, reduction="sum")
+            (loss / step.rows).backward()
+            step.add(loss=loss)
+        optimizer.step()
+        optimizer.zero_grad()
+        log.append(step.sums["loss"])
+    return {"weights": weights_hash(model), "log": log}
+
+
+def scaled():
+    """With two micro-batches a step, the third rank is idle."""
+    model, scaler = new_model(), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for step in Steps(model, Noisy(), global_batch=8, micro_batch=4, steps=3):
+        for features, labels in step:
+            scaler.scale(cross_entropy(model(features), labels)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+    return weights_hash(model)
+
+
+def overlapped(late=lambda model, features: None):
+    """Several buckets, and from step 3 a `late` change of gradients that may have been sent."""
+    model = new_model()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with patch.object(buckets, "_SMALLEST", 1):
+        for step in Steps(model, Noisy(), **SIZES):
+            for features, labels in step:
+                cross_entropy(model(features), labels).backward()
+                if step.number >= 3:
+                    late(model, features)
+            optimizer.step()
+            optimizer.zero_grad()
+    return weights_hash(model)
+
+
+LATE_CHANGES = {
+    "overlap": overlapped,
+    "second_backward": lambda: overlapped(lambda model, x: model(x).square().mean().backward()),
+    "clipped_inside": lambda: overlapped(lambda model, _: model[3].weight.grad.data.mul_(0.5)),
+}
+
+
+def counted():
+    with (
+        patch.object(Sum, "send_a_copy", autospec=True, side_effect=Sum.send_a_copy) as sent,
+        patch.object(
+            Sum, "replace_changed", autospec=True, side_effect=Sum.replace_changed
+        ) as back,
+    ):
+        for script in LATE_CHANGES.values():
+            script()
+    return {"sent_early": sent.called, "taken_back": back.call_count}
+
+
+class Counting(nn.Linear):
+    def __init__(self):
+        super().__init__(1, 1)
+        starts = {"seen": 0, "largest": -1.0, "smallest": 99.0, "constant": 2**53 + 1}
+        for name, value in starts.items():
+            self.register_buffer(name, torch.tensor(value))
+
+    def forward(self, rows):
+        self.seen += len(rows)
+        self.largest, self.smallest = self.largest.max(rows.max()), self.smallest.min(rows.min())
+        return super().forward(rows)
+
+
+def counting_buffers(reductions):
+    model, sizes = Counting(), {"global_batch": 16, "micro_batch": 4, "steps": 1}
+    for step in Steps(model, torch.arange(16.0)[:, None], buffer_reductions=reductions, **sizes):
+        for rows in step:
+            model(rows)
+    return {name: buffer.item() for name, buffer in model.named_buffers()}
+
+
+SCRIPTS = LATE_CHANGES | {
+    "alternating": alternating,
+    "scaled": scaled,
+    "float64": lambda: train(new_model().double(), collate=as_float64),
+    "buffers": lambda: counting_buffers({"seen": "sum", "largest": "max", "small*": "min"}),
     "plain": train,
     "workers": lambda: train(workers=2),
     "resumed": resumed,
     "other_seed": lambda: train(seed=1),
 }
-MISUSES = {
+ONLY_ON_RANKS = {
+    "counted": counted,
     "seed_by_rank": lambda: train(seed=RANK),
     "update_by_rank": lambda: train(after_update=lambda model: model[0].bias.data.add_(RANK)),
     "ddp": lambda: in_ddp(lambda wrapped: wrapped),
@@ -80,7 +178,7 @@ MISUSES = {
 
 if __name__ == "__main__":
     outcomes = {}
-    for name, script in (SCRIPTS | MISUSES if "RANK" in os.environ else SCRIPTS).items():
+    for name, script in (SCRIPTS | ONLY_ON_RANKS if "RANK" in os.environ else SCRIPTS).items():
         try:
             outcomes[name] = script()
         except EveryrankError as error:

@@ -18,6 +18,7 @@ from torch.utils.checkpoint import set_checkpoint_early_stop
 from everyrank import load_study
 from everyrank.cli.doctor.trial_study import variation
 from everyrank.core import ranks
+from everyrank.train import environment
 from everyrank.train.job import Job, train
 from everyrank.workflow.launch.rank import run_as_rank
 
@@ -114,6 +115,7 @@ def install():
         torch.empty(0)  # This context lists torch's constructors once, and must get the real ones.
     torch.tensor, torch.as_tensor = map(made_on_cpu_first, (torch.tensor, torch.as_tensor))
     ranks._device = lambda kind: DEVICE
+    environment.runs_bf16_natively = lambda device: False  # It cannot autocast.
     torch.autograd.set_multithreading_enabled(False)  # The mode holds for this thread alone.
 
 
@@ -138,7 +140,8 @@ def main():
         except Exception:
             if os.environ["WORLD_SIZE"] != "1":
                 raise
-            Path(sys.argv[1]).with_name(f"{experiment}.error").write_text(traceback.format_exc())
+            with Path(sys.argv[1]).with_name(f"{experiment}.error").open("a") as errors:
+                errors.write(traceback.format_exc())  # After the first, which may be its cause.
         connections.clear()
 
 

@@ -8,6 +8,9 @@ import sys
 from pathlib import Path
 
 import torch
+import transformers
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
 from torch.nn.utils.rnn import pad_sequence
 from transformers import (
     EarlyStoppingCallback,
@@ -20,7 +23,7 @@ from transformers import (
 
 from everyrank import ExactTrainer, weights_hash
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def rows(count, seed):
@@ -59,6 +62,53 @@ def trainer_of(folder, kind=ExactTrainer, dropout=0.1, classifies=False, callbac
     )
 
 
+class Unfreezes(transformers.TrainerCallback):
+    def on_epoch_begin(self, args, state, control, model, **_):
+        model.bert.requires_grad_(state.epoch >= 1)
+
+
+STATEFUL = ("mixtral", "dynamic_rope", "seeded_collator", "unfreezing")
+
+
+def stateful_trainer(folder, case, **masking):
+    """Parts of transformers that keep state between batches, or save weights in another form."""
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 30, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    sizes |= {"num_attention_heads": 2}
+    if case == "mixtral":
+        config = transformers.MixtralConfig(**sizes, num_key_value_heads=2, num_local_experts=2)
+    elif case == "dynamic_rope":
+        rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 10.0}
+        config = transformers.LlamaConfig(**sizes, max_position_embeddings=4, rope_parameters=rope)
+    else:
+        config = transformers.BertConfig(**sizes)
+    if is_masked := config.model_type == "bert":
+        masking = {"seed": 42, "mlm_probability": 0.5} | masking
+    kind = transformers.AutoModelForMaskedLM if is_masked else transformers.AutoModelForCausalLM
+    words = Tokenizer(WordLevel({str(n): n for n in range(30)}, "1"))
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, pad_token="0", mask_token="2"
+    )
+    options = {"per_device_train_batch_size": 2, "per_device_eval_batch_size": 3, "use_cpu": True}
+    options |= {"learning_rate": 0.02, "num_train_epochs": 2, "logging_steps": 1, "save_steps": 2}
+    return ExactTrainer(
+        kind.from_config(config),
+        TrainingArguments(str(folder), **options, eval_strategy="epoch", disable_tqdm=True),
+        transformers.DataCollatorForLanguageModeling(tokenizer, mlm=is_masked, **masking),
+        train_dataset=rows(27, seed=0),
+        eval_dataset=rows(7, seed=1),
+        callbacks=[Unfreezes()] if case == "unfreezing" else [],
+        global_batch=12,
+    )
+
+
+def batches_evaluated_here(trainer):
+    calls = []
+    trainer.model.register_forward_hook(lambda *_: calls.append(None))
+    trainer.evaluate()
+    return len(calls)
+
+
 def outcome(trainer, checkpoint=None):
     trainer.train(checkpoint and str(checkpoint))
     log = trainer.state.log_history
@@ -82,6 +132,8 @@ if __name__ == "__main__":
         "early": outcome(trainer_of(folder / "early", **early)),
         "stock": outcome(trainer_of(folder / "stock", Trainer)),
     }
+    outcomes |= {case: outcome(stateful_trainer(folder / case, case)) for case in STATEFUL}
+    outcomes["evaluated_here"] = batches_evaluated_here(trainer_of(folder / "evaluated"))
     outcomes |= {name: hash_printed_by(name) for name in ("exact_trainer.py", "own_loop.py")}
     if not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0:
         (folder / "outcomes.json").write_text(json.dumps(outcomes))

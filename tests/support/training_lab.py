@@ -1,6 +1,7 @@
 """One study of many runs on 1 to 4 real ranks, which several test files look at."""
 
 import json
+import re
 
 import pytest
 from helpers import (
@@ -95,7 +96,7 @@ for name in ("SharedGradients", "Prices"):
     JOBS[2][f"{name}_ddp"] = ORDINARY[name] | {"strategy": "ddp"}
 OWN_PLAN = MLP | {"task": f"{ROOT}/tests/support/ordinary_tasks.py:WithPlan", "epochs": 2}
 JOBS[1]["own_plan_whole"], JOBS[2]["own_plan_split"] = OWN_PLAN, OWN_PLAN | SPLIT
-JOBS[2]["Prices_hopeful"] = ORDINARY["Prices"]
+JOBS[2]["Prices_deferred"] = ORDINARY["Prices"]
 # Wide enough for several buckets, which are sent during the last backward pass.
 WIDE = ORDINARY["Lazy"] | {
     "task": f"{ROOT}/tests/support/ordinary_tasks.py:Wide",
@@ -125,6 +126,25 @@ BLOCKS = {
 }
 JOBS[1] |= BLOCKS
 
+# With `tensor_slices`, each group has to give one file. The sizes leave every kernel a tail.
+SLICED_MLP = MLP | {"epochs": 2, "tensor_slices": 6, "clip_norm": 0.1, "ema": 0.5}
+SLICED_MLP |= {"model": {"hidden": 42, "activation": "gelu"}}
+SLICED_PIANO = PIANO | {"steps": 4, "tensor_slices": 4}
+SLICED_PIANO |= {"model": RECOMPUTED["model"] | {"feed_forward": 52, "generate": {"samples": 0}}}
+SLICED_OWN = OWN_PLAN | {"task": f"{ROOT}/tests/support/block_tasks.py:Attends", "tensor_slices": 2}
+SLICED_LONG = LONG_ROWS | {"steps": 2, "tensor_slices": 2}
+SLICED = {
+    "mlp": (SLICED_MLP, [(1, 1, False), (2, 2, False), (3, 3, False), (4, 2, True)]),
+    "piano": (SLICED_PIANO, [(1, 1, False), (2, 1, True), (4, 4, False), (4, 2, True)]),
+    "own": (SLICED_OWN, [(1, 1, False), (4, 2, False)]),
+    "long": (SLICED_LONG, [(1, 1, False), (2, 2, False)]),
+}
+"""Each with its world sizes, `tensor_parallel` and `shard_weights`."""
+for name, (job, layouts) in SLICED.items():
+    for size, split, sharded in layouts:
+        layout = {"tensor_parallel": split, "shard_weights": sharded, "parity_steps": 1}
+        JOBS[size][f"sliced_{name}_{size}x{split}"] = job | layout
+
 SHARDED = {
     1: ["piano_1"],
     2: ["cnn_1", "piano_1", "awkward_exact", "own_optimizer_1", "wide_1", *BLOCKS]
@@ -138,12 +158,12 @@ for size, names in SHARDED.items():
         (whole,) = (jobs[name] for jobs in JOBS.values() if name in jobs)
         JOBS[size][f"{name}_sharded_{size}"] = whole | {"shard_weights": True, "parity_steps": 1}
 # These are stopped on each number of ranks, and carry on with the next, sharded or not.
-RELAYS = {"piano_relay": PIANO, "controlled_relay": CONTROLLED}
+RELAYS = {"piano_relay": PIANO, "controlled_relay": CONTROLLED, "sliced_relay": SLICED_MLP}
 LEGS = {
-    1: ["piano_relay@4", "controlled_relay+@1"],
-    2: ["piano_relay+@9", "controlled_relay@3"],
-    3: ["piano_relay+@14", "controlled_relay+@5"],
-    4: ["piano_relay", "controlled_relay+"],
+    1: ["piano_relay@4", "controlled_relay+@1", "sliced_relay@1"],
+    2: ["piano_relay+@9", "controlled_relay@3", "sliced_relay*2@2"],
+    3: ["piano_relay+@14", "controlled_relay+@5", "sliced_relay*3@3"],
+    4: ["piano_relay", "controlled_relay+", "sliced_relay*2"],
 }
 HEALTHY = [*RELAYS] + [name for jobs in JOBS.values() for name in jobs]
 JOBS[2] |= {
@@ -164,8 +184,43 @@ JOBS[2] |= {
 }
 
 
+_TESTS_WORTH_TRAINING_ALL = 25
+
+
+class Lab:
+    """The study, which trains a run when a test first asks for it or for its log."""
+
+    def __init__(self, study):
+        self._study, self._logs = study, {}
+
+    def __getattr__(self, name):
+        return getattr(self._study, name)
+
+    def train(self, names):
+        names = set(names) - self._logs.keys()
+        for size, jobs in JOBS.items():
+            legs = [leg for leg in LEGS[size] if re.match(r"\w+", leg)[0] in names]
+            if wanted := [name for name in jobs if name in names] + legs:
+                log = on_ranks(size, self._study, *wanted)
+                self._logs |= {re.match(r"\w+", name)[0]: log for name in wanted}
+
+    def run(self, name):
+        self.train([name])
+        return self._study.run(name)
+
+    def log_of(self, name):
+        self.train([name])
+        return self._logs[name]
+
+    def error_of(self, name, rank=0):
+        self.train([name])
+        path = self._study.layout.root / f"{name}.rank{rank}.error"
+        return path.read_text() if path.exists() else ""
+
+
 @pytest.fixture(scope="session")
-def training(tmp_path_factory):
+def training(tmp_path_factory, request):
+    """Starting ranks is the slow part, so a whole suite trains all runs in four launches."""
     folder = tmp_path_factory.mktemp("training")
     write_idx(folder / "images")
     datasets = {
@@ -176,10 +231,11 @@ def training(tmp_path_factory):
         "shapes": {"kind": "meshes", "source": "demo-meshes"},
     }
     experiments = {name: job for jobs in JOBS.values() for name, job in jobs.items()}
-    study = sharded_study(folder, datasets, experiments | RELAYS)
-    for size, jobs in JOBS.items():
-        (folder / f"{size}.log").write_text(on_ranks(size, study, *jobs, *LEGS[size]))
-    return study
+    lab = Lab(sharded_study(folder, datasets, experiments | RELAYS))
+    users = sum("training" in test.fixturenames for test in request.session.items)
+    if users >= _TESTS_WORTH_TRAINING_ALL:
+        lab.train(lab.experiments)
+    return lab
 
 
 def weights_of(study, name):

@@ -51,9 +51,7 @@ def test_ordinary_code_has_one_hash_in_two_launches_of_other_sizes(training, nam
 
 def test_no_sum_is_taken_for_a_mean(training):
     for size in WORLD_SIZES:
-        assert (
-            "seems to return a mean" not in (training.files[0].parent / f"{size}.log").read_text()
-        )
+        assert "seems to return a mean" not in training.log_of(f"mlp_{size}")
 
 
 def test_a_submodule_left_in_evaluation_mode_stays_there(training):

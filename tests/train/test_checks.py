@@ -5,14 +5,15 @@ from helpers import (
     checks_of,
     result_of,
 )
+from torch.distributed.fsdp import FSDPModule
 from training_lab import HEALTHY, task_of, weights_of
 
 
 @pytest.mark.parametrize("name", HEALTHY)
 def test_a_healthy_run_passes_its_checks_and_loads_in_one_process(training, name):
-    refusal = training.layout.root / f"{name}.rank0.error"
-    if refusal.exists() and "Upgrade torch" in refusal.read_text():
-        pytest.skip(refusal.read_text())
+    is_too_old = not hasattr(FSDPModule, "set_reduce_scatter_unused_params")
+    if name == "awkward_fsdp" and is_too_old:
+        pytest.skip("this torch's FSDP cannot train a task with has_unused_parameters")
     checks = checks_of(result_of(training, name))
     assert {check: row["passed"] for check, row in checks.items()} == {
         "exactly_once": True,
@@ -48,7 +49,7 @@ def test_the_ledger_says_what_went_missing(training):
 @pytest.mark.parametrize("fault", ["nan_exact", "nan_ddp", "nan_fsdp", "overflow"])
 def test_a_bad_gradient_on_one_rank_stops_all_at_that_step(training, fault):
     for rank in (0, 1):
-        assert "step 1: " in (training.layout.root / f"{fault}.rank{rank}.error").read_text()
+        assert "step 1: " in training.error_of(fault, rank)
     assert not (training.run(fault).folder / "result.json").exists()
 
 
@@ -57,7 +58,7 @@ def test_a_bad_gradient_on_one_rank_stops_all_at_that_step(training, fault):
     [("lone_row", "step 8 ends with a micro-batch of one row"), ("small_images", "of 12 x 12")],
 )
 def test_a_model_that_cannot_take_the_data_is_refused_before_step_one(training, job, cause):
-    assert cause in (training.layout.root / f"{job}.rank1.error").read_text()
+    assert cause in training.error_of(job, 1)
 
 
 def test_a_check_with_nothing_to_compare_does_not_apply(training):

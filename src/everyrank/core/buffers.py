@@ -1,20 +1,21 @@
 """Keeps buffers such as BatchNorm's statistics independent of who ran which micro-batch."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import nullcontext
+from fnmatch import fnmatchcase
+from types import MappingProxyType
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ReduceOp
+from torch.nn.modules.batchnorm import _NormBase
 
-from everyrank.core.distributed import Counts, Group, Waiting
+from everyrank.core.distributed import Counts, Group, Waiting, all_reduce
 from everyrank.core.fixed_point import FixedPointSum
 from everyrank.core.tensors import as_real, assign_all
+from everyrank.core.transformers_state import is_from_transformers
 from everyrank.utils.errors import TrainingError
-
-
-def is_from_transformers(module: nn.Module) -> bool:
-    return any(kind.__module__.startswith("transformers.") for kind in type(module).__mro__)
 
 
 def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
@@ -41,22 +42,52 @@ def known_caches(model: nn.Module) -> set[str]:
 
 # Fewer than for gradients: a running variance can be large.
 _FRACTION_BITS = 32
+_EXTREMES = {"max": (torch.maximum, ReduceOp.MAX), "min": (torch.minimum, ReduceOp.MIN)}
+_REDUCTIONS = ("mean", "sum", *_EXTREMES)
+_STEPS_WATCHED = 2
 
 
-class _OfOneType:
-    """The values that some buffers had when the step began, laid end to end."""
+def reductions_of(model: nn.Module, declared: Mapping[str, str]) -> dict[str, str]:
+    """Return the reduction of each buffer that a pattern matches, or that torch has made."""
+    found = {
+        f"{prefix}.{name}".lstrip("."): "mean"
+        for prefix, module in model.named_modules()
+        for name, _ in module.named_buffers(recurse=False)
+        if isinstance(module, _NormBase) or type(module).__module__.startswith("torch.")
+    }
+    names = [name for name, _ in model.named_buffers(remove_duplicate=False)]
+    for pattern, reduction in reversed(list(declared.items())):
+        matching = [name for name in names if fnmatchcase(name, pattern)]
+        if reduction not in _REDUCTIONS or not matching:
+            raise TrainingError(
+                f"buffer_reductions: cannot apply '{reduction}' to '{pattern}'. Choose from "
+                f"{', '.join(_REDUCTIONS)}, and from the buffers {', '.join(names[:20])}."
+            )
+        found |= dict.fromkeys(matching, reduction)
+    return found
 
-    def __init__(self, buffers: dict[str, Tensor]) -> None:
+
+class _FlatBuffers:
+    """The values that some buffers of one dtype had when the step began, laid end to end."""
+
+    def __init__(self, buffers: dict[str, Tensor], reduction: str) -> None:
+        self.reduction = reduction
         self.flat = torch.cat([buffer.detach().reshape(-1) for buffer in buffers.values()])
         parts = self.flat.split([buffer.numel() for buffer in buffers.values()])
         self.start = {n: p.view(b.shape) for (n, b), p in zip(buffers.items(), parts, strict=True)}
         self._wide = as_real(self.flat).flatten().to(torch.float64, copy=True)
         self._is_finite = bool(self._wide.isfinite().all())
+        # A float64 cannot hold these, so their changes are taken and applied as integers.
+        self._is_large = self.flat.dtype == torch.int64 and bool((self._wide.abs() >= 2**53).any())
 
-    def change(self, tracked: dict[str, Tensor], share: float) -> Tensor:
-        parts = [tracked.get(name, old).reshape(-1) for name, old in self.start.items()]
-        now, old = as_real(torch.cat(parts)).flatten(), self._wide
-        change = ((now.double() if now.dtype == torch.bool else now) - old).mul_(share)
+    def now(self, tracked: dict[str, Tensor]) -> Tensor:
+        return torch.cat([tracked.get(name, old).reshape(-1) for name, old in self.start.items()])
+
+    def change(self, tracked: dict[str, Tensor], weight: float) -> Tensor:
+        now, old = as_real(self.now(tracked)).flatten(), self._wide
+        if self._is_large:
+            return (now - self.flat).double().mul_(weight)
+        change = ((now.double() if now.dtype == torch.bool else now) - old).mul_(weight)
         if self._is_finite:
             return change
         # Entries that stay as they are count as no change, even infinite ones in a mask.
@@ -68,18 +99,22 @@ class _OfOneType:
 
     def move_by(self, change: Tensor) -> None:
         values, updated = as_real(self.flat).flatten(), self._wide + change
-        values.copy_(updated if values.is_floating_point() else updated.round())
+        if self._is_large:
+            values += change.round().long()
+        else:
+            values.copy_(updated if values.is_floating_point() else updated.round())
         self._wide.copy_(values)
 
-    def spoilt_by(self, change: Tensor) -> list[str]:
-        parts = change.split([as_real(old).numel() for old in self.start.values()])
-        return [name for name, part in zip(self.start, parts, strict=True) if part.isnan().any()]
+    def names_where(self, entries: Tensor) -> list[str]:
+        parts = entries.split([as_real(old).numel() for old in self.start.values()])
+        return [name for name, part in zip(self.start, parts, strict=True) if part.any()]
 
 
 class BufferChanges:
-    """Each micro-batch starts from the step's buffers; the average change is applied once.
+    """Each micro-batch starts from the step's buffers, and their changes are combined once.
 
-    Those named in `caches` are left alone, and so is one that changes its shape or type.
+    `reductions` has `sum`, `max` or `min` for patterns of names. Other buffers move by the mean of
+    their changes. Those in `caches` are left alone, and so is one that changes its shape or dtype.
     """
 
     def __init__(
@@ -88,7 +123,10 @@ class BufferChanges:
         group: Group,
         waiting: Waiting = nullcontext,
         caches: Collection[str] = (),
+        reductions: Mapping[str, str] = MappingProxyType({}),
+        micro_batches: int = 1,
     ) -> None:
+        self._group, self._waiting = group, waiting
         # Looked up anew each time, as a module may replace a buffer rather than write into it.
         places = {
             f"{prefix}.{name}".lstrip("."): (module, name)
@@ -96,18 +134,29 @@ class BufferChanges:
             for name, _ in module.named_buffers(recurse=False)
         }
         self._places = {name: place for name, place in places.items() if name not in caches}
-        by_type: dict[torch.dtype, dict[str, Tensor]] = defaultdict(dict)
+        known = reductions_of(model, reductions)
+        self._undeclared = self._places.keys() - known.keys()
+        alike: dict[tuple[torch.dtype, str], dict[str, Tensor]] = defaultdict(dict)
         for name, place in self._places.items():
-            by_type[getattr(*place).dtype][name] = getattr(*place)
-        self._types = [_OfOneType(buffers) for buffers in by_type.values()]
-        self._start = {name: old for part in self._types for name, old in part.start.items()}
-        sizes = [as_real(part.flat).numel() for part in self._types]
-        device = self._types[0].flat.device if sizes else torch.device("cpu")
+            alike[getattr(*place).dtype, known.get(name, "mean")][name] = getattr(*place)
+        self._parts = [_FlatBuffers(buffers, key[1]) for key, buffers in alike.items()]
+        self._start = {name: old for part in self._parts for name, old in part.start.items()}
+        sizes = [as_real(part.flat).numel() for part in self._added()]
+        device = self._parts[0].flat.device if self._parts else torch.device("cpu")
+        # The weights of a mean add up to 1, so its terms together are no larger than one of them.
+        most_terms = micro_batches if "sum" in known.values() else 1
         self.sum = FixedPointSum(
-            sizes, device, _FRACTION_BITS, 1, group if sizes else None, waiting
+            sizes, device, _FRACTION_BITS, most_terms, group if sizes else None, waiting
         )
+        self._extremes: dict[int, Tensor] = {}
         self.defer_overflow_check = False
         """As for `FixedPointSum.add`."""
+        self.averaged: list[str] = []
+        """The buffers that have changed and been averaged, although nothing asked for that."""
+        self._steps_watched = 0
+
+    def _added(self) -> list[_FlatBuffers]:
+        return [part for part in self._parts if part.reduction not in _EXTREMES]
 
     def tracked(self) -> dict[str, Tensor]:
         """Return the buffers that are kept equal on all ranks, persistent or not."""
@@ -123,9 +172,9 @@ class BufferChanges:
     def start_from_here(self) -> None:
         """Take in what has been written to the buffers since the last step."""
         tracked = self.tracked()
-        self._types = [
-            _OfOneType({name: tracked.get(name, old) for name, old in part.start.items()})
-            for part in self._types
+        self._parts = [
+            _FlatBuffers({n: tracked.get(n, old) for n, old in part.start.items()}, part.reduction)
+            for part in self._parts
         ]
 
     @torch.no_grad()
@@ -133,20 +182,50 @@ class BufferChanges:
         """Note what a micro-batch with this share of the step's rows changed, and undo it."""
         tracked = self.tracked()
         if share:
-            changes = [part.change(tracked, share) for part in self._types]
+            changes = [
+                part.change(tracked, share if part.reduction == "mean" else 1.0)
+                for part in self._added()
+            ]
             self.sum.add(changes, defer_overflow_check=self.defer_overflow_check)
-        for part in self._types:
+        for number, part in enumerate(self._parts):
+            if share and part.reduction in _EXTREMES:
+                so_far = self._extremes.get(number, part.flat)
+                self._extremes[number] = _EXTREMES[part.reduction][0](so_far, part.now(tracked))
             part.restore(tracked)
 
     @torch.no_grad()
-    def apply(self, step: int, tally: Counts | None = None) -> None:
+    def apply(self, step: int, counts: Counts | None = None) -> None:
         """Every rank has to call this, once its micro-batches of the step are done."""
-        tracked = self.tracked()
-        for part, change in zip(self._types, self.sum.take(torch.float64, tally), strict=True):
-            if (tally is None or tally.any()) and (spoilt := part.spoilt_by(change)):
+        changes = self.sum.take(torch.float64, counts)
+        # Looking waits for a GPU, so there it is done only in the first steps.
+        self._steps_watched += 1
+        is_watching = self._steps_watched <= _STEPS_WATCHED
+        for part, change in zip(self._added(), changes, strict=True):
+            if (counts is None or counts.any()) and (spoilt := part.names_where(change.isnan())):
                 raise TrainingError(
                     f"step {step}: the change of the buffer {spoilt[0]} is not finite. Scale the "
                     "inputs, or lower the learning rate."
                 )
+            if (is_watching or change.is_cpu) and not self._undeclared.isdisjoint(part.start):
+                self._note_averaged(part, change)
             part.move_by(change)
+        tracked = self.tracked()
+        for number, part in enumerate(self._parts):
+            if part.reduction in _EXTREMES:
+                extreme, op = self._extremes.pop(number, part.flat), _EXTREMES[part.reduction][1]
+                part.flat.copy_(all_reduce(extreme, self._group, self._waiting, op))
             part.restore(tracked)
+
+    def _note_averaged(self, part: _FlatBuffers, change: Tensor) -> None:
+        changed = part.names_where(change != 0) if change.any() else []
+        self.averaged += [name for name in changed if name in self._undeclared]
+        self._undeclared -= set(changed)
+
+
+def averaging_notice(names: list[str]) -> str:
+    return (
+        f"the buffers {', '.join(names[:5])} change in the forward pass, and each step moves them "
+        "by the mean of its micro-batches' changes. That suits a running average, and not a "
+        f"counter or a maximum. Say which, as in buffer_reductions={{{names[0]!r}: 'sum'}}; "
+        f"the choices are {', '.join(_REDUCTIONS)}."
+    )

@@ -1,8 +1,10 @@
-"""The ranks that share a sum."""
+"""Joining the process group, and the collectives that a step is built from."""
 
+import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from datetime import timedelta
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -10,16 +12,47 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
+T = TypeVar("T")
 Group = dist.ProcessGroup | None
 """None stands for this process alone."""
 Waiting = Callable[[], AbstractContextManager[object]]
 """Entered around each collective, for a caller that times them."""
 Counts = NDArray[np.int64]
-"""Small numbers on the host, which ranks add up."""
+"""Small numbers on the host, which ranks all-reduce."""
 
 
 def group_size(group: Group) -> int:
     return 1 if group is None else group.size()
+
+
+def shares_a_gpu(device: torch.device) -> bool:
+    on_this_node = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return device.type == "cuda" and on_this_node > torch.cuda.device_count()
+
+
+def init_process_group(
+    device: torch.device, timeout: timedelta | None = None, join_within: timedelta | None = None
+) -> None:
+    """Join the ranks that torchrun has started, or form a group of this process alone."""
+    # NCCL refuses two ranks on one GPU.
+    backend = "nccl" if device.type == "cuda" and not shares_a_gpu(device) else "gloo"
+    timeout = timeout or dist.default_pg_timeout
+    if "RANK" in os.environ:
+        store, rank, size = next(dist.rendezvous("env://", timeout=join_within or timeout))
+    else:
+        store, rank, size = dist.HashStore(), 0, 1
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    # NCCL connects at a group's first collective, and waits for the other ranks on the store.
+    store.set_timeout(timeout)
+
+
+def all_gather_object(value: T, group: Group, waiting: Waiting = nullcontext) -> list[T]:
+    """Return every rank's value, by rank."""
+    gathered = [value] * group_size(group)
+    if len(gathered) > 1:
+        with waiting():
+            dist.all_gather_object(gathered, value, group=group)
+    return gathered
 
 
 def to_comm_device(values: Tensor, group: Group) -> Tensor:
@@ -45,12 +78,14 @@ def all_reduce_async(values: Tensor, group: Group) -> Callable[[], object]:
     return wait
 
 
-def all_reduce(values: Tensor, group: Group, waiting: Waiting = nullcontext) -> Tensor:
-    """Sum a tensor in place over a group."""
+def all_reduce(
+    values: Tensor, group: Group, waiting: Waiting = nullcontext, op: Any = dist.ReduceOp.SUM
+) -> Tensor:
+    """Reduce a tensor in place over a group."""
     if group_size(group) > 1:
         with waiting():
             sent = to_comm_device(values, group)
-            dist.all_reduce(sent, group=group)
+            dist.all_reduce(sent, op, group=group)
             values.copy_(sent)
     return values
 

@@ -1,70 +1,146 @@
-"""All that a step's micro-batches leave behind, added up over the ranks in one exchange."""
+"""The step engine, on which the pipeline's step, `Steps` and `ExactTrainer` are all built.
 
-from contextlib import nullcontext
-from typing import NamedTuple
+A step goes like this on every rank:
+
+1. `micro_batches` seeds each micro-batch and hands it to the caller, who runs its forward and
+   backward pass. Its gradients then move into integer sums, and its changes to buffers are undone.
+2. `reduce` all-reduces the sums, and leaves the whole step's gradient in each `grad`.
+3. `finish` applies the buffers' changes, and seeds the generators for the caller's optimizer step.
+"""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, nullcontext
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+from torch import nn
 
 from everyrank.core.buffers import BufferChanges
 from everyrank.core.distributed import Counts, Group, Waiting, all_reduce_counts
 from everyrank.core.gradients import GradientSum
+from everyrank.core.ledger import Ledger
 from everyrank.core.metrics import Mean, MetricSums
+from everyrank.core.order import derive_seed
+from everyrank.core.overlap import Overlap
+from everyrank.core.prefetch import MicroBatch
+from everyrank.core.sampler import StepRows, StepSampler
+from everyrank.core.seeding import seed_everything
 from everyrank.core.tensors import to_floats
+from everyrank.core.trace import StepTrace
+
+
+class Groups(NamedTuple):
+    world: Group
+    data_parallel: Group
+    is_tp_rank_zero: bool = True
+    waiting: Waiting = nullcontext
 
 
 class Totals(NamedTuple):
     metrics: dict[str, Mean]
+    inputs: int
+    """The fingerprint of the step's batches."""
     stop: bool
     """Whether any rank has asked to stop."""
-    buffers: Counts
-    """For `BufferChanges.apply`."""
+    buffer_counts: Counts
 
 
-class StepSum:
-    """`everyone` holds all ranks, those that split layers with this one included."""
+class StepEngine:
+    """`keys` has each sample's key, in rising order. Call `use_gradients` before the first step."""
 
     def __init__(
         self,
-        gradients: GradientSum,
-        buffers: BufferChanges,
-        metrics: MetricSums,
-        world_group: Group,
-        waiting: Waiting = nullcontext,
+        model: nn.Module,
+        sampler: StepSampler,
+        keys: NDArray[Any],
+        groups: Groups,
+        seed: int,
+        caches: Collection[str],
+        buffer_reductions: Mapping[str, str],
     ) -> None:
-        self.gradients, self.buffers, self.metrics = gradients, buffers, metrics
-        self._everyone, self._waiting = world_group, waiting
+        self._sampler, self._groups, self._seed = sampler, groups, seed
+        world, data_parallel, is_tp_rank_zero, waiting = groups
+        self.most_micro_batches = most = -(-sampler.plan.global_batch // sampler.plan.micro_batch)
+        self.buffers = BufferChanges(model, data_parallel, waiting, caches, buffer_reductions, most)
+        self.metrics = MetricSums(most, world, waiting, is_tp_rank_zero)
+        self.ledger = Ledger(keys, data_parallel, waiting)
+        self.trace: StepTrace | None = None
+        """Set this to record a step in detail."""
+        self._overlap: Overlap | None = None
+        self._local: Sequence[MicroBatch] = ()
 
-    def hope(self, defer_overflow_check: bool) -> None:
-        """Spare a wait for the device in each pass, at the risk of having to run a step twice."""
-        self.gradients.defer_overflow_check = self.buffers.defer_overflow_check = (
-            defer_overflow_check
-        )
+    def use_gradients(self, gradients: GradientSum, in_users_loop: bool = False) -> None:
+        """A user's loop may read or change a `grad` after its backward pass."""
+        self.close()
+        self.gradients = gradients
+        self._overlap = Overlap(gradients, in_users_loop) if gradients.can_overlap else None
 
-    def collect(self, share: float) -> None:
-        """Call this after each backward pass, with its share of the step's rows."""
-        self.gradients.collect()
-        self.buffers.collect(share)
+    def close(self) -> None:
+        if self._overlap:
+            self._overlap.close()
 
-    def finish(self, stop: bool = False) -> Totals | None:
-        """Leave the whole step's gradient in the parameters. Every rank has to call this.
+    def defer_overflow_check(self, defer: bool) -> None:
+        """Spare each micro-batch a wait for the device, at the risk of running a step twice."""
+        self.gradients.defer_overflow_check = self.buffers.defer_overflow_check = defer
 
-        Return None if the hope was in vain. It is then given up, and the passes have to run again.
-        """
-        gradients, buffers, metrics = self.gradients, self.buffers, self.metrics
+    def micro_batches(self, step: StepRows, local: Sequence[MicroBatch]) -> Iterator[MicroBatch]:
+        self._local = local
+        for micro in local:
+            with ExitStack() as stack:
+                if self._overlap:
+                    stack.enter_context(self._overlap.micro_batch(is_last=micro is local[-1]))
+                if self.trace and micro.rows:
+                    self.trace.add("batch", "batch", micro.batch, micro.index)
+                    stack.enter_context(self.trace.module_outputs(micro.index))
+                seed_everything(self._seed, step.number, micro.index, "loss")
+                yield micro
+            self.gradients.collect()
+            self.buffers.collect(micro.rows / step.size)
+
+    def _exchange_counts(self, flags: list[int]) -> list[Counts]:
+        """Start the large all-reduces, and send all small numbers in one more."""
+        gradients, buffer_sum = self.gradients, self.buffers.sum
         gradients.send()
-        buffers.sum.send()
-        extremes = buffers.sum.unchecked() + gradients.unchecked()
-        numbers = to_floats([*(extreme for extreme, _ in extremes), *metrics.pending_values()])
-        metrics.set_values(numbers[len(extremes) :])
-        overflowed = not all(
-            abs(n) < limit for n, (_, limit) in zip(numbers, extremes, strict=False)
-        )
-        own = ([stop, overflowed], gradients.tally(), buffers.sum.tally(), metrics.counts())
-        flags, of_gradients, of_buffers, of_metrics = all_reduce_counts(
-            own, self._everyone, self._waiting
-        )
-        if flags[1]:
+        buffer_sum.send()
+        local = (flags, gradients.counts(), buffer_sum.counts(), self.metrics.counts())
+        return all_reduce_counts(local, self._groups.world, self._groups.waiting)
+
+    def _read_from_device(self) -> bool:
+        """Fetch the metrics and the deferred checks in one wait. Return whether any failed."""
+        extremes = self.buffers.sum.deferred_extremes() + self.gradients.deferred_extremes()
+        floats = to_floats([*(extreme for extreme, _ in extremes), *self.metrics.pending_values()])
+        self.metrics.set_values(floats[len(extremes) :])
+        return not all(abs(n) < limit for n, (_, limit) in zip(floats, extremes, strict=False))
+
+    def reduce(self, stop: bool = False) -> Totals | None:
+        """Return None if a deferred check has failed. The micro-batches then have to run again."""
+        gradients = self.gradients
+        gradients.send()
+        self.buffers.sum.send()
+        counted = (m for m in self._local if m.rows and self._groups.is_tp_rank_zero)
+        local_inputs = sum(derive_seed(micro.index, micro.crc) % 2**32 for micro in counted)
+        flags = [stop, self._read_from_device(), gradients.has_changed_since_sent, local_inputs]
+        counts = self._exchange_counts(flags)
+        any_stop, overflowed, changed, inputs = counts[0].tolist()
+        if overflowed:
             gradients.discard()
-            buffers.sum.discard()
-            self.hope(False)
+            self.buffers.sum.discard()
+            self.defer_overflow_check(False)
             return None
-        gradients.finish(of_gradients)
-        return Totals(metrics.finish(of_metrics), bool(flags[0]), of_buffers)
+        if changed:
+            self.close()  # A loop that has done this once would pay twice in every step.
+            gradients.replace_changed()
+            counts = self._exchange_counts(flags)
+        gradients.finish(counts[1])
+        return Totals(self.metrics.finish(counts[3]), inputs, bool(any_stop), counts[2])
+
+    def finish(self, step: StepRows, totals: Totals) -> None:
+        for micro in self._local:
+            self.ledger.record(micro.spans)
+        self._local = ()
+        self.buffers.apply(step.number, totals.buffer_counts)
+        seed_everything(self._seed, step.number, "update")
+
+    def close_epoch(self, last: StepRows, first_row: int = 0) -> dict[str, Any]:
+        """Compare the samples that were used with those that were due. Every rank calls this."""
+        return self.ledger.close_epoch(self._sampler.due(last, first_row))

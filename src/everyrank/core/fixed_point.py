@@ -28,20 +28,20 @@ from everyrank.core.distributed import (
 _BITS_A_LEVEL = 32
 _LEVELS = range(-5, 5)  # Enough for any finite float32.
 _NOT_FINITE = _LEVELS.stop
-_TALLIED = range(_LEVELS.start, _NOT_FINITE + 1)
+_COUNTED = range(_LEVELS.start, _NOT_FINITE + 1)
 # Kernels may round otherwise on memory that is not aligned as a new tensor's is.
 _ALIGNMENT = 16
-# On a CPU, the operations on a stretch of this length find it in the cache.
+# On a CPU, the operations on a chunk of this length find it in the cache.
 _CHUNK = 1 << 18
 
 
 @cache
 def _scratch() -> NDArray[np.float64]:
-    """New memory for each stretch could cost more than all the arithmetic."""
+    """New memory for each chunk could cost more than all the arithmetic."""
     return np.empty(2 * _CHUNK)
 
 
-def _quickest(integers: Tensor) -> Any:
+def _as_fast_integers(integers: Tensor) -> Any:
     """On a CPU, torch multiplies each term by 1, which is slow for 64-bit integers."""
     return integers.numpy() if integers.is_cpu else integers
 
@@ -74,19 +74,19 @@ class FixedPointSum:
         offset = np.array([1.5 * 2.0 ** (52 - fraction_bits)])
         self._offset, self._offset_bits = torch.tensor(offset, device=device), offset.view(np.int64)
         self._quick_limit = min(self._limit, 2.0 ** (50 - fraction_bits))
-        self._start_afresh()
+        self._reset()
 
-    def _start_afresh(self) -> None:
+    def _reset(self) -> None:
         self._terms = 0
         self._other_levels: dict[int, Tensor] = {}
-        self._unchecked: list[Tensor] = []
-        self._arrival: Callable[[], object] | None = None
+        self._deferred: list[Tensor] = []
+        self._wait: Callable[[], object] | None = None
 
     def _scale(self, level: int) -> float:
         return 2.0 ** (self._fraction_bits - _BITS_A_LEVEL * level)
 
     def _chunks(self, tensors: Sequence[Tensor | None]) -> Iterator[Tensor]:
-        """Yield the tensors laid end to end, as their sums are, a stretch at a time."""
+        """Yield the tensors laid end to end, as their sums are, a chunk at a time."""
         parts, length = [], 0
         for tensor, size, room in zip(tensors, self._sizes, self._rooms, strict=True):
             flat = self._padding.new_zeros(size) if tensor is None else tensor.reshape(-1)
@@ -117,7 +117,7 @@ class FixedPointSum:
             place, ends = slice(start, start + len(values)), values.aminmax()
             magnitude, start = 0.0, place.stop
             if defer_overflow_check:
-                self._unchecked += ends
+                self._deferred += ends
             else:
                 low, high = (end.item() for end in ends)
                 magnitude = math.inf if math.isnan(high) else max(-low, high)
@@ -125,7 +125,7 @@ class FixedPointSum:
                 bits = self._sort_into_levels(values.double(), place, fine)
             else:
                 bits = self._with_offset(values).view(torch.int64)
-            self._accumulate(_quickest(self._flat[place]), _quickest(bits))
+            self._accumulate(_as_fast_integers(self._flat[place]), _as_fast_integers(bits))
             largest = max(largest, magnitude)
         self._terms += 1
         return largest
@@ -161,53 +161,70 @@ class FixedPointSum:
             self._other_levels[level][place] += integers(level)
         return integers(0) + self._offset_bits.item()
 
-    def unchecked(self) -> list[tuple[Tensor, float]]:
+    def deferred_extremes(self) -> list[tuple[Tensor, float]]:
         """Return the extremes of the `hopeful` terms, each with the limit of its magnitude."""
-        return [(extreme, self._quick_limit) for extreme in self._unchecked]
+        return [(extreme, self._quick_limit) for extreme in self._deferred]
 
     def send(self) -> None:
-        """Begin to add up level 0 across the ranks, once this rank has no more terms."""
-        if self._arrival is None:
+        """Begin the all-reduce of level 0, once this rank has no more terms."""
+        if self._wait is None:
             if self._terms > 1:  # The later terms have their offsets. Both wrap around alike.
-                sums = _quickest(self._flat)
+                sums = _as_fast_integers(self._flat)
                 sums -= (self._offset_bits * (self._terms - 1)).item()
             elif not self._terms:
                 self._flat.zero_()
-            self._arrival = all_reduce_async(self._flat, self._group)
+            self._wait = all_reduce_async(self._flat, self._group)
 
-    def tally(self) -> list[bool]:
+    def counts(self) -> list[bool]:
         """Say which other levels this rank has used."""
-        return [level in self._other_levels for level in _TALLIED]
+        return [level in self._other_levels for level in _COUNTED]
+
+    def take_back(self, term: Sequence[Tensor | None] | None, fine: bool) -> None:
+        """Undo `send`, and remove a term if this rank has one. Every rank has to call this."""
+        self.send()
+        assert self._wait
+        with self._waiting():
+            self._wait()
+        if self._group and self._group.rank():  # The sum of all ranks goes on as rank 0's.
+            self._flat.zero_()
+        self._terms, self._wait = 1, None
+        if term is None:
+            return
+        not_finite = self._other_levels.get(_NOT_FINITE)
+        before = None if not_finite is None else not_finite.clone()
+        self.add([None if tensor is None else -tensor for tensor in term], fine)
+        if not_finite is not None:  # That level counts entries, whatever their sign.
+            not_finite.neg_().add_(before, alpha=2)  # type: ignore[arg-type]
 
     def discard(self) -> None:
         """Forget the terms. Every rank has to call this."""
         self.send()
-        assert self._arrival
+        assert self._wait
         with self._waiting():
-            self._arrival()
-        self._start_afresh()
+            self._wait()
+        self._reset()
 
-    def take(self, dtype: torch.dtype, tally: Counts | None = None) -> list[Tensor]:
-        """Return the flat sums over all ranks, and start afresh. Every rank has to call this.
+    def take(self, dtype: torch.dtype, counts: Counts | None = None) -> list[Tensor]:
+        """Return the flat sums over all ranks, and reset. Every rank has to call this.
 
-        A caller that has already added up the ranks' `tally` passes it, which saves a collective.
+        A caller that has already all-reduced `counts()` passes the result, to save a collective.
         """
         self.send()
-        if tally is None:
-            (tally,) = all_reduce_counts([self.tally()], self._group, self._waiting)
+        if counts is None:
+            (counts,) = all_reduce_counts([self.counts()], self._group, self._waiting)
         other_levels = self._other_levels
         self.discard()
         sums = self._flat.to(dtype).mul_(1 / self._scale(0))
-        if tally.any():
-            rest = self._add_up_levels(other_levels, tally)
+        if counts.any():
+            rest = self._all_reduce_levels(other_levels, counts)
             combined = self._flat.double() / self._scale(0) + rest
             sums = torch.where(rest == 0, sums, combined.to(dtype))
         parts = sums.split(self._rooms)
         return [part[:size] for part, size in zip(parts, self._sizes, strict=True)]
 
-    def _add_up_levels(self, own: dict[int, Tensor], tally: Counts) -> Tensor:
+    def _all_reduce_levels(self, own: dict[int, Tensor], counts: Counts) -> Tensor:
         rest = torch.zeros_like(self._flat, dtype=torch.float64)
-        for level in (level for level, used in zip(_TALLIED, tally, strict=True) if used):
+        for level in (level for level, used in zip(_COUNTED, counts, strict=True) if used):
             total = own[level] if level in own else torch.zeros_like(self._flat)
             all_reduce(total, self._group, self._waiting)
             if level == _NOT_FINITE:

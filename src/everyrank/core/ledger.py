@@ -14,10 +14,10 @@ from everyrank.core.order import scramble
 Positions = NDArray[np.int64]
 
 
-def _mark(positions: Positions, starts: Positions, stops: Positions) -> np.int64:
-    """Hash stretches of samples so that adjoining ones add up to the hash of the whole.
+def _span_hash(positions: Positions, starts: Positions, stops: Positions) -> np.int64:
+    """Hash spans of samples so that adjoining ones add up to the hash of the whole.
 
-    Counts alone would miss one stretch that is used in place of another as long.
+    Counts alone would miss one span that is used in place of another as long.
     """
     base = positions.astype(np.uint64) << np.uint64(32)
     ends = scramble(base + stops.astype(np.uint64)) - scramble(base + starts.astype(np.uint64))
@@ -29,31 +29,31 @@ class Ledger:
 
     def __init__(self, keys: NDArray[Any], group: Group, waiting: Waiting = nullcontext) -> None:
         self._keys, self._group, self._waiting = keys.astype(np.int64), group, waiting
-        # This rank's uses of each sample in the current epoch, and then the sum of their marks.
-        self._tally = np.zeros(len(keys) + 1, np.int64)
+        # This rank's uses of each sample in the current epoch, and then the sum of their hashes.
+        self._counts = np.zeros(len(keys) + 1, np.int64)
 
     def record(self, used: Sequence[tuple[int, int, int]]) -> None:
-        """Count stretches of samples, each given as a key, a start and a stop."""
+        """Count spans of samples, each given as a key, a start and a stop."""
         keys, starts, stops = np.array(used, np.int64).reshape(-1, 3).T
         positions = np.searchsorted(self._keys, keys)
-        np.add.at(self._tally, positions, stops - starts)
-        self._tally[-1:] += _mark(positions, starts, stops)
+        np.add.at(self._counts, positions, stops - starts)
+        self._counts[-1:] += _span_hash(positions, starts, stops)
 
     def state(self) -> dict[str, torch.Tensor]:
-        """Return the tally of all ranks. Every rank has to call this."""
-        return {"tally": all_reduce(torch.tensor(self._tally), self._group, self._waiting)}
+        """Return the counts of all ranks. Every rank has to call this."""
+        return {"tally": all_reduce(torch.tensor(self._counts), self._group, self._waiting)}
 
     def load(self, state: dict[str, torch.Tensor]) -> None:
         if self._group is None or self._group.rank() == 0:
-            self._tally[:] = state["tally"].numpy()
+            self._counts[:] = state["tally"].numpy()
 
     def close_epoch(self, expected: Iterable[Sequence[Positions] | Positions]) -> dict[str, Any]:
-        """Compare the tally with pieces of positions, starts and stops, and start a new epoch."""
-        surplus = all_reduce(torch.from_numpy(self._tally), self._group, self._waiting).numpy()
+        """Compare the counts with batches of positions, starts and stops, and start a new epoch."""
+        surplus = all_reduce(torch.from_numpy(self._counts), self._group, self._waiting).numpy()
         used, planned = int(surplus[:-1].sum()), 0
         for positions, starts, stops in expected:
             np.subtract.at(surplus, positions, stops - starts)
-            surplus[-1:] -= _mark(positions, starts, stops)
+            surplus[-1:] -= _span_hash(positions, starts, stops)
             planned += int((stops - starts).sum())
         counts = surplus[:-1]
         found = {
@@ -63,5 +63,5 @@ class Ledger:
             "repeated": int(counts[counts > 0].sum()),
             "misplaced": bool(surplus[-1]),
         }
-        self._tally[:] = 0
+        self._counts[:] = 0
         return found

@@ -7,10 +7,9 @@ from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch.distributed as dist
 from torch import Tensor
 
-from everyrank.core.distributed import Counts, Group, Waiting, all_reduce_counts, group_size
+from everyrank.core.distributed import Counts, Group, Waiting, all_gather_object, all_reduce_counts
 from everyrank.core.tensors import to_floats
 
 
@@ -100,9 +99,6 @@ class MetricSums:
 
     def _agree_on_names(self) -> None:
         """New names come in the order of the micro-batches that first have them."""
-        found = [list(self._local)] * group_size(self._group)
-        if len(found) > 1:
-            with self._waiting():
-                dist.all_gather_object(found, found[0], group=self._group)
+        found = all_gather_object(list(self._local), self._group, self._waiting)
         in_order = sorted((key for of_rank in found for key in of_rank), key=lambda key: key[1])
         self._names = list(dict.fromkeys([*self._names, *(name for name, _ in in_order)]))

@@ -1,67 +1,109 @@
-"""Prepares micro-batches in order, here or ahead of time in worker processes."""
+"""Reads a rank's micro-batches in order, in this process or ahead of time in workers."""
 
 import pickle
+import signal
 from collections.abc import Callable, Generator, Iterable
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from everyrank.core.fingerprints import content_crc
+from everyrank.core.sampler import StepRows, StepSampler
 from everyrank.utils.errors import TrainingError, describe
 
-T = TypeVar("T")
-Place = tuple[int, int]
-"""A step, and a micro-batch's slot in it."""
+
+@dataclass
+class MicroBatch:
+    index: int
+    """Its place among the step's micro-batches, on all ranks together."""
+    rows: int
+    """0 for padding, which a rank runs only to join collectives, and which leaves no trace."""
+    spans: list[tuple[int, int, int]]
+    """The key, start and stop of each part of a sample that it holds, for the ledger."""
+    batch: Any
+    count: float = 0
+    """The number of terms in its loss."""
+    crc: int = 0
+    """Of the batch's content."""
+    on_device: Any = None
 
 
-class _InWorker(Dataset):
-    def __init__(self, prepare: Callable[[int, int], Any]) -> None:
-        self._prepare, self._has_tried = prepare, False
+Read = Callable[[StepRows, int], MicroBatch]
+"""Makes a step's micro-batch of this index. It has to seed the generators first."""
 
-    def __getitem__(self, place: Place) -> Any:
-        prepared = self._prepare(*place)
-        if not self._has_tried:  # The queue would drop it, and the step would wait for ever.
+
+class _MicroBatches(Dataset):
+    def __init__(self, sampler: StepSampler, read: Read, in_worker: bool) -> None:
+        self._sampler, self._read, self._has_to_pickle = sampler, read, in_worker
+
+    def __getitem__(self, place: tuple[int, int]) -> MicroBatch:
+        micro = self._read(self._sampler.step(place[0]), place[1])
+        micro.crc = content_crc(micro.batch)
+        if self._has_to_pickle:  # The queue would drop it, and the step would wait for ever.
             try:
-                pickle.dumps(prepared)
+                pickle.dumps(micro)
             except (pickle.PicklingError, AttributeError, TypeError) as error:
                 raise TrainingError(
                     f"a worker cannot send this batch ({describe(error)}). Set workers to 0."
                 ) from error
-            self._has_tried = True
-        return prepared
+            self._has_to_pickle = False
+        return micro
 
 
-def _as_it_is(prepared: T) -> T:
-    return prepared
+def _ignore_signals(_: int) -> None:
+    """A rank that is told to stop still needs its workers, to finish the step."""
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, signal.SIG_IGN)
 
 
-def feed(
-    prepare: Callable[[int, int], T],
-    places: Iterable[Place],
-    workers: int,
-    ahead: int,
-    in_each_worker: Callable[[int], None] | None = None,
-) -> Generator[T, None, None]:
-    """Yield what `prepare` makes of each place. It has to seed the generators itself.
+class Prefetcher:
+    """Call `fetch` for each step in turn. Workers keep about one step ready, until `close`.
 
-    Workers keep about `ahead` micro-batches ready. They end when this generator is closed.
+    `indices` gives the indices of the micro-batches that this rank reads in a step.
     """
-    if not workers:
-        yield from (prepare(*place) for place in places)
-        return
-    if torch.get_num_threads() > 1:
-        raise TrainingError(
-            "a worker has one thread, and could round otherwise than a rank with more. "
-            "Set threads to 1, or workers to 0."
+
+    def __init__(
+        self,
+        sampler: StepSampler,
+        read: Read,
+        indices: Callable[[int], range],
+        first_step: int,
+        workers: int,
+        workers_ignore_signals: bool = False,
+    ) -> None:
+        self._indices, self._workers = indices, workers
+        self._init_worker = _ignore_signals if workers_ignore_signals else None
+        numbers = range(first_step, sampler.steps + 1)
+        places = ((number, index) for number in numbers for index in indices(number))
+        self._loader = self._load(_MicroBatches(sampler, read, workers > 0), places)
+
+    def _load(
+        self, dataset: _MicroBatches, places: Iterable[tuple[int, int]]
+    ) -> Generator[MicroBatch, None, None]:
+        if not self._workers:
+            yield from map(dataset.__getitem__, places)
+            return
+        if torch.get_num_threads() > 1:
+            raise TrainingError(
+                "a worker has one thread, and could round differently from a rank with more. "
+                "Set threads to 1, or workers to 0."
+            )
+        yield from DataLoader(
+            dataset,
+            batch_size=None,
+            sampler=places,
+            num_workers=self._workers,
+            collate_fn=lambda micro: micro,
+            prefetch_factor=max(2, -(-len(self._indices(1)) // self._workers)),
+            worker_init_fn=self._init_worker,
+            multiprocessing_context="fork",
+            generator=torch.Generator(),
         )
-    yield from DataLoader(
-        _InWorker(prepare),
-        batch_size=None,
-        sampler=places,
-        num_workers=workers,
-        collate_fn=_as_it_is,
-        prefetch_factor=max(2, -(-ahead // workers)),
-        worker_init_fn=in_each_worker,
-        multiprocessing_context="fork",
-        generator=torch.Generator(),
-    )
+
+    def fetch(self, step: int) -> Generator[MicroBatch, None, None]:
+        return (next(self._loader) for _ in self._indices(step))
+
+    def close(self) -> None:
+        self._loader.close()

@@ -12,7 +12,14 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from everyrank.core.distributed import Group, all_reduce, group_size
+from everyrank.core.distributed import (
+    Group,
+    all_gather_object,
+    all_reduce,
+    group_size,
+    init_process_group,
+    shares_a_gpu,
+)
 from everyrank.core.watchdog import Watchdog, longest_wait
 from everyrank.utils.errors import EveryrankError, TrainingError
 
@@ -37,14 +44,13 @@ class Ranks:
         self, device: str = "cpu", tensor_parallel: int = 1, stall_timeout: float = 600
     ) -> None:
         self.device = _device(device)
-        on_this_node = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        self.share_a_gpu = device == "cuda" and on_this_node > torch.cuda.device_count()
-        # NCCL refuses two ranks on one card.
-        self.backend = "nccl" if self.device.type == "cuda" and not self.share_a_gpu else "gloo"
+        self.share_a_gpu = shares_a_gpu(self.device)
         # The watchdog fires first, because it can name the stuck rank.
         self._timeout = timedelta(seconds=longest_wait(stall_timeout) + _GRACE_S)
         if not dist.is_initialized():
-            self._join(timedelta(seconds=stall_timeout + _GRACE_S))
+            join_within = timedelta(seconds=stall_timeout + _GRACE_S)
+            init_process_group(self.device, self._timeout, join_within)
+        self.backend = str(dist.get_backend())
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         if self.size % tensor_parallel:
             raise TrainingError(
@@ -64,15 +70,6 @@ class Ranks:
         store = dist.distributed_c10d._get_default_store()
         groups = [group for group in (dist.group.WORLD, self.dp_group, self.tp_group) if group]
         self.watchdog = Watchdog(store, groups, stall_timeout)
-
-    def _join(self, patience: timedelta) -> None:
-        if "RANK" in os.environ:
-            store, rank, size = next(dist.rendezvous("env://", timeout=patience))
-        else:
-            store, rank, size = dist.HashStore(), 0, 1
-        dist.init_process_group(
-            self.backend, store=store, rank=rank, world_size=size, timeout=self._timeout
-        )
 
     def _own_group(self, members: torch.Tensor) -> Any:
         """Make a group of each row. Those of `init_device_mesh` would have torch's own timeout."""
@@ -98,9 +95,9 @@ class Ranks:
         self.waited_s += time.perf_counter() - started
         self.watchdog.heartbeat()
 
-    def all_reduce(self, values: torch.Tensor) -> torch.Tensor:
-        """Sum a tensor in place over the data-parallel ranks."""
-        return all_reduce(values, self.dp_group, self.waiting)
+    def all_reduce(self, values: torch.Tensor, group: Group = None) -> torch.Tensor:
+        """Sum a tensor in place over a group: by default, over the data-parallel ranks."""
+        return all_reduce(values, group or self.dp_group, self.waiting)
 
     def all_gather(self, values: torch.Tensor, group: Group) -> torch.Tensor:
         """Join the equally long lists of numbers of a group's ranks, in their order."""
@@ -110,20 +107,16 @@ class Ranks:
 
     def all_gather_object(self, value: T) -> list[T]:
         """Return every rank's value, by rank."""
-        gathered: list[Any] = [value] * self.size
-        if self.size > 1:
-            with self.waiting():
-                dist.all_gather_object(gathered, value)
-        return gathered
+        return all_gather_object(value, self.world_group, self.waiting)
 
     def gather_in_order(self, mine: dict[int, T]) -> list[T]:
-        """Give the leader the values of all data-parallel ranks in slot order, and others none."""
+        """Give the leader the values of all data-parallel ranks by their keys, and others none."""
         parts: list[Any] = [mine if self.tp_rank == 0 else {}] * self.size
         if self.size > 1:
             with self.waiting():
                 dist.gather_object(parts[0], parts if self.is_rank_zero else None, dst=0)
-        slots = {slot: value for part in parts for slot, value in part.items()}
-        return [slots[slot] for slot in sorted(slots)] if self.is_rank_zero else []
+        joined = {key: value for part in parts for key, value in part.items()}
+        return [joined[key] for key in sorted(joined)] if self.is_rank_zero else []
 
     def on_each(self, work: Callable[[], T], takes_part: bool = True) -> list[T | None]:
         """Have ranks do something slow. All get every result, or else the first error."""

@@ -1,28 +1,15 @@
-"""Brings the ranks of a user's own script together, and checks that they stay alike."""
+"""Gives all ranks the same model, and checks that they stay alike."""
 
 import hashlib
-import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from everyrank.core.distributed import Group, group_size, to_comm_device
+from everyrank.core.distributed import Group, all_gather_object, group_size, to_comm_device
 from everyrank.core.tensors import assign, checksum
-
-
-def join(device: torch.device) -> Group:
-    """Return all ranks, after joining those that torchrun has started if nobody has."""
-    if device.type == "cuda":
-        torch.cuda.set_device(device)  # Seeds and NCCL's messages go to the current one.
-    if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        on_this_node = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        # NCCL refuses two ranks on one card.
-        has_own_gpu = device.type == "cuda" and on_this_node <= torch.cuda.device_count()
-        dist.init_process_group("nccl" if has_own_gpu else "gloo")
-    return dist.group.WORLD if dist.is_initialized() else None
 
 
 def _tensors(model: nn.Module) -> Iterator[Tensor]:
@@ -39,14 +26,18 @@ def broadcast_model(model: nn.Module, group: Group) -> None:
 
 def differing(values: dict[str, Any], group: Group) -> list[str]:
     """Return the names under which the ranks have different values."""
-    gathered = [values] * group_size(group)
-    if len(gathered) > 1:
-        dist.all_gather_object(gathered, values, group=group)
+    gathered = all_gather_object(values, group)
     return [name for name in values if any(other[name] != values[name] for other in gathered)]
 
 
+def checksums(named: Iterable[tuple[str, Any]]) -> dict[str, str]:
+    return {name: checksum(value.detach()) for name, value in named if isinstance(value, Tensor)}
+
+
 def weights_hash(model: nn.Module) -> str:
-    """Return a sha256 of a model's state dict, to compare runs by."""
-    state = model.state_dict().items()
-    lines = (f"{name} {checksum(value)}\n" for name, value in state if isinstance(value, Tensor))
+    """Return a sha256 of a model's state dict, to compare runs by.
+
+    A run's `weights_sha256` is another number: the checksum of its `model.safetensors`.
+    """
+    lines = (f"{name} {found}\n" for name, found in checksums(model.state_dict().items()).items())
     return hashlib.sha256("".join(lines).encode()).hexdigest()

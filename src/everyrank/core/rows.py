@@ -1,6 +1,6 @@
 """An epoch as a list of rows, planned from the index alone.
 
-A row is what a batch counts: one whole sample, or a stretch of tokens from one piece or several.
+A row is what a batch counts: one whole sample, or tokens from one sample or several.
 Any row can be looked up directly, which is why resuming needs no loader state.
 """
 
@@ -47,7 +47,7 @@ class WholeSamples:
 
 
 class Packed:
-    """Pieces laid end to end and cut every `width` tokens. Only the last row can be short."""
+    """Samples laid end to end and cut every `width` tokens. Only the last row can be short."""
 
     def __init__(self, order: Positions, lengths: Positions, width: int) -> None:
         self._order, self._width = order, width
@@ -69,7 +69,7 @@ class Packed:
 
 
 class Windows:
-    """Each piece alone, in consecutive windows of up to `width` tokens."""
+    """Each sample alone, in consecutive windows of up to `width` tokens."""
 
     def __init__(self, order: Positions, lengths: Positions, width: int) -> None:
         self._order, self._lengths, self._width = order, lengths, width
@@ -86,7 +86,7 @@ class Windows:
 
 
 class Shuffled:
-    """The same rows in a seeded order, so that a step sees many pieces and not one long one."""
+    """The same rows in a seeded order, so that a step sees many samples and not one long one."""
 
     def __init__(self, rows: Rows, *seed_parts: object) -> None:
         self._rows, self._places = rows, permutation(len(rows), *seed_parts)
@@ -98,9 +98,9 @@ class Shuffled:
         return self._rows[self._places.item(row)]
 
 
-def first_spans(rows: Rows, count: int) -> Iterator[Positions]:
+def first_spans(rows: Rows, count: int, skipped: int = 0) -> Iterator[Positions]:
     """Yield the positions, starts and stops in the first rows, a few rows at a time."""
-    for first in range(0, count, _ROWS_AT_ONCE):
+    for first in range(skipped, count, _ROWS_AT_ONCE):
         stop = min(first + _ROWS_AT_ONCE, count)
         if type(rows) is WholeSamples:
             yield rows.spans(slice(first, stop))

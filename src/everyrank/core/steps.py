@@ -1,81 +1,81 @@
 """`Steps`: the same weights on any number of ranks, in a user's own training loop."""
 
+import gc
+import os
+import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import closing, nullcontext
-from typing import Any, NamedTuple
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+import torch.distributed as dist
+from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import default_collate
 
 from everyrank.core import loop_checks, replicas
-from everyrank.core.buffers import BufferChanges, known_caches
-from everyrank.core.distributed import all_reduce, group_size
-from everyrank.core.engine import StepSum
+from everyrank.core.buffers import averaging_notice, known_caches
+from everyrank.core.dataset_reader import DatasetReader
+from everyrank.core.distributed import Group, all_reduce, group_size, init_process_group
+from everyrank.core.engine import Groups, StepEngine
 from everyrank.core.gradients import GradientSum
-from everyrank.core.ledger import Ledger
-from everyrank.core.metrics import MetricSums
-from everyrank.core.order import permutation
-from everyrank.core.prefetch import feed
-from everyrank.core.sampler import StepPlan
+from everyrank.core.prefetch import MicroBatch, Prefetcher
+from everyrank.core.recorder import Recorder
+from everyrank.core.sampler import StepRows, StepSampler
 from everyrank.core.seeding import enable_determinism, seed_everything
+from everyrank.core.transformers_state import reset_ropes
 from everyrank.utils.errors import TrainingError
 
 
-class _MicroBatch(NamedTuple):
-    slot: int
-    indices: list[int]
-    batch: Any
-
-
 class Step:
-    """One update. Iterate over it for this rank's micro-batches, and then take the step."""
+    """One update. Iterate over it for this rank's micro-batches, and then step the optimizer."""
 
-    def __init__(
-        self, owner: "Steps", number: int, own: list[_MicroBatch], count: int | None
-    ) -> None:
-        plan = owner.plan
-        self._owner, self._own = owner, own
-        self.number, self.epoch = number, plan.epoch_of(number)
-        """Both count from 1."""
-        self.ends_epoch = plan.ends_epoch(number)
-        self.rows = sum(map(len, plan.micro_batches(number)))
+    def __init__(self, owner: "Steps", rows: StepRows, local: list[MicroBatch], count: int) -> None:
+        self._owner, self._rows, self._local = owner, rows, local
+        self.number = rows.number
+        """Counted from 1."""
+        self.epoch = rows.epoch
+        """Counted from 1."""
+        self.ends_epoch = rows.ends_epoch
+        """Whether it is an epoch's last step."""
+        self.rows = self.batch_size = rows.size
         """Samples in the whole step, on all ranks together."""
-        self.count = self.rows if count is None else count
+        self.count = count
         """The sum of `count(batch)` over the whole step; without that function, `rows`."""
-        self._slot: int | None = None
+        self._index: int | None = None
         self._has_begun = False
         self._sums: dict[str, float] | None = None
 
     def __iter__(self) -> Iterator[Any]:
-        owner, total = self._owner, self._owner.sum
         if self._has_begun:
             raise TrainingError(f"step {self.number}: its micro-batches can be run only once.")
         self._has_begun = True
-        owner.begin_passes()
-        for slot, indices, batch in self._own:
-            self._slot = slot
-            seed_everything(owner.seed, self.number, slot, "loss")
-            with owner.watch.a_pass():
-                yield batch
-            total.collect(len(indices) / self.rows)
-            owner.tally.record([(index, 0, 1) for index in indices])
-        self._slot, totals = None, total.finish()
-        assert totals, "only a hopeful sum can be in vain"
-        total.buffers.apply(self.number, totals.buffers)
-        self._sums = {name: float(value) for name, (value, _) in totals.metrics.items()}
-        seed_everything(owner.seed, self.number, "update")
+        earlier = self._owner._begin_inner_loop()
+        engine, watch = self._owner._engine, self._owner._watch
+        for micro in engine.micro_batches(self._rows, self._local):
+            self._index = micro.index
+            reset_ropes(watch.ropes)
+            with watch.micro_batch():
+                yield micro.batch
+        self._index, totals = None, engine.reduce()
+        assert totals, "no overflow check is deferred"
+        for parameter, gradient in earlier:
+            parameter.grad = gradient if parameter.grad is None else parameter.grad + gradient
+        engine.finish(self._rows, totals)
+        self._sums = {name: float(mean.total) for name, mean in totals.metrics.items()}
+        self._owner._recorder.after_inner_loop(totals.inputs, self._sums)
 
     def add(self, **metrics: Any) -> None:
         """Inside the inner loop, add numbers or tensors of one entry to the step's `sums`."""
-        if self._slot is None:
+        if self._index is None:
             raise TrainingError("step.add counts for a micro-batch; call it inside the inner loop.")
-        self._owner.sum.metrics.add(self._slot, metrics)
+        self._owner._engine.metrics.add(self._index, metrics)
 
     @property
     def is_complete(self) -> bool:
+        """Whether the inner loop has run to its end."""
         return self._sums is not None
 
     @property
@@ -86,12 +86,42 @@ class Step:
         return self._sums
 
 
+def _join_ranks(device: torch.device) -> Group:
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # Seeds and NCCL's messages go to the current one.
+    if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        init_process_group(device)
+    return dist.group.WORLD if dist.is_initialized() else None
+
+
+def _init_grad_scalers(device: torch.device) -> None:
+    """A GradScaler can only step once it has scaled a loss, which an idle rank never does."""
+    for found in gc.get_objects():
+        if issubclass(type(found), torch.amp.GradScaler) and found._device == device.type:
+            found.scale(torch.zeros((), device=device))
+
+
 class Steps:
     """The steps of a run, which give the same weights under `python` and under any `torchrun`.
 
-    Give `epochs` or `steps`. `start` is the number of steps that a restored model has already
-    taken. `count` tells how many terms a batch's loss has, such as its tokens. `workers` prepare
-    batches ahead. The bits depend on `micro_batch` and `threads`, and not on `workers`.
+    Args:
+        model: All that is trained, on its device. Rank 0's weights are copied to the others.
+        dataset: Anything with `__len__` and `__getitem__`, whole on every rank.
+        global_batch: Samples in a step.
+        micro_batch: Samples in a forward pass. The bits depend on it.
+        epochs: The length of the run. Give this or `steps`.
+        steps: The length of the run in steps.
+        seed: Decides the order of the samples and all random draws in the loop.
+        start: The number of steps that a restored model has already taken.
+        shuffle: Whether each epoch has a new order.
+        collate: Makes a batch of a list of samples.
+        count: Tells how many terms a batch's loss has, such as its tokens.
+        workers: Processes that read batches ahead. The bits do not depend on it.
+        threads: torch's threads. The bits depend on it.
+        buffer_reductions: `sum`, `max`, `min` or `mean`, for patterns of buffers' names.
+        check_repeatable: Read the first micro-batch twice, and stop if it differs.
+        record: A folder for each step's fingerprint, which `everyrank diff` compares.
+        trace_step: A step to record there in detail.
     """
 
     def __init__(
@@ -110,25 +140,32 @@ class Steps:
         count: Callable[[Any], Any] | None = None,
         workers: int = 0,
         threads: int = 1,
+        buffer_reductions: Mapping[str, str] | None = None,
+        check_repeatable: bool = True,
+        record: str | Path | None = None,
+        trace_step: int | None = None,
     ) -> None:
         loop_checks.refuse_wrapped(model)
-        loop_checks.refuse_unfit(
-            dataset, epochs, steps, global_batch=global_batch, micro_batch=micro_batch
-        )
-        self.plan = StepPlan(len(dataset), global_batch, micro_batch)
-        self._last = steps or (epochs or 0) * self.plan.steps_per_epoch
-        if not 0 <= start <= self._last:
-            raise TrainingError(f"start is {start}, and the run has {self._last} steps.")
-        self._model, self._dataset, self._collate, self._count = model, dataset, collate, count
-        self.seed, self._start, self._shuffle, self._workers = seed, start, shuffle, workers
-        self._order = (0, np.arange(0))
+        sizes = {"global_batch": global_batch, "micro_batch": micro_batch}
+        loop_checks.refuse_unfit(dataset, epochs, steps, **sizes)
+        samples, shuffle_key = np.arange(len(dataset)), (seed,) if shuffle else None
+        self._sampler = StepSampler(samples, shuffle_key, global_batch, micro_batch, epochs, steps)
+        self.plan, self.seed = self._sampler.plan, seed
+        if not 0 <= start <= len(self):
+            raise TrainingError(f"start is {start}, and the run has {len(self)} steps.")
+        self._model, self._start, self._count, self._workers = model, start, count, workers
+        self._reader = DatasetReader(dataset, collate, seed)
+        self._check_repeatable = check_repeatable
 
-        device = next(model.parameters()).device
-        enable_determinism(threads, device)
-        self._group = group = replicas.join(device)
-        self.rank, self.world_size = group.rank() if group else 0, group_size(group)
+        self._device = next(model.parameters()).device
+        enable_determinism(threads, self._device)
+        self._group = group = _join_ranks(self._device)
+        self.rank = group.rank() if group else 0
+        """For printing and saving on one rank."""
+        self.world_size = group_size(group)
+        """The number of ranks."""
         shapes = [parameter.shape for parameter in model.parameters()]
-        given = {"batch sizes or dataset's length": self.plan, "epochs or steps": self._last}
+        given = {"batch sizes or dataset's length": self.plan, "epochs or steps": len(self)}
         given |= {"seed": seed, "start": start, "shuffle": shuffle, "model": shapes}
         if unlike := replicas.differing(given, group):
             raise TrainingError(
@@ -136,49 +173,24 @@ class Steps:
                 "arguments and the whole dataset; Steps shares it out."
             )
         replicas.broadcast_model(model, group)
-        self._trained: list[nn.Parameter] = []
-        self._follow_the_model()
-        self.watch, self._has_begun = loop_checks.Watch(model), False
-        self.tally = Ledger(np.arange(len(dataset)), group)
+        buffers = (known_caches(model), buffer_reductions or {})
+        self._engine = StepEngine(
+            model, self._sampler, samples, Groups(group, group), seed, *buffers
+        )
+        self._watch, self._has_begun = loop_checks.LoopWatch(model, check_repeatable), False
+        self._trained: list[int] | None = None
+        settings = sizes | {"steps": len(self), "seed": seed, "samples": len(dataset)}
+        settings |= {"shuffle": shuffle, "threads": threads}
+        self._recorder = Recorder(model, self._engine, group, settings, start, record, trace_step)
         self.ledger: list[dict[str, Any]] = []
         """For each epoch so far: the samples `expected`, `used`, `missing` and `repeated`."""
 
     def __len__(self) -> int:
         """The steps of the whole run, those before `start` included, as a scheduler needs."""
-        return self._last
+        return self._sampler.steps
 
-    def _follow_the_model(self) -> None:
-        """Make the sums, and again whenever weights have been frozen or thawed."""
-        trained = [parameter for parameter in self._model.parameters() if parameter.requires_grad]
-        if list(map(id, trained)) == list(map(id, self._trained)):
-            return
-        group, slots = self._group, -(-self.plan.global_batch // self.plan.micro_batch)
-        self._trained, gradients = trained, GradientSum(trained, group, slots)
-        buffers = BufferChanges(self._model, group, caches=known_caches(self._model))
-        self.sum = StepSum(gradients, buffers, MetricSums(slots, group, nullcontext), group)
-
-    def begin_passes(self) -> None:
-        self.watch.begin_step()
-        self._follow_the_model()
-        self.sum.buffers.start_from_here()
-        self.sum.gradients.tiny = None  # Each step decides for itself, so `start` needs no state.
-        for parameter in self._model.parameters():
-            parameter.grad = None  # It holds the last step's, if the script zeroes them later.
-
-    def _indices(self, step: int, slot: int) -> list[int]:
-        epoch, size = self.plan.epoch_of(step), self.plan.rows_per_epoch
-        if self._order[0] != epoch:
-            order = permutation(size, self.seed, epoch) if self._shuffle else np.arange(size)
-            self._order = (epoch, order)
-        rows = self.plan.micro_batches(step)[slot]
-        return self._order[1][rows.start : rows.stop].tolist()
-
-    def _prepare(self, step: int, slot: int) -> _MicroBatch:
-        indices, dataset = self._indices(step, slot), self._dataset
-        seed_everything(self.seed, step, slot, "prepare")
-        all_at_once = getattr(dataset, "__getitems__", None)
-        samples = all_at_once(indices) if all_at_once else [dataset[index] for index in indices]
-        return _MicroBatch(slot, indices, self._collate(samples))
+    def _local_indices(self, step: int) -> range:
+        return self.plan.local_indices(step, self.rank, self.world_size)
 
     def __iter__(self) -> Generator[Step, None, None]:
         if self._has_begun:
@@ -186,55 +198,76 @@ class Steps:
                 "these steps have been run, and would repeat their order and their random draws. "
                 "Give Steps all the epochs, and iterate over it once."
             )
-        self._has_begun = True
-        numbers, plan = range(self._start + 1, self._last + 1), self.plan
-        mine = (self.rank, self.world_size)
-        places = ((number, slot) for number in numbers for slot in plan.own_slots(number, *mine))
-        prepared = feed(self._prepare, places, self._workers, len(plan.own_slots(1, *mine)))
-        first = self._start + 1
-        with (
-            closing(prepared),
-            self._model.register_forward_pre_hook(loop_checks.refuse_ddp_in_passes),
-            register_optimizer_step_pre_hook(self.watch.before_update),
-        ):
-            for number in numbers:
-                own = [next(prepared) for _ in plan.own_slots(number, *mine)]
-                step = Step(self, number, own, self._count_all(own))
-                seed_everything(self.seed, number, "step")
-                yield step
-                if not step.is_complete:
-                    raise TrainingError(
-                        f"step {number}: the inner loop was left early or not entered, so samples "
-                        "would go unused. Let `for batch in step` run to its end on every rank."
-                    )
-                if step.ends_epoch or number == self._last:
-                    self._close_epoch(first, number)
-                    first = number + 1
+        self._has_begun, first = True, self._start + 1
+        if self._check_repeatable and first <= len(self):
+            self._reader.check_repeatable(self._sampler.step(first))
+        if not self._local_indices(first):
+            _init_grad_scalers(self._device)
+        read = self._reader.read
+        prefetcher = Prefetcher(self._sampler, read, self._local_indices, first, self._workers)
+        with ExitStack() as stack:
+            for resource in (prefetcher, self._engine, self._recorder):
+                stack.enter_context(closing(resource))
+            stack.enter_context(self._model.register_forward_pre_hook(loop_checks.refuse_ddp))
+            stack.enter_context(register_optimizer_step_pre_hook(self._watch.before_update))
+            for number in range(first, len(self) + 1):
+                rows = self._sampler.step(number)
+                yield from self._run(rows, list(prefetcher.fetch(number)))
 
-    def _count_all(self, own: list[_MicroBatch]) -> int | None:
+    def _run(self, rows: StepRows, local: list[MicroBatch]) -> Iterator[Step]:
+        step = Step(self, rows, local, self._total_count(rows, local))
+        self._reader.note_dropped(local)
+        self._recorder.begin_step(rows, local, self._reader)
+        self._watch.note_gradients()
+        seed_everything(self.seed, rows.number, "step")
+        yield step
+        if not step.is_complete:
+            raise TrainingError(
+                f"step {rows.number}: the inner loop was left early or not entered, so samples "
+                "would go unused. Let `for batch in step` run to its end on every rank."
+            )
+        self._recorder.end_step()
+        if averaged := self._engine.buffers.averaged:
+            warnings.warn(averaging_notice(averaged), stacklevel=3)
+            averaged.clear()
+        if rows.ends_epoch or rows.number == len(self):
+            self._close_epoch(rows)
+
+    def _total_count(self, rows: StepRows, local: list[MicroBatch]) -> int:
         if self._count is None:
-            return None
-        here = sum(int(self._count(micro.batch)) for micro in own)
+            return rows.size
+        here = sum(int(self._count(micro.batch)) for micro in local)
         return int(all_reduce(torch.tensor(here), self._group))
 
-    def _close_epoch(self, first: int, last: int) -> None:
-        plan, epoch = self.plan, self.plan.epoch_of(last)
-        rows = slice(plan.micro_batches(first)[0].start, plan.micro_batches(last)[-1].stop)
-        due = np.arange(plan.rows_per_epoch)
-        if self._shuffle and len(due[rows]) < len(due):
-            due = permutation(len(due), self.seed, epoch)
-        due = due[rows]
-        found = self.tally.close_epoch([(due, np.zeros_like(due), np.ones_like(due))])
-        self.ledger.append({"epoch": epoch} | found)
-        if found["missing"] or found["repeated"]:
+    def _begin_inner_loop(self) -> list[tuple[nn.Parameter, Tensor]]:
+        """Return the gradients that this step has made so far, which every rank has alike."""
+        earlier = self._watch.new_gradients()
+        self._watch.begin_inner_loop(bool(earlier))
+        trained = [parameter for parameter in self._model.parameters() if parameter.requires_grad]
+        if list(map(id, trained)) != self._trained:  # Weights have been frozen or unfrozen.
+            self._trained = list(map(id, trained))
+            gradients = GradientSum(trained, self._group, self._engine.most_micro_batches)
+            self._engine.use_gradients(gradients, in_users_loop=True)
+        self._engine.buffers.start_from_here()
+        self._engine.gradients.tiny = None  # Each step decides, so that `start` needs no state.
+        self._model.zero_grad()  # It holds the last step's, if the script zeroes them later.
+        return earlier
+
+    def _close_epoch(self, last: StepRows) -> None:
+        is_first = last.epoch == self.plan.epoch_of(self._start + 1)
+        first_row = self.plan.micro_batches(self._start + 1)[0].start if is_first else 0
+        found = self._engine.close_epoch(last, first_row)
+        dropped = int(all_reduce(torch.tensor(self._reader.pop_dropped()), self._group))
+        self.ledger.append({"epoch": last.epoch} | found)
+        if found["missing"] != dropped or found["repeated"]:
             raise TrainingError(
-                f"epoch {epoch}: {found['missing']:,} samples were missed and "
+                f"epoch {last.epoch}: {found['missing']:,} samples were missed and "
                 f"{found['repeated']:,} repeated, so these weights cannot be trusted."
             )
         if self.world_size > 1 and replicas.differing(
             {"weights": replicas.weights_hash(self._model)}, self._group
         ):
             raise TrainingError(
-                f"epoch {epoch}: the ranks' weights have drifted apart. After the inner loop, "
+                f"epoch {last.epoch}: the ranks' weights have drifted apart. After the inner loop, "
                 "every rank has to do the same; decide by step.sums, not by a rank's own loss."
             )

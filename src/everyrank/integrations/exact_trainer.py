@@ -4,7 +4,7 @@ import copy
 import json
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -13,14 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
-from torch.utils.data import DataLoader
 from transformers import Trainer, TrainingArguments
 from transformers.optimization import GreedyLR
-from transformers.trainer_pt_utils import nested_truncate
 
 from everyrank.core.sampler import StepPlan
 from everyrank.core.steps import Step, Steps
-from everyrank.integrations import trainer_checks
+from everyrank.integrations import trainer_checks, trainer_weights
+from everyrank.integrations.trainer_evaluation import SharedEvaluation
 from everyrank.utils.errors import TrainingError
 
 _AnyTrainer: Any = Trainer  # Its annotations leave nearly every attribute optional.
@@ -29,7 +28,8 @@ _AnyTrainer: Any = Trainer  # Its annotations leave nearly every attribute optio
 class ExactTrainer(_AnyTrainer):
     """A step has `global_batch` samples, in micro-batches of `per_device_train_batch_size`.
 
-    The bits depend on both and on `threads`. The other arguments are the Trainer's.
+    The bits depend on both and on `threads`. `check_repeatable`, `buffer_reductions`, `record` and
+    `trace_step` are as for `Steps`. The other arguments are the Trainer's.
     """
 
     control: Any
@@ -43,6 +43,10 @@ class ExactTrainer(_AnyTrainer):
         *others: Any,
         global_batch: int,
         threads: int = 1,
+        buffer_reductions: Mapping[str, str] | None = None,
+        check_repeatable: bool = True,
+        record: str | Path | None = None,
+        trace_step: int | None = None,
         **options: Any,
     ) -> None:
         args = copy.copy(args) if args else TrainingArguments("tmp_trainer")
@@ -51,6 +55,10 @@ class ExactTrainer(_AnyTrainer):
         args.average_tokens_across_devices = False
         super().__init__(model, args, *others, **options)
         self.global_batch, self.threads = global_batch, threads
+        self._steps_options: dict[str, Any] = {"record": record, "trace_step": trace_step}
+        self._steps_options["buffer_reductions"] = buffer_reductions
+        self._steps_options["check_repeatable"] = check_repeatable
+        self._loading_from: str | None = None
         self.ledger: list[dict[str, Any]] = []
         """As for `Steps`."""
 
@@ -75,6 +83,18 @@ class ExactTrainer(_AnyTrainer):
         super()._save_optimizer_and_scheduler(output_dir)
         if self.args.should_save:
             Path(output_dir, trainer_checks.PLAN_FILE).write_text(json.dumps(self._plan()))
+            trainer_weights.save_checksums(self.model, Path(output_dir))
+
+    def _load_from_checkpoint(self, checkpoint: str, *others: Any, **options: Any) -> None:
+        self._loading_from = checkpoint
+        super()._load_from_checkpoint(checkpoint, *others, **options)
+        trainer_weights.verify(self.model, Path(checkpoint))
+        self._loading_from = None
+
+    def _issue_warnings_after_load(self, load_result: Any) -> None:
+        """The Trainer calls this after a resume, and after it has loaded the best model."""
+        folder = Path(self._loading_from or self.state.best_model_checkpoint)
+        trainer_weights.load_the_missing(self.model, folder, load_result.missing_keys)
 
     def _count(self, batch: Any) -> Any:
         return self._get_num_items_in_batch([batch], torch.device("cpu")) or 0
@@ -101,6 +121,7 @@ class ExactTrainer(_AnyTrainer):
             count=self._count,
             workers=args.dataloader_num_workers,
             threads=self.threads,
+            **self._steps_options,
         )
         if steps.world_size != args.world_size:
             raise TrainingError(
@@ -119,18 +140,22 @@ class ExactTrainer(_AnyTrainer):
         self.ledger = steps.ledger
         return steps
 
-    def _tell(self, event: str) -> None:
+    def _call_event(self, event: str) -> None:
         self.control = getattr(self.callback_handler, event)(self.args, self.state, self.control)
 
-    def _run_passes(self, step: Step) -> None:
+    def _forward_and_backward(self, step: Step) -> None:
         items = torch.tensor(step.count, device=self.args.device) if step.count else None
         micro_batches = math.ceil(step.rows / self.args.per_device_train_batch_size)
         self.current_gradient_accumulation_steps = micro_batches
         self.current_flos += 0.0  # Ranks exchange it, so an idle one's has to be a float too.
-        for passes_so_far, batch in enumerate(step):
-            if passes_so_far:
-                self._tell("on_substep_end")
-            step.add(loss=self.training_step(self.model, batch, items))
+        for done, batch in enumerate(step):
+            if done:
+                self._call_event("on_substep_end")
+            labels = batch.get("labels")
+            loss = self.training_step(self.model, batch, items)
+            if isinstance(labels, Tensor):  # A mean over no scored token is NaN, with no gradient.
+                loss = loss.where((labels != -100).any().to(loss.device) | ~loss.isnan(), 0)
+            step.add(loss=loss)
             self.current_flos += float(self.floating_point_ops(batch))
         self._tr_loss += step.sums["loss"]
 
@@ -140,19 +165,18 @@ class ExactTrainer(_AnyTrainer):
         norm = torch.nn.utils.get_total_norm([w.grad for w in weights if w.grad is not None])
         if (self.args.max_grad_norm or 0) > 0:
             torch.nn.utils.clip_grads_with_norm_(weights, self.args.max_grad_norm, norm)
-        self._tell("on_pre_optimizer_step")
+        self._call_event("on_pre_optimizer_step")
         self.optimizer.step()
-        self._tell("on_optimizer_step")
-        rate = self._get_learning_rate()
-        if not isinstance(
-            self.lr_scheduler, ReduceLROnPlateau | GreedyLR
-        ):  # Evaluation steps them.
+        self._call_event("on_optimizer_step")
+        lr = self._get_learning_rate()
+        # Evaluation steps these two.
+        if not isinstance(self.lr_scheduler, ReduceLROnPlateau | GreedyLR):
             self.lr_scheduler.step()
         self.model.zero_grad()
-        return norm, rate
+        return norm, lr
 
     def _end_step(self, step: Step, log_save_evaluate: Callable[[], None]) -> None:
-        self._tell("on_step_end")
+        self._call_event("on_step_end")
         # A run that resumes from an epoch's last step must not miss that epoch's evaluation.
         saves_later = step.ends_epoch and self.control.should_save
         self.control.should_save &= not saves_later
@@ -163,7 +187,7 @@ class ExactTrainer(_AnyTrainer):
                 "Let it set should_training_stop, or remove it."
             )
         if step.ends_epoch or self.control.should_training_stop:
-            self._tell("on_epoch_end")
+            self._call_event("on_epoch_end")
             self.control.should_save |= saves_later
             log_save_evaluate()
 
@@ -179,22 +203,22 @@ class ExactTrainer(_AnyTrainer):
         if resume_from_checkpoint:
             trainer_checks.refuse_checkpoint(self, Path(resume_from_checkpoint), self._plan())
         steps, started, epoch = self._begin(resume_from_checkpoint, trial), time.time(), 0
-        self._tell("on_train_begin")
+        self._call_event("on_train_begin")
         if args.eval_on_start:
             self._evaluate(trial, ignore_keys_for_eval, skip_scheduler=True)
         rows = 0
         with closing(iter(steps)) as remaining:
             for step in remaining:
                 if step.epoch != epoch:
-                    self._tell("on_epoch_begin")
+                    self._call_event("on_epoch_begin")
                 epoch, rows = step.epoch, rows + step.rows
-                self._tell("on_step_begin")
-                self._run_passes(step)
-                norm, rate = self._update()
+                self._call_event("on_step_begin")
+                self._forward_and_backward(step)
+                norm, lr = self._update()
                 self.state.global_step = step.number
                 self.state.epoch = step.number / steps.plan.steps_per_epoch
                 news = (self._tr_loss, norm, self.model, trial, epoch - 1, ignore_keys_for_eval)
-                self._end_step(step, partial(self._maybe_log_save_evaluate, *news, started, rate))
+                self._end_step(step, partial(self._maybe_log_save_evaluate, *news, started, lr))
                 if self.control.should_training_stop and step.number < len(steps):
                     break
         # The Trainer takes the whole run's samples, and scales them to the steps of this call.
@@ -202,20 +226,5 @@ class ExactTrainer(_AnyTrainer):
         return self._finalize_training(trial, rows * len(steps) / taken, started)
 
     def evaluation_loop(self, dataloader: Any, *others: Any, **options: Any) -> Any:
-        """Every rank scores all samples. Shared out, some would be repeated to fill a batch, and
-        the best model, an early stop or a drop of the rate would depend on the ranks.
-        """
-        size, lacking = self.args.per_device_eval_batch_size, 0
-
-        def collate(samples: list[Any]) -> Any:
-            nonlocal lacking
-            lacking = size - len(samples)
-            return dataloader.collate_fn(samples)
-
-        def without_filling(values: Any) -> Any:
-            """The Trainer repeats a batch's loss `size` times, even if the batch is short."""
-            return nested_truncate(values, size - lacking) if lacking else values
-
-        self.gather_function = without_filling
-        whole = DataLoader(dataloader.dataset, size, collate_fn=collate)
-        return super().evaluation_loop(whole, *others, **options)
+        with SharedEvaluation(self, dataloader) as batches:
+            return super().evaluation_loop(batches, *others, **options)

@@ -15,6 +15,8 @@ from everyrank.core.ranks import Ranks
 from everyrank.core.tensors import is_dtensor, to_local
 from everyrank.strategies import dtensor
 from everyrank.strategies.optimizers import PlainState, built_in_optimizer, parameter_groups
+from everyrank.strategies.slices.collectives import Slicing
+from everyrank.strategies.slices.layers import slice_model
 from everyrank.strategies.tensor_files import StoredTensors
 from everyrank.tasks.base import Loss
 from everyrank.tasks.specialized import (
@@ -34,7 +36,7 @@ _ROOM_FOR_A_COPY = 0.15
 class Strategy(ABC):
     """Owns the distributed model and its optimizer.
 
-    Methods named `whole_*` are collectives: every rank calls them, and the leader gets the result.
+    Methods named `full_*` are collectives: every rank calls them, and the leader gets the result.
     """
 
     needs_equal_micro_batches = True
@@ -48,12 +50,15 @@ class Strategy(ABC):
     ) -> None:
         self.train_module, self.model, self.ranks = train_module, train_module.model, ranks
         self.settings = train_module.task.settings
-        self.plain_module = plain_module
+        self._build_plain = plain_module
         self._copy: TrainModule | None = None
         self.sizes = {name: p.numel() for name, p in self.model.named_parameters()}
         self.gradient_sum = GradientSum((), None, 1)
         """It stays empty under strategies that add up the gradients themselves."""
-        if ranks.tp_size > 1:
+        self.slicing: Slicing | None = None
+        self.sliced: dict[str, int] = {}
+        """With `tensor_slices`: the dimension along which each such weight is cut."""
+        if ranks.tp_size > 1 or self.settings.tensor_slices:
             self._split_layers()
         self.distribute()
         self.trainable = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
@@ -62,16 +67,29 @@ class Strategy(ABC):
         self._plain_state = PlainState(self.optimizer, self._updated)
 
     def _split_layers(self) -> None:
-        from torch.distributed.tensor.parallel import parallelize_module
-
         plan = self.train_module.task.tensor_parallel_plan()
-        # Every rank has built the same weights, so each cuts its part from its own copy.
-        parallelize_module(self.model, self.ranks.mesh["tensor"], plan, src_data_rank=None)
-        if not any(map(is_dtensor, self.model.parameters())):
+        mesh = self.ranks.mesh["tensor"] if self.ranks.tp_size > 1 else None
+        if count := self.settings.tensor_slices:
+            self.slicing = Slicing(count, self.ranks.tp_group)
+            self.sliced = slice_model(self.model, plan, self.slicing, mesh)
+        else:
+            from torch.distributed.tensor.parallel import parallelize_module
+
+            # Every rank has built the same weights, so each cuts its part from its own copy.
+            parallelize_module(self.model, mesh, plan, src_data_rank=None)
+        if not (self.sliced or any(map(is_dtensor, self.model.parameters()))):
             raise StudyError(
                 f"{self.settings.task}: tensor_parallel_plan splits no weight. Name some of the "
                 f"submodules {', '.join(name for name, _ in self.model.named_children())}."
             )
+
+    def plain_module(self) -> TrainModule:
+        """Build an undistributed model, for the checks. It is sliced only if dropout needs that."""
+        plain = self._build_plain()
+        if self.slicing and self.slicing.has_drawn:
+            alone = Slicing(self.slicing.count, None)
+            slice_model(plain.model, plain.task.tensor_parallel_plan(), alone, None)
+        return plain
 
     def _what_to_update(self) -> Tensors:
         """Return the tensor that the optimizer gets for each trainable weight."""
@@ -109,17 +127,31 @@ class Strategy(ABC):
         """The checkpoint may be another strategy's."""
         self._plain_state.load(state.get("optimizer", {}))
 
-    def _norms(self, gradients: list[Tensor]) -> Tensor:
-        return dtensor.norms_of([to_local(gradient) for gradient in gradients])
+    def _measure(self, local: Tensors) -> Tensor:
+        """Return a row for each tensor: its norm, or the norms of its slices, and then zeros."""
+        if not self.slicing:
+            return dtensor.norms_of(list(local.values()))[:, None]
+        width, pieces, places = len(self.slicing.local), list[Tensor](), list[int]()
+        for row, (name, tensor) in enumerate(local.items()):
+            cut = tensor.chunk(width, self.sliced[name]) if name in self.sliced else (tensor,)
+            pieces += [piece.contiguous() for piece in cut]
+            places += range(row * width, row * width + len(cut))
+        norms = torch.zeros(len(local) * width, dtype=torch.float64)
+        norms[places] = dtensor.norms_of(pieces).cpu()
+        return norms.view(len(local), width)
+
+    def _norms(self, gradients: Tensors) -> Tensor:
+        return self._measure({name: to_local(gradient) for name, gradient in gradients.items()})
 
     def gradient_norm(self) -> float:
         """Return the whole gradient's norm, to the bit the same at any data-parallel size."""
-        ranks = self.ranks
-        gradients = [p.grad for p in self.trainable.values() if p.grad is not None]
+        gradients = {name: p.grad for name, p in self.trainable.items() if p.grad is not None}
         norms = self._norms(gradients).cpu()
-        if ranks.tp_rank:  # Of replicas, one counts.
-            norms *= torch.tensor(["tensor" in dtensor.shard_coordinates(g) for g in gradients])
-        return math.hypot(*self._of_all_parts(norms).tolist())
+        if self.ranks.tp_rank:  # Of replicas, one counts.
+            is_split = ["tensor" in dtensor.shard_coordinates(g) for g in gradients.values()]
+            norms *= torch.tensor(is_split)[:, None]
+        found = self._of_all_parts(norms.flatten()).tolist()
+        return math.hypot(*(sorted(filter(None, found)) if self.slicing else found))
 
     def _of_all_parts(self, norms: Tensor) -> Tensor:
         ranks = self.ranks
@@ -195,6 +227,19 @@ class Strategy(ABC):
             elif self.ranks.is_rank_zero:
                 kept[name] = tensor.detach().to("cpu", copy=True).contiguous()
         return kept
+
+    def is_first_replica(self, tensor: Tensor) -> bool:
+        """Whether this rank is the first of those that hold the same part of a tensor."""
+        cut, places = dtensor.shard_coordinates(tensor), self.ranks
+        return ("data" in cut or not places.dp_rank) and ("tensor" in cut or not places.tp_rank)
+
+    def local_weights_once(self) -> list[Tensor]:
+        """Return parts of the trainable weights, so that each entry is on exactly one rank."""
+        return [to_local(p.detach()) for p in self.trainable.values() if self.is_first_replica(p)]
+
+    def local_gradients_once(self) -> list[Tensor]:
+        gradients = (p.grad for p in self.trainable.values() if p.grad is not None)
+        return [to_local(gradient) for gradient in gradients if self.is_first_replica(gradient)]
 
     def full_state_dict(self) -> Tensors:
         return self.snapshot(self.gathered(self.weights()))

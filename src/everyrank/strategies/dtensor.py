@@ -60,6 +60,11 @@ def box(tensor: Any, without: str | None = None) -> list[range]:
     return spans
 
 
+def unsharded_shape(tensor: Tensor) -> torch.Size:
+    """Return the shape that a rank would hold of this tensor without `shard_weights`."""
+    return torch.Size(map(len, box(tensor, without="data")))
+
+
 def norms_of(parts: list[Tensor]) -> Tensor:
     """Return each tensor's norm in float64. It does not depend on the others in the list."""
     if not parts:

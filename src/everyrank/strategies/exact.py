@@ -1,29 +1,43 @@
 """`exact`: gradients added as integers, so that the sum does not depend on the ranks."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from everyrank.core.buckets import Bucket
 from everyrank.core.gradients import GradientSum
-from everyrank.core.overlap import Overlap
-from everyrank.strategies.base import Strategy
+from everyrank.strategies.alignment import PaddedShard
+from everyrank.strategies.base import Strategy, Tensors
+from everyrank.strategies.dtensor import shard_coordinates
 from everyrank.tasks.base import Loss
 from everyrank.tasks.specialized import may_have_no_signal
+from everyrank.utils.errors import StudyError
 from everyrank.utils.storage import Record
+
+_ELEMENTWISE = (
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "Adamax",
+    "AdamW",
+    "NAdam",
+    "RAdam",
+    "RMSprop",
+    "SGD",
+)
 
 
 class Exact(Strategy):
     needs_equal_micro_batches = False
 
     def distribute(self) -> None:
-        self._add_up(self.model.parameters())
-        has_something_to_overlap = self.ranks.dp_size > 1 and len(self.gradient_sum.buckets) > 1
-        self._overlap = Overlap(self.gradient_sum) if has_something_to_overlap else None
+        self._build_gradient_sum(self.model.parameters())
 
-    def _add_up(self, parameters: Iterable[nn.Parameter], more: Sequence[Bucket] = ()) -> None:
+    def _build_gradient_sum(
+        self, parameters: Iterable[nn.Parameter], more: Sequence[Bucket] = ()
+    ) -> None:
         ranks, micro_batches = self.ranks, self.settings.micro_batches
         self.gradient_sum = GradientSum(
             parameters, ranks.dp_group, micro_batches, waiting=ranks.waiting, more=more
@@ -33,9 +47,37 @@ class Exact(Strategy):
 
     def backward(self, batch: Any, weight: float, last: bool) -> Loss:
         loss: Loss = self.train_module(batch)
-        with self._overlap.backward(last) if self._overlap else nullcontext():
-            (loss.total * weight).backward()
+        (loss.total * weight).backward()
         return loss
+
+    def _what_to_update(self) -> Tensors:
+        self._padded = {
+            name: PaddedShard(weight, without_tail=name in self.sliced)
+            for name, weight in self.trainable.items()
+            if name in self.sliced or "data" in shard_coordinates(weight)
+        }
+        return self.trainable | {name: shard.values for name, shard in self._padded.items()}
+
+    def _review_own_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        if self._padded and type(optimizer) not in [getattr(torch.optim, n) for n in _ELEMENTWISE]:
+            key = "shard_weights" if self.shards_weights else "tensor_slices"
+            raise StudyError(
+                f"{type(optimizer).__name__} may look at a whole weight, and with {key} it "
+                f"would see a part. Remove {key}, or use torch's {', '.join(_ELEMENTWISE)}."
+            )
+
+    def _step(self) -> None:
+        for shard in self._padded.values():
+            shard.open()
+        self.optimizer.step()
+        for shard in self._padded.values():
+            shard.close()
+
+    def _as_weight(self, name: str, state: Tensor) -> Tensor:
+        return self._padded[name].narrowed(state) if name in self._padded else state
+
+    def _as_updated(self, name: str, state: Tensor) -> Tensor:
+        return self._padded[name].widened(state) if name in self._padded else state
 
     def state(self) -> Record:
         return super().state() | {"tiny_gradients": self.gradient_sum.tiny}

@@ -137,6 +137,15 @@ class Zero(Strategy):
     def _sharded_parameters(self) -> dict[str, Any]:
         return dict(self.model.named_parameters()) if self.shards_weights else {}
 
+    def local_weights_once(self) -> list[Tensor]:
+        if self.shards_weights:
+            return [p.ds_tensor for p in self._sharded_parameters().values() if p.requires_grad]
+        return super().local_weights_once()
+
+    def local_gradients_once(self) -> list[Tensor]:
+        """Gathering them again would cost a collective each, and the weights show their effect."""
+        return []
+
     def local_shards(self) -> dict[str, tuple[Tensor, dict[str, int]]]:
         parts = super().local_shards()
         for name, parameter in self._sharded_parameters().items():

@@ -52,6 +52,8 @@ class Task(ABC):
     `PackedTask`, `RolloutTask` and `FineTuningTask` have the hooks that only some tasks need.
     """
 
+    buffer_reductions: Mapping[str, str] = MappingProxyType({})
+    """For patterns of buffers' names: `sum`, `max`, `min` or `mean`, over the micro-batches."""
     has_unused_parameters = False
     """Set this if some passes leave trainable weights out."""
     needs_whole_weights = False
@@ -109,7 +111,11 @@ class Task(ABC):
         return rows
 
     def evaluate(self, model: nn.Module, batch: Any) -> dict[str, Any]:
-        """Return sums or `Mean`s, whose averages become `test_<name>`, and maybe lists."""
+        """Return sums or `Mean`s, whose averages become `test_<name>`.
+
+        Lists are joined, and tensors of several entries summed, for `summarise`. `Predictions`
+        serve the `metrics` of the whole set.
+        """
         loss = as_loss(self.loss(model, batch))
         return {"loss": loss.total, **loss.metrics}
 

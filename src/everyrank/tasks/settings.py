@@ -107,6 +107,8 @@ class Experiment(Settings):
     """Keep `world_size` when there are fewer GPUs, by sharing them; by default if it is swept."""
     tensor_parallel: Count = 1
     """Ranks that split each layer; the rest of `world_size` is data parallel."""
+    tensor_slices: Count | None = None
+    """Compute split layers in this many slices, for one hash at any `tensor_parallel`."""
     offload: bool = False
     """Under `zero2` and `zero3`, keep the optimizer (and `zero3`'s weights) in CPU memory."""
     device: Device = "cpu"
@@ -304,7 +306,7 @@ class Experiment(Settings):
             choices = ", ".join(self.strategies)
             raise ValueError(f"{self.task} cannot run under {self.strategy}; choose {choices}")
         self._check_strategy()
-        if self.shard_weights and self.threads > 1 and self.device == "cpu":
+        if (self.shard_weights or self.tensor_slices) and self.threads > 1 and self.device == "cpu":
             raise ValueError(
                 "threads would round a shard otherwise than a whole; add ranks instead"
             )
@@ -321,7 +323,7 @@ class Experiment(Settings):
                 raise ValueError(
                     f"make world_size ({self.world_size}) a multiple of {key} ({parts})"
                 )
-        if self.tensor_parallel > 1:
+        if self.tensor_parallel > 1 or self.tensor_slices:
             self._check_tensor_parallel()
         return self
 
@@ -329,6 +331,7 @@ class Experiment(Settings):
         for key, is_set, capability in (
             ("shard_weights", self.shard_weights, "sharded_implementation"),
             ("tensor_parallel", self.tensor_parallel > 1, "can_tensor_parallel"),
+            ("tensor_slices", self.tensor_slices, "is_exact"),
             ("offload", self.offload, "can_offload"),
             ("ema", self.ema, "can_ema"),
         ):
@@ -337,12 +340,14 @@ class Experiment(Settings):
                 raise ValueError(f"{key} goes with strategy {able}, not {self.strategy}")
 
     def _check_tensor_parallel(self) -> None:
-        sizes = self.sizes_to_split()
+        key = "tensor_slices" if self.tensor_slices else "tensor_parallel"
+        parts, sizes = getattr(self, key), self.sizes_to_split()
         if sizes is None:
-            raise ValueError(f"{self.task} has no tensor-parallel plan; remove tensor_parallel")
-        for key, size in sizes.items():
-            if size % self.tensor_parallel:
-                raise ValueError(
-                    f"make model.{key} ({size}) a multiple of "
-                    f"tensor_parallel ({self.tensor_parallel})"
-                )
+            raise ValueError(f"{self.task} has no tensor-parallel plan; remove {key}")
+        if parts % self.tensor_parallel:
+            raise ValueError(
+                f"make {key} ({parts}) a multiple of tensor_parallel ({self.tensor_parallel})"
+            )
+        for name, size in sizes.items():
+            if size % parts:
+                raise ValueError(f"make model.{name} ({size}) a multiple of {key} ({parts})")

@@ -6,8 +6,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from everyrank.core.buffers import is_from_transformers
 from everyrank.core.tensors import assign
+from everyrank.core.transformers_state import dynamic_ropes, is_from_transformers, reset_ropes
 from everyrank.tasks.base import Task, as_loss
 from everyrank.tasks.patterns import matching
 from everyrank.tasks.specialized import RolloutTask
@@ -43,6 +43,7 @@ class TrainModule(nn.Module):
             parameter.data = parameter.data.contiguous()
         self._device_type, self._bf16 = device.type, bf16
         self._left_in_eval = _left_in_eval(model)
+        self._ropes = dynamic_ropes(model.modules())
         self.frozen_by_settings: set[str] = set()
         if task.settings.freeze:
             self._freeze()
@@ -89,17 +90,19 @@ class TrainModule(nn.Module):
         count: Any = self.task.count(batch, rows)
         return count.item() if hasattr(count, "item") else count
 
-    def _autocast(self) -> torch.autocast:
+    def autocast(self) -> torch.autocast:
         return torch.autocast(self._device_type, torch.bfloat16, enabled=self._bf16)
 
     @torch.no_grad()
     def roll_out(self, batch: Any, step: int) -> Any:
         assert isinstance(self.task, RolloutTask)
-        with self._autocast():
+        reset_ropes(self._ropes)
+        with self.autocast():
             return self.task.roll_out(self.model, batch, step)
 
     def forward(self, batch: Any, evaluating: bool = False) -> Any:
-        with self._autocast():
+        reset_ropes(self._ropes)
+        with self.autocast():
             if evaluating:
                 return self.task.evaluate(self.model, batch)
             return as_loss(self.task.loss(self.model, batch))

@@ -1,24 +1,33 @@
 """Which rows make up each step, and how they become a batch. No part of it depends on the ranks."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
 from everyrank.core.order import permutation
+from everyrank.core.prefetch import MicroBatch
 from everyrank.core.rows import Positions, Rows, WholeSamples
-from everyrank.core.sampler import StepPlan
+from everyrank.core.sampler import StepRows, StepSampler
 from everyrank.core.seeding import seed_everything
+from everyrank.data.shards.codec import KEY
 from everyrank.data.shards.reader import ShardDataset
 from everyrank.tasks.base import Row, SampleSpan, Task
 from everyrank.tasks.specialized import PackedTask, collate_rows
 
 
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested
+
+
 def to_device(batch: Any, device: torch.device) -> Any:
     """Copy every tensor of a batch, also on the CPU: BLAS results depend on memory alignment."""
     if isinstance(batch, torch.Tensor):
-        staged = batch.pin_memory() if device.type == "cuda" and batch.is_cpu else batch
+        can_pin = device.type == "cuda" and batch.is_cpu and _is_dense(batch)
+        # `pin_memory` keeps the strides, and so cannot write an expanded tensor.
+        staged = batch.contiguous() if can_pin and 0 in batch.stride() else batch
+        staged = staged.pin_memory() if can_pin else staged
         return staged.to(device, copy=True, non_blocking=device.type != "cpu")
     if isinstance(batch, Mapping):
         return {name: to_device(value, device) for name, value in batch.items()}
@@ -54,39 +63,34 @@ def read_rows(split: ShardDataset, rows: Rows, numbers: range) -> list[Row]:
     ]
 
 
-class Step(NamedTuple):
-    number: int
-    """Counted from 1, as epochs are."""
-    epoch: int
-    rows: Rows
-    micro_batches: list[range]
-    ends_epoch: bool
-
-
-class BatchSampler:
-    """Gives any step directly from its number."""
+class BatchSampler(StepSampler):
+    """The steps of a task on its training split."""
 
     def __init__(self, task: Task, split: ShardDataset) -> None:
         self.task, self.split, settings = task, split, task.settings
-        self.samples = chosen_samples(split, settings.max_samples)
-        self._epoch, self._rows = 1, self._rows_of_epoch(1)
-        self.plan = StepPlan(len(self._rows), settings.global_batch, settings.micro_batch)
-        self.steps = settings.steps or (settings.epochs or 0) * self.plan.steps_per_epoch
+        super().__init__(
+            chosen_samples(split, settings.max_samples),
+            (split.manifest.fingerprint, settings.seed),
+            settings.global_batch,
+            settings.micro_batch,
+            settings.epochs,
+            settings.steps,
+        )
 
-    def _rows_of_epoch(self, epoch: int) -> Rows:
-        fingerprint, seed = self.split.manifest.fingerprint, self.task.settings.seed
-        order = self.samples[permutation(len(self.samples), fingerprint, seed, epoch)]
+    def lengths(self, samples: Positions) -> Positions:
+        return sample_lengths(self.task, self.split, samples)
+
+    def build_rows(self, order: Positions) -> Rows:
         return build_rows(self.task, self.split, order, training=True)
 
-    def step(self, number: int) -> Step:
-        plan, epoch = self.plan, self.plan.epoch_of(number)
-        if self._epoch != epoch:
-            self._epoch, self._rows = epoch, self._rows_of_epoch(epoch)
-        return Step(number, epoch, self._rows, plan.micro_batches(number), plan.ends_epoch(number))
+    def read(self, step: StepRows, index: int) -> MicroBatch:
+        rows, batch = prepare(self.task, self.split, step, index)
+        spans = [(int(sample[KEY]), start, stop) for row in rows for sample, start, stop in row]
+        return MicroBatch(index, len(rows), spans, batch)
 
 
-def prepare(task: Task, split: ShardDataset, step: Step, slot: int) -> tuple[list[Row], Any]:
+def prepare(task: Task, split: ShardDataset, step: StepRows, index: int) -> tuple[list[Row], Any]:
     """Read one micro-batch of a step, and return its rows and the batch made of them."""
-    rows = read_rows(split, step.rows, step.micro_batches[slot])
-    seed_everything(task.settings.seed, step.number, slot, "prepare")
+    rows = read_rows(split, step.rows, step.micro_batches[index])
+    seed_everything(task.settings.seed, step.number, index, "prepare")
     return rows, collate_rows(task, rows, training=True)

@@ -62,6 +62,7 @@ def _git_commit() -> str | None:
 def _versions(settings: Experiment) -> dict[str, str]:
     wanted = [*_LIBRARIES, *settings.libraries()]
     wanted += filter(None, [settings.strategy_spec.package])
+    wanted += ["scikit-learn"] if settings.metrics else []
     versions = {}
     for name in wanted:
         if list(distributions(name=name)):

@@ -4,22 +4,21 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, closing, nullcontext
 
-from everyrank.core.buffers import saved_buffers
-from everyrank.core.ledger import Ledger
+from everyrank.core.buffers import averaging_notice, saved_buffers
+from everyrank.core.sampler import StepRows
 from everyrank.data.shards.reader import ShardDataset
 from everyrank.strategies.base import Named, Strategy, Tensors
 from everyrank.tasks.specialized import FineTuningTask, RolloutTask
-from everyrank.train.batches import BatchSampler, Step
+from everyrank.train.batches import BatchSampler
 from everyrank.train.best_model import AVERAGED, BestModel
 from everyrank.train.checkpoint.files import Loaded
 from everyrank.train.checkpoint.writer import CheckpointWriter
-from everyrank.train.checks.final import close_epoch
 from everyrank.train.checks.in_step import StepChecks
 from everyrank.train.ema import WeightEma
 from everyrank.train.evaluation import evaluate
 from everyrank.train.history import History, numbers_of
+from everyrank.train.loader import MicroBatchLoader
 from everyrank.train.model_factory import cache_buffers
-from everyrank.train.prefetcher import Prefetcher
 from everyrank.train.rank_stats import RankStats
 from everyrank.train.step import TrainStep
 from everyrank.train.trackers import Track
@@ -39,12 +38,12 @@ class Loop:
     ) -> None:
         self.label, self.strategy, self.sampler = label, strategy, sampler
         self._held_out = {name: split for name, split in splits.items() if name != "train"}
-        ranks, settings = strategy.ranks, strategy.settings
+        settings = strategy.settings
         self.history = resumed.history if resumed else History()
-        self.ledger = Ledger(sampler.split.index["key"], ranks.dp_group, ranks.waiting)
         caches = cache_buffers(strategy, sampler)
         self.checks = StepChecks(strategy, sampler.split, precision, self.history, caches)
-        self.train_step = TrainStep(strategy, sampler, self.ledger, self.checks, caches)
+        self.train_step = TrainStep(strategy, sampler, self.checks, caches)
+        self.engine = self.train_step.engine
         self.best_model = BestModel(settings, self.history, self._held_out)
         self.average = WeightEma(strategy, settings.ema) if settings.ema else None
         self.best_weights: Tensors = {}
@@ -55,7 +54,7 @@ class Loop:
         strategy, stored = self.strategy, resumed.tensors
         strategy.load_optimizer_state(stored["optimizer"])
         strategy.load_state(resumed.record.get("strategy", {}))
-        self.ledger.load(dict(stored["ledger"]))
+        self.engine.ledger.load(dict(stored["ledger"]))
         if best := stored["best"]:
             self.best_weights = strategy.snapshot(
                 (name, best.cut_like(name, like))
@@ -78,14 +77,14 @@ class Loop:
             track(0, self._evaluate(0, 0))
         elif history.step == 0 and self.best_model.is_asked_for:
             self.best_model.refuse_unknown(self._scores())  # Now, not after the first epoch.
-        with closing(Prefetcher(self.strategy, self.sampler, history.step + 1)) as prefetcher:
-            self._train(prefetcher, track, writer, wants_stop)
+        with closing(MicroBatchLoader(self.strategy, self.sampler, history.step + 1)) as loader:
+            self._train(loader, track, writer, wants_stop)
         writer.wait()
         return self._has_ended
 
     def _train(
         self,
-        prefetcher: Prefetcher,
+        loader: MicroBatchLoader,
         track: Track,
         writer: CheckpointWriter,
         wants_stop: Callable[[], bool],
@@ -96,7 +95,7 @@ class Loop:
         while not self._has_ended:
             started, waited = time.perf_counter() - self.checks.seconds, ranks.waited_s
             step = self.sampler.step(number := history.step + 1)
-            outcome = self.train_step.run(step, prefetcher, wants_stop)
+            outcome = self.train_step.run(step, loader, wants_stop)
             if self.average:
                 self.average.update(number)
             seconds = time.perf_counter() - self.checks.seconds - started
@@ -108,12 +107,13 @@ class Loop:
             self._show_progress(progress)
 
             if step.ends_epoch:
-                history.epochs.append(close_epoch(self.ledger, self.sampler, step))
+                history.epochs.append(self.close_epoch(step))
             every = settings.evaluate_every
             due = step.ends_epoch if every is None else every and number % every == 0
             if due or number == steps:
                 track(number, self._evaluate(number, step.epoch))
             if outcome.stop or self._has_ended or number % settings.checkpoint_every == 0:
+                self.train_step.add_fingerprints()
                 history.work += work.settle()
                 writer.write(self.strategy, self._state(), history)
             if outcome.stop:
@@ -126,12 +126,16 @@ class Loop:
         is_rank_zero = self.strategy.ranks.is_rank_zero
         if is_rank_zero and isinstance(task, RolloutTask) and (advice := task.advise(steps)):
             warn(f"{self.label}: {advice}")
+        if averaged := self.engine.buffers.averaged:
+            if is_rank_zero:
+                warn(f"{self.label}: {averaging_notice(averaged)}")
+            averaged.clear()
 
-    def close_epoch(self, last: Step) -> Record:
-        return close_epoch(self.ledger, self.sampler, last)
+    def close_epoch(self, last: StepRows) -> Record:
+        return {"epoch": last.epoch, "complete": last.ends_epoch} | self.engine.close_epoch(last)
 
     def buffers(self) -> Tensors:
-        return self.train_step.buffers.tracked()
+        return self.engine.buffers.tracked()
 
     def averaged(self, wanted: bool = True) -> AbstractContextManager[None]:
         return self.average.in_the_model() if self.average and wanted else nullcontext()
@@ -167,12 +171,12 @@ class Loop:
 
     def _state(self) -> dict[str, Named]:
         strategy, saved = self.strategy, saved_buffers(self.strategy.model)
-        buffers = self.train_step.buffers.tracked().items()
+        buffers = self.engine.buffers.tracked().items()
         return {
             "model": strategy.weights(),
             "buffers": ((f"model.{name}", b) for name, b in buffers if name not in saved),
             "optimizer": strategy.optimizer_state(),
-            "ledger": self.ledger.state().items(),
+            "ledger": self.engine.ledger.state().items(),
             "best": self.best_weights.items(),
             "average": self.average.state() if self.average else (),
         }

@@ -44,7 +44,7 @@ class ModelFactory:
     @torch.no_grad()
     def _give_shapes(self, model: nn.Module) -> None:
         """Lazy modules make their weights in a first pass, which here moves no buffer."""
-        _, batch = prepare(self.task, self.sampler.split, self.sampler.step(1), slot=0)
+        _, batch = prepare(self.task, self.sampler.split, self.sampler.step(1), 0)
         modes = {module: module.training for module in model.modules()}
         seed_everything(self.task.settings.seed, "lazy weights")
         self.task.loss(model.eval(), batch)
@@ -80,7 +80,7 @@ def _filled_once(spare: TrainModule, sampler: BatchSampler, names: set[str]) -> 
     start = {f"model.{name}": spare.model.get_buffer(name).clone() for name in names}
     written = []
     for _ in range(2):
-        batch = prepare(spare.task, sampler.split, sampler.step(1), slot=0)[1]
+        batch = prepare(spare.task, sampler.split, sampler.step(1), 0)[1]
         seed_everything(spare.task.settings.seed, "caches")
         spare(to_device(batch, next(spare.parameters()).device))
         now = dict(spare.named_buffers())

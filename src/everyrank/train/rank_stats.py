@@ -27,7 +27,13 @@ class RankStats:
         self._pending: dict[int, list[float]] = {}
 
     def add(self, outcome: Outcome, seconds: float, waited: float) -> None:
-        own = (outcome.own_rows, outcome.own_count, outcome.own_loss_sum, seconds - waited, waited)
+        own = (
+            outcome.local_rows,
+            outcome.local_count,
+            outcome.local_loss_sum,
+            seconds - waited,
+            waited,
+        )
         totals = self._pending.setdefault(outcome.record["epoch"], [0] * len(_SUMMED))
         totals[:] = [total + value for total, value in zip(totals, own, strict=True)]
 

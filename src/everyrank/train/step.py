@@ -1,108 +1,140 @@
-"""One step: prepare each micro-batch alone, add up the counts, then compute the losses."""
+"""One training step of a task: forward and backward passes, checks, and the optimizer's update."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
-from everyrank.core.buffers import BufferChanges
-from everyrank.core.engine import StepSum, Totals
-from everyrank.core.ledger import Ledger
-from everyrank.core.metrics import MetricSums, averages
-from everyrank.core.seeding import seed_everything
+from everyrank.core.engine import Groups, StepEngine, Totals
+from everyrank.core.fingerprints import as_integers, bit_sum, fingerprint
+from everyrank.core.metrics import averages
+from everyrank.core.prefetch import MicroBatch
+from everyrank.core.sampler import StepRows
 from everyrank.strategies.base import Strategy
-from everyrank.train.batches import BatchSampler, Step, to_device
+from everyrank.tasks.embedding import EmbeddingTask
+from everyrank.train.batches import BatchSampler, to_device
 from everyrank.train.checks.in_step import StepChecks
-from everyrank.train.prefetcher import MicroBatch, Prefetcher
+from everyrank.train.loader import MicroBatchLoader
+from everyrank.train.whole_step_loss import attach_embedding_gradients
 from everyrank.utils.errors import TrainingError
 from everyrank.utils.storage import Record
+
+_OUR_COLUMNS = {"step", "epoch", "loss", "grad_norm", "lr", "rows", "count", "fingerprint"}
+_OUR_COLUMNS |= {"experiment", "run", "variant"}
 
 
 @dataclass
 class Outcome:
     record: Record
     """The step's row of the `steps` table, the same on every rank."""
-    own_rows: int
-    own_count: int
-    own_loss_sum: float
+    local_rows: int
+    local_count: float
+    local_loss_sum: float
     stop: bool
     """Whether any rank has been asked to stop."""
 
 
 class TrainStep:
     def __init__(
-        self,
-        strategy: Strategy,
-        sampler: BatchSampler,
-        ledger: Ledger,
-        checks: StepChecks,
-        caches: set[str],
+        self, strategy: Strategy, sampler: BatchSampler, checks: StepChecks, caches: set[str]
     ) -> None:
-        self._strategy, self._sampler = strategy, sampler
-        self._ledger, self._checks = ledger, checks
+        self._strategy, self._sampler, self._checks = strategy, sampler, checks
         self._ranks, self._settings = ranks, settings = strategy.ranks, strategy.settings
-        self.buffers = BufferChanges(strategy.model, ranks.dp_group, ranks.waiting, caches)
-        is_tp_rank_zero = ranks.tp_rank == 0
-        metrics = MetricSums(
-            settings.micro_batches, ranks.world_group, ranks.waiting, is_tp_rank_zero
+        self.engine = StepEngine(
+            strategy.model,
+            sampler,
+            sampler.split.index["key"],
+            Groups(ranks.world_group, ranks.dp_group, ranks.tp_rank == 0, ranks.waiting),
+            settings.seed,
+            caches,
+            sampler.task.buffer_reductions,
         )
-        self._sum = StepSum(
-            strategy.gradient_sum, self.buffers, metrics, ranks.world_group, ranks.waiting
-        )
+        self.engine.use_gradients(strategy.gradient_sum)
         # Other strategies cannot run a step again: they keep its gradients themselves.
-        self._sum.hope(ranks.device.type != "cpu" and settings.strategy_spec.is_exact)
+        can_run_again = settings.strategy_spec.is_exact
+        self.engine.defer_overflow_check(ranks.device.type != "cpu" and can_run_again)
+        self._unfinished_fingerprints: list[tuple[Record, int, list, list]] = []
 
-    def _run_passes(self, step: Step, passes: list[MicroBatch], count: int) -> None:
-        step_rows = sum(map(len, step.micro_batches))
-        for micro in passes:
-            self._ranks.watchdog.heartbeat()
-            batch, micro.on_device = micro.on_device, None
-            batch = to_device(micro.batch, self._ranks.device) if batch is None else batch
-            seed_everything(self._settings.seed, step.number, micro.slot, "loss")
-            weight = 1 / count if micro.rows else 0.0
-            loss = self._strategy.backward(batch, weight, last=micro is passes[-1])
-            self._sum.collect(micro.rows / step_rows)
-            if micro.rows:
-                self._sum.metrics.add(micro.slot, {"loss": loss.total, **loss.metrics}, micro.count)
-        self._strategy.finish_gradients()
+    def run(
+        self, step: StepRows, loader: MicroBatchLoader, wants_stop: Callable[[], bool]
+    ) -> Outcome:
+        strategy, engine = self._strategy, self.engine
+        local = loader.micro_batches(step)
+        local_count = sum(micro.count for micro in local)
+        count = self._total_count(local)
+        if isinstance(self._sampler.task, EmbeddingTask):
+            attach_embedding_gradients(strategy, engine, step, local, count)
 
-    def run(self, step: Step, prefetcher: Prefetcher, wants_stop: Callable[[], bool]) -> Outcome:
-        strategy, task = self._strategy, self._strategy.train_module.task
-        passes = prefetcher.passes(step)
-        mine = [micro for micro in passes if micro.rows]
-        own_count = sum(micro.count for micro in mine)
-        count = max(1, int(self._ranks.all_reduce(torch.tensor(own_count))))
         totals: Totals | None = None
         while totals is None:
-            self._run_passes(step, passes, count)
-            prefetcher.look_ahead(step)
-            totals = self._sum.finish(wants_stop())
-        for micro in mine:
-            self._ledger.record(micro.used)
+            self._forward_and_backward(step, local, count)
+            loader.prefetch_after(step)
+            totals = engine.reduce(wants_stop())
 
-        means = dict(sorted(averages(totals.metrics).items()))
-        norm = strategy.gradient_norm()
-        if not math.isfinite(norm + means["loss"]):
+        metrics = averages(totals.metrics)
+        loss, norm = metrics.pop("loss"), strategy.gradient_norm()
+        if not math.isfinite(norm + loss):
             raise TrainingError(
                 f"step {step.number}: the loss or the gradient is not finite. Lower "
                 "optimizer.lr or scale the inputs. Earlier checkpoints are untouched."
             )
-        self._checks.make(step, {m.slot: m.batch for m in mine}, count, means["loss"], norm)
+        batches = {micro.index: micro.batch for micro in local if micro.rows}
+        self._checks.make(step, batches, count, loss, norm)
+        gradient_bits = bit_sum(strategy.local_gradients_once())
+        if engine.trace:
+            engine.trace.add_all("gradient", reversed(strategy.full_gradients().items()))
+
+        engine.finish(step, totals)
+        lr = self._update(step, norm)
+        record = {"step": step.number, "epoch": step.epoch, "loss": loss, "grad_norm": norm}
+        record |= {"lr": lr, "rows": step.size, "count": count} | dict(sorted(metrics.items()))
+        weight_bits = bit_sum(strategy.local_weights_once())
+        self._unfinished_fingerprints.append((record, totals.inputs, gradient_bits, weight_bits))
+        local_rows, loss_sum = (
+            sum(micro.rows for micro in local),
+            engine.metrics.local_total("loss"),
+        )
+        return Outcome(record, local_rows, local_count, loss_sum, totals.stop)
+
+    def _total_count(self, local: list[MicroBatch]) -> float:
+        """Each count has its own cell, since a sum of fractional ones depends on its order."""
+        cells = np.zeros(self.engine.most_micro_batches)
+        for micro in local:
+            cells[micro.index] += micro.count
+        count = math.fsum(self._ranks.all_reduce(torch.from_numpy(cells)).numpy())
+        return max(1, int(count)) if count.is_integer() else count
+
+    def _forward_and_backward(self, step: StepRows, local: list[MicroBatch], count: float) -> None:
+        for micro in self.engine.micro_batches(step, local):
+            self._ranks.watchdog.heartbeat()
+            batch, micro.on_device = micro.on_device, None
+            batch = to_device(micro.batch, self._ranks.device) if batch is None else batch
+            weight = 1 / count if micro.rows else 0.0
+            loss = self._strategy.backward(batch, weight, last=micro is local[-1])
+            if micro.rows:
+                # A task's metric may not take the name of one of our columns.
+                named = {
+                    f"task_{k}" if k in _OUR_COLUMNS else k: v for k, v in loss.metrics.items()
+                }
+                self.engine.metrics.add(micro.index, {"loss": loss.total} | named, micro.count)
+        self._strategy.finish_gradients()
+
+    def _update(self, step: StepRows, norm: float) -> float:
+        """Clip the gradient and step the optimizer. Return the learning rate."""
 
         def lr_for(peak: float) -> float:
-            return task.lr_at_step(peak, step.number, self._sampler.steps)
+            return self._sampler.task.lr_at_step(peak, step.number, self._sampler.steps)
 
-        seed_everything(self._settings.seed, step.number, "update")
         clip = self._settings.clip_norm
-        strategy.update(lr_for, clip / norm if clip and norm > clip else 1.0)
-        self.buffers.apply(step.number, totals.buffers)
-        record = {"step": step.number, "epoch": step.epoch, "loss": means.pop("loss")}
-        record |= {"grad_norm": norm, "lr": lr_for(self._settings.optimizer.lr)}
-        return Outcome(
-            record | {"rows": sum(map(len, step.micro_batches)), "count": count} | means,
-            own_rows=sum(micro.rows for micro in mine),
-            own_count=own_count,
-            own_loss_sum=self._sum.metrics.local_total("loss"),
-            stop=totals.stop,
-        )
+        self._strategy.update(lr_for, clip / norm if clip and norm > clip else 1.0)
+        return lr_for(self._settings.optimizer.lr)
+
+    def add_fingerprints(self) -> None:
+        """Complete the records so far. This waits for the device and the ranks, so do it seldom."""
+        steps, self._unfinished_fingerprints = self._unfinished_fingerprints, []
+        sums = torch.tensor(as_integers([bits for step in steps for bits in step[2:]]))
+        self._ranks.all_reduce(sums, self._ranks.world_group)
+        for (record, inputs, *_), pair in zip(steps, sums.view(-1, 2).tolist(), strict=True):
+            record["fingerprint"] = fingerprint(inputs, *pair)

@@ -16,11 +16,13 @@ Record = dict[str, Any]
 # Raise a number only together with a migration where the record is read, and a test of it.
 FORMAT_VERSIONS = {
     "audit": 1,
+    "bundle": 1,
     "checkpoint": 2,
     "dataset": 1,
     "existing-shards": 1,
     "follow-up": 1,
     "kept": 2,
+    "loop": 1,
     "manifest": 1,
     "pins": 1,
     "progress": 1,
@@ -28,6 +30,7 @@ FORMAT_VERSIONS = {
     "report": 1,
     "result": 1,
     "steps": 1,
+    "trace": 1,
 }
 
 

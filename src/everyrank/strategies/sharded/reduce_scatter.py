@@ -1,6 +1,6 @@
 """Adds a sharded unit's gradients as integers, each entry on the rank that owns it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -13,12 +13,7 @@ from everyrank.core.buckets import Bucket
 from everyrank.core.distributed import to_comm_device
 from everyrank.core.ranks import Ranks
 from everyrank.core.tensors import to_local
-from everyrank.strategies.dtensor import box, norms_of
-
-
-def unsharded_shape(tensor: Tensor) -> torch.Size:
-    """Return the shape that a rank would hold of this tensor without `shard_weights`."""
-    return torch.Size(map(len, box(tensor, without="data")))
+from everyrank.strategies.dtensor import unsharded_shape
 
 
 def _part_size(shape: torch.Size, parts: int) -> int:
@@ -37,7 +32,7 @@ def _all_to_all(sent: Tensor, ranks: Ranks, to_each: Any = None, from_each: Any 
 
 
 class ShardedBucket(Bucket):
-    """After each pass the ranks trade floats, so that each has all ranks' terms for its part."""
+    """After each backward pass, an all-to-all gives each rank all ranks' terms for its shard."""
 
     def __init__(self, parameters: list[nn.Parameter], micro_batches: int, ranks: Ranks) -> None:
         self._ranks, self._shapes = ranks, list(map(unsharded_shape, parameters))
@@ -46,10 +41,12 @@ class ShardedBucket(Bucket):
         """The whole weights that FSDP puts in their place during a pass."""
         super().__init__(parameters, micro_batches, None, ranks.waiting)
 
-    def terms(self) -> Iterator[Sequence[Tensor | None]]:
+    def pop_terms(self) -> Iterator[Sequence[Tensor | None]]:
         parts, like = self._ranks.dp_size, to_local(self.parameters[0].detach())
         columns = []
-        for gradient, size in zip(self._move_out(self.gathered), self._part_sizes, strict=True):
+        for gradient, size in zip(
+            self._pop_gradients(self.gathered), self._part_sizes, strict=True
+        ):
             flat = like.new_zeros(parts * size) if gradient is None else gradient.reshape(-1)
             if missing := parts * size - len(flat):
                 flat = functional.pad(flat, (0, missing))
@@ -60,12 +57,15 @@ class ShardedBucket(Bucket):
             yield [t[:size] for t, size in zip(row.split(self._part_sizes), sizes, strict=True)]
 
 
-def unsharded_norms(gradients: list[Tensor], ranks: Ranks) -> Tensor:
+def unsharded_norms(
+    named: dict[str, Tensor], ranks: Ranks, measure: Callable[[dict[str, Tensor]], Tensor]
+) -> Tensor:
     """Return the norms that the unsharded tensors would have, to the bit.
 
     A float sum depends on where it is cut, so each tensor is measured whole, on one rank.
     """
-    parts, norms = ranks.dp_size, torch.zeros(len(gradients), dtype=torch.float64)
+    parts, names, gradients = ranks.dp_size, list(named), list(named.values())
+    norms = torch.zeros(len(gradients), measure({}).shape[1], dtype=torch.float64)
     # The ranks take one tensor each at a time, so those of one size should come together.
     places = iter(sorted(range(len(gradients)), key=lambda place: gradients[place].numel()))
     found = {}
@@ -78,7 +78,7 @@ def unsharded_norms(gradients: list[Tensor], ranks: Ranks) -> Tensor:
         from_each = [len(range(shape.numel())[n * size : (n + 1) * size]) for n in range(parts)]
         whole = _all_to_all(torch.cat(pieces), ranks, to_each, from_each)
         if mine is not None:
-            found[mine] = norms_of([whole.view(shape)])
+            found[mine] = measure({names[mine]: whole.view(shape)})
     if found:
         norms[list(found)] = torch.cat(list(found.values())).cpu()
     return ranks.all_reduce(norms)

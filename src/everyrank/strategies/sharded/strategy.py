@@ -10,16 +10,15 @@ from torch.distributed.fsdp import fully_shard
 
 from everyrank.core.tensors import is_dtensor
 from everyrank.strategies import dtensor
+from everyrank.strategies.alignment import Layout
 from everyrank.strategies.base import Tensors
 from everyrank.strategies.exact import Exact
 from everyrank.strategies.fsdp_units import blocks_of
-from everyrank.strategies.sharded.alignment import Layout, PaddedShard
 from everyrank.strategies.sharded.execution_order import ExecutionOrderCheck, cannot_go_by_block
 from everyrank.strategies.sharded.reduce_scatter import ShardedBucket, unsharded_norms
 from everyrank.tasks.base import Loss
-from everyrank.utils.errors import StudyError, describe
+from everyrank.utils.errors import describe
 
-_BY_ENTRY = ("Adadelta", "Adagrad", "Adam", "Adamax", "AdamW", "NAdam", "RAdam", "RMSprop", "SGD")
 _NOT_GATHERED = ("mixed torch.Tensor and DTensor", "storage of size 0")
 
 
@@ -69,7 +68,9 @@ class ExactSharded(Exact):
         for unit in self._units:
             self._shard(unit, whole)
         buckets = [bucket for _, bucket in self._buckets.values()]
-        self._add_up((p for p in self.model.parameters() if not _is_sharded(p)), buckets)
+        self._build_gradient_sum(
+            (p for p in self.model.parameters() if not _is_sharded(p)), buckets
+        )
 
     def _shard(self, unit: nn.Module, whole: set[nn.Parameter]) -> None:
         own = [(n, p) for n, p in unit.named_parameters() if p not in whole and not _is_sharded(p)]
@@ -109,7 +110,7 @@ class ExactSharded(Exact):
         return sealed.content
 
     def _collect(self, bucket: ShardedBucket, _: Tensor) -> None:
-        self.gradient_sum.collect_early(bucket)
+        self.gradient_sum.collect_bucket(bucket)
 
     def backward(self, batch: Any, weight: float, last: bool) -> Loss:
         self._markers.clear()
@@ -130,35 +131,11 @@ class ExactSharded(Exact):
             raise cannot_go_by_block("a block got gradients after its own had been sent")
         return loss
 
-    def _norms(self, gradients: list[Tensor]) -> Tensor:
-        cut = torch.tensor(list(map(_is_sharded, gradients)), dtype=torch.bool)
-        norms = torch.zeros(len(gradients), dtype=torch.float64)
-        norms[cut] = unsharded_norms(list(filter(_is_sharded, gradients)), self.ranks)
-        norms[~cut] = super()._norms([g for g in gradients if not _is_sharded(g)]).cpu()
+    def _norms(self, gradients: Tensors) -> Tensor:
+        sharded = {name: gradient for name, gradient in gradients.items() if _is_sharded(gradient)}
+        is_sharded = torch.tensor([name in sharded for name in gradients], dtype=torch.bool)
+        others = super()._norms({n: g for n, g in gradients.items() if n not in sharded}).cpu()
+        norms = others.new_zeros(len(gradients), others.shape[1])
+        norms[is_sharded] = unsharded_norms(sharded, self.ranks, self._measure)
+        norms[~is_sharded] = others
         return norms
-
-    def _what_to_update(self) -> Tensors:
-        self._padded = {
-            name: PaddedShard(p) for name, p in self.trainable.items() if _is_sharded(p)
-        }
-        return self.trainable | {name: window.values for name, window in self._padded.items()}
-
-    def _review_own_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
-        if type(optimizer) not in [getattr(torch.optim, name) for name in _BY_ENTRY]:
-            raise StudyError(
-                f"{type(optimizer).__name__} may look at a whole weight, and with shard_weights it "
-                f"would see a part. Remove shard_weights, or use torch's {', '.join(_BY_ENTRY)}."
-            )
-
-    def _step(self) -> None:
-        for window in self._padded.values():
-            window.open()
-        self.optimizer.step()
-        for window in self._padded.values():
-            window.close()
-
-    def _as_weight(self, name: str, state: Tensor) -> Tensor:
-        return self._padded[name].narrowed(state) if name in self._padded else state
-
-    def _as_updated(self, name: str, state: Tensor) -> Tensor:
-        return self._padded[name].widened(state) if name in self._padded else state

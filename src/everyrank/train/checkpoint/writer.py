@@ -4,12 +4,9 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from torch import Tensor
-
 from everyrank.core.ranks import Ranks
 from everyrank.core.tensors import is_dtensor
 from everyrank.strategies.base import Named, Strategy, Tensors
-from everyrank.strategies.dtensor import shard_coordinates
 from everyrank.strategies.tensor_files import save_pieces
 from everyrank.train.checkpoint.files import Checkpoint, writing
 from everyrank.train.checkpoint.store import CheckpointStore
@@ -43,21 +40,19 @@ class CheckpointWriter:
                     distributed[f"{group}/{name}"] = tensor
                 else:
                     whole |= strategy.snapshot([(f"{group}/{name}", tensor)])
-        parts = self._write_parts(distributed) if distributed else {}
+        parts = self._write_parts(strategy, distributed) if distributed else {}
         if self._ranks.is_rank_zero:
             record = self._origin | {"strategy": strategy.state(), "time": time.time()}
             checkpoint = Checkpoint(record, whole, parts, history.as_it_stands())
             self._saving = self._thread.submit(self._store.save, checkpoint)
 
-    def _is_writer_of(self, tensor: Tensor) -> bool:
-        """Of the ranks that hold the same piece, the first writes it."""
-        ranks, cut = self._ranks, shard_coordinates(tensor)
-        places = {"data": ranks.dp_rank, "tensor": ranks.tp_rank}
-        return all(axis in cut or place == 0 for axis, place in places.items())
-
-    def _write_parts(self, distributed: Tensors) -> dict[Path, str]:
+    def _write_parts(self, strategy: Strategy, distributed: Tensors) -> dict[Path, str]:
         """All ranks write at once. Return each file with its checksum."""
-        own = {name: tensor for name, tensor in distributed.items() if self._is_writer_of(tensor)}
+        own = {
+            name: tensor
+            for name, tensor in distributed.items()
+            if strategy.is_first_replica(tensor)
+        }
         path = self._store.incoming / f"part-{self._ranks.rank}.safetensors"
 
         def write() -> tuple[Path, str]:

@@ -2,24 +2,10 @@
 
 from collections import defaultdict
 
-from everyrank.core.ledger import Ledger
-from everyrank.core.rows import WholeSamples, first_spans
 from everyrank.core.tensors import checksum
 from everyrank.strategies.base import Strategy, Tensors
-from everyrank.train.batches import BatchSampler, Step, sample_lengths
 from everyrank.utils.checks import check_result
 from everyrank.utils.storage import Record
-
-
-def close_epoch(ledger: Ledger, sampler: BatchSampler, last: Step) -> Record:
-    """A run that ends within an epoch is compared with its plan. Every rank has to call this."""
-    if last.ends_epoch:
-        samples = sampler.samples
-        lengths = sample_lengths(sampler.task, sampler.split, samples)
-        expected = first_spans(WholeSamples(samples, lengths), len(samples))
-    else:
-        expected = first_spans(last.rows, last.micro_batches[-1].stop)
-    return {"epoch": last.epoch, "complete": last.ends_epoch} | ledger.close_epoch(expected)
 
 
 def exactly_once(epochs: list[Record], unit: str) -> Record:

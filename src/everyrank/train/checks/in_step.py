@@ -3,10 +3,10 @@
 import time
 from typing import Any
 
+from everyrank.core.sampler import StepRows
 from everyrank.data.shards.reader import ShardDataset
 from everyrank.strategies.base import Strategy
-from everyrank.train.batches import Step
-from everyrank.train.checks.dry_runs import warn_if_loss_is_a_mean
+from everyrank.train.checks.dry_runs import warn_of_means
 from everyrank.train.checks.parity import Parity
 from everyrank.train.checks.repeatable import check_repeatable
 from everyrank.train.history import History
@@ -29,7 +29,7 @@ class StepChecks:
         """The time that they took, which does not count as training."""
 
     def make(
-        self, step: Step, own_batches: dict[int, Any], count: int, loss: float, norm: float
+        self, step: StepRows, local_batches: dict[int, Any], count: float, loss: float, norm: float
     ) -> None:
         """Every rank has to call this."""
         strategy, ranks = self._strategy, self._strategy.ranks
@@ -38,8 +38,8 @@ class StepChecks:
         if strategy.settings.check_repeatable and not self._history.checks:
             found = ranks.on_rank_zero(lambda: check_repeatable(*trial, self._caches))
             self._history.checks.append(found)
-            ranks.on_rank_zero(lambda: warn_if_loss_is_a_mean(*trial))
-        self._parity.check(step.number, own_batches, count, loss, norm)
+            ranks.on_rank_zero(lambda: warn_of_means(*trial))
+        self._parity.check(step.number, local_batches, count, loss, norm)
         self.seconds += time.perf_counter() - started
         ranks.waited_s = waited
 

@@ -49,7 +49,7 @@ class Parity:
         return any(result["has_gradient"] for result in self._results)
 
     def check(
-        self, step: int, own_batches: dict[int, Any], count: int, loss: float, norm: float
+        self, step: int, local_batches: dict[int, Any], count: float, loss: float, norm: float
     ) -> None:
         """Compare a step's loss and gradient, before the update. Every rank has to call this.
 
@@ -60,7 +60,7 @@ class Parity:
         still_waiting = wanted and not self._has_seen_a_gradient
         if step > wanted and not (still_waiting and norm > self._noise):
             return
-        batches = ranks.gather_in_order(to_device(own_batches, torch.device("cpu")))
+        batches = ranks.gather_in_order(to_device(local_batches, torch.device("cpu")))
         weights, gradients = strategy.full_state_dict(), strategy.full_gradients()
 
         def compare() -> Record:
@@ -78,15 +78,15 @@ class Parity:
             self._reference = None
 
     def _plain_step(
-        self, step: int, weights: Tensors, batches: list[Any], count: int
+        self, step: int, weights: Tensors, batches: list[Any], count: float
     ) -> tuple[float, Tensors]:
         strategy = self._strategy
         reference = self._reference = self._reference or strategy.plain_module()
         reference.model.load_state_dict(weights, strict=False)
         mean, gradients = 0.0, dict[str, Tensor]()
-        for slot, batch in enumerate(batches):
+        for index, batch in enumerate(batches):
             reference.set_buffers(dict(strategy.train_module.named_buffers()))
-            seed_everything(strategy.settings.seed, step, slot, "loss")
+            seed_everything(strategy.settings.seed, step, index, "loss")
             loss = reference(to_device(batch, strategy.ranks.device)).total / count
             loss.backward()
             mean += loss.item()

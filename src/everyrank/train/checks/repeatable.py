@@ -1,19 +1,18 @@
 """`repeatable`: a micro-batch gives the same bits again, whatever was computed in between."""
 
-import hashlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 
+from everyrank.core.fingerprints import content_crc
+from everyrank.core.sampler import StepRows
 from everyrank.core.seeding import seed_everything
-from everyrank.core.tensors import checksum
 from everyrank.data.shards.reader import ShardDataset
 from everyrank.tasks.base import Task
 from everyrank.tasks.specialized import PackedTask, generates
 from everyrank.tasks.train_module import TrainModule
-from everyrank.train.batches import Step, prepare, read_rows, to_device
+from everyrank.train.batches import prepare, read_rows, to_device
 from everyrank.utils.checks import check_result
 from everyrank.utils.errors import TrainingError
 from everyrank.utils.storage import Record
@@ -24,19 +23,8 @@ _USE_GLOBAL_GENERATORS = (
 )
 
 
-def _contents(value: Any) -> Iterator[str]:
-    """Describe the data in a batch. Other objects are passed over; the loss shows their effect."""
-    if isinstance(value, torch.Tensor):
-        yield f"{value.dtype} {value.shape} {checksum(value.detach().to_dense())}"
-    elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        yield f"{value.dtype} {value.shape} {hashlib.sha256(value.tobytes()).hexdigest()}"
-    elif isinstance(value, Mapping):
-        yield from _contents(list(value.items()))
-    elif isinstance(value, list | tuple):
-        for entry in value:
-            yield from _contents(entry)
-    elif isinstance(value, str | bytes | int | float | np.generic):
-        yield repr(value)
+def _contents(value: Any) -> int:
+    return content_crc(value, from_device=True)
 
 
 def _batch_method(task: Task) -> str:
@@ -47,32 +35,34 @@ def _trial(
     task: Task,
     spare: TrainModule | None,
     split: ShardDataset,
-    step: Step,
-    slot: int,
+    step: StepRows,
+    index: int,
     caches: set[str],
-) -> dict[str, list[str]]:
+) -> dict[str, int]:
     """Return what each of the task's methods made of one micro-batch."""
-    _, batch = prepare(task, split, step, slot)
-    made = {_batch_method(task): list(_contents(batch))}
+    _, batch = prepare(task, split, step, index)
+    made = {_batch_method(task): _contents(batch)}
     if spare is None:
         return made
     device = next(spare.parameters()).device
     buffers = {f"model.{n}": b.clone() for n, b in spare.model.named_buffers() if n not in caches}
     if generates(task):
         batch = spare.eval().roll_out(to_device(batch, device), step.number)
-        made["roll_out"] = list(_contents(batch))
-    seed_everything(task.settings.seed, step.number, slot, "loss")
+        made["roll_out"] = _contents(batch)
+    seed_everything(task.settings.seed, step.number, index, "loss")
     loss = spare.train()(to_device(batch, device)).total
     loss.backward()
-    made["loss"] = list(_contents([loss, [parameter.grad for parameter in spare.parameters()]]))
+    made["loss"] = _contents([loss, [parameter.grad for parameter in spare.parameters()]])
     spare.zero_grad()
     spare.set_buffers(buffers)
     return made
 
 
-def _cause(task: Task, method: str, cached: ShardDataset, fresh: ShardDataset, step: Step) -> str:
+def _cause(
+    task: Task, method: str, cached: ShardDataset, fresh: ShardDataset, step: StepRows
+) -> str:
     samples = (read_rows(split, step.rows, step.micro_batches[0]) for split in (cached, fresh))
-    in_memory, on_disk = (list(_contents(rows)) for rows in samples)
+    in_memory, on_disk = (_contents(rows) for rows in samples)
     if method == _batch_method(task) and in_memory != on_disk:
         return "It changes its samples, which stay in memory for the next epoch. Copy them first."
     return _USE_GLOBAL_GENERATORS
@@ -82,7 +72,7 @@ def check_repeatable(
     task: Task,
     make_spare: Callable[[], TrainModule],
     split: ShardDataset,
-    step: Step,
+    step: StepRows,
     caches: set[str],
 ) -> Record:
     """Compute a step's first micro-batch from the disk, then another, then the first again.

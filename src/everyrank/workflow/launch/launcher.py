@@ -7,14 +7,19 @@ import socket
 import subprocess
 import sys
 import threading
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
+from types import MappingProxyType
 
 from everyrank.utils.errors import StudyError
 from everyrank.workflow.launch import gpus, slurm
 from everyrank.workflow.launch.rank import fixed_hash_seed, when_parent_ends
 
 _LOOPBACK = "127.0.0.1"
+# What torchrun would tell a lone rank. With port 0, its store takes any free one.
+_ALONE = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
+_ALONE |= {"MASTER_ADDR": _LOOPBACK, "MASTER_PORT": "0"}
 
 
 def _environment(address: str) -> dict[str, str]:
@@ -39,11 +44,12 @@ def launch(
     nodes: int = 1,
     log: Path | None = None,
     quiet: bool = False,
+    variables: Mapping[str, str] = MappingProxyType({}),
 ) -> int:
     """Run a script on `ranks` ranks, meeting on a free port, and return the exit status."""
     if ranks < 1 or ranks % nodes:
         raise StudyError(f"{ranks} ranks cannot be shared among {nodes} nodes")
-    torchrun = [sys.executable, "-m", "everyrank.workflow.launch.torchrun"]
+    torchrun = [sys.executable, "-P", "-m", "everyrank.workflow.launch.torchrun"]
     if nodes > 1:
         address = slurm.first_node_address()
         environment, arguments = _environment(address), slurm.rendezvous(nodes, address)
@@ -52,6 +58,10 @@ def launch(
         environment = _environment(_LOOPBACK) | {"EVERYRANK_LAUNCHER": str(os.getpid())}
         arguments = ["--standalone", f"--local-addr={_LOOPBACK}"]
     arguments += [f"--nproc-per-node={ranks // nodes}", *command]
+    if ranks == 1 and not command[0].startswith("-"):  # torchrun would take seconds to start.
+        torchrun, arguments = [sys.executable, "-u"], command
+        environment |= _ALONE
+    environment |= variables
     with ExitStack() as stack:
         outputs = [] if quiet else [sys.stdout.fileno()]
         if log:
@@ -61,7 +71,8 @@ def launch(
             cards = max(1, min(ranks, gpus.most_for_one_job()))  # With fewer, ranks share them.
             environment |= gpus.environment_for(stack.enter_context(gpus.lease(cards)))
         sys.stdout.flush()
-        _write(outputs, os.fsencode(f"torchrun {shlex.join(arguments)}\n"))
+        program = "python" if arguments is command else "torchrun"
+        _write(outputs, os.fsencode(f"{program} {shlex.join(arguments)}\n"))
         # Snakemake, which passes a log, cannot stop its jobs once it has been killed.
         return _supervise([*torchrun, *arguments], environment, outputs, ends_with_parent=bool(log))
 
@@ -93,7 +104,7 @@ def _supervise(
             _write(outputs, line)
         status = child.wait()
     if status < 0:
-        _write(outputs, f"error: torchrun was killed by {signal.Signals(-status).name}\n".encode())
+        _write(outputs, f"error: the job was killed by {signal.Signals(-status).name}\n".encode())
     return 128 - status if status < 0 else status
 
 

@@ -57,7 +57,7 @@ def _restart_in(environment: dict[str, str]) -> NoReturn:
     os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
 
 
-def _fix_hash_seed() -> None:
+def fix_hash_seed() -> None:
     """Our launcher has done this already. A rank that was started by hand starts again."""
     if os.environ.get("PYTHONHASHSEED") != fixed_hash_seed():
         _restart_in(os.environ | {"PYTHONHASHSEED": fixed_hash_seed()})
@@ -72,7 +72,7 @@ def restart_pinned() -> None:
         _restart_in(with_pins(os.environ))
 
 
-def _allow_open_files() -> None:
+def allow_open_files() -> None:
     """A shuffled epoch reads from all shards at once, and the usual limit is 1,024 files."""
     allowed, ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)
     if resource.RLIM_INFINITY not in (allowed, ceiling):
@@ -84,11 +84,13 @@ def run_as_rank(work: Callable[[], object]) -> NoReturn:
     who = f"rank {os.environ['RANK']}: " if "RANK" in os.environ else ""
     status = 1
     try:
-        _fix_hash_seed()
+        fix_hash_seed()
         _use_batch_scheduling()
-        _allow_open_files()
+        allow_open_files()
         if "TORCHELASTIC_RUN_ID" in os.environ:
             _follow_torchrun()
+        elif launcher := os.environ.get("EVERYRANK_LAUNCHER"):
+            when_parent_ends(lambda: os._exit(1), int(launcher))
         work()
         status = 0
     except EveryrankError as error:

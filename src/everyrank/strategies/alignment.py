@@ -4,18 +4,25 @@ import torch
 from torch import Tensor, nn
 
 from everyrank.core.tensors import from_local, is_dtensor, to_local
-from everyrank.strategies.dtensor import box
-from everyrank.strategies.sharded.reduce_scatter import unsharded_shape
+from everyrank.strategies.dtensor import box, unsharded_shape
 
 _LANES = 64
 
 
 class PaddedShard:
-    def __init__(self, weight: nn.Parameter) -> None:
+    """Lets an optimizer update a shard exactly as it would update those entries of the whole.
+
+    CPU kernels take a tensor in vectors, and round its last few entries differently. So the
+    optimizer gets a tensor that starts at a multiple of 64 entries, and ends at one or where the
+    weight does. With `without_tail` it always ends at one, so that it may be cut anywhere.
+    """
+
+    def __init__(self, weight: nn.Parameter, without_tail: bool) -> None:
         self._weight, shape = weight, unsharded_shape(weight)
         first_row = box(weight)[0].start - box(weight, without="data")[0].start
         start, size = first_row * shape[1:].numel(), to_local(weight).numel()
-        stop = min(start + size + -(start + size) % _LANES, shape.numel())
+        stop = start + size + -(start + size) % _LANES
+        stop = stop if without_tail else min(stop, shape.numel())
         before = start % _LANES
         self._inside = slice(before, before + size)
         self._length = max(1, before + stop - start)

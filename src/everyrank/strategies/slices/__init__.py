@@ -1,0 +1,1 @@
+"""`tensor_slices`: tensor parallelism whose bits do not depend on the number of ranks."""
