@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
+from everyrank.data.shards.manifest import DATASET, fold_folder
 from everyrank.data.shards.reader import ShardDataset
 from everyrank.data.sources.base import reader_of
 from everyrank.report import plots
@@ -15,7 +16,7 @@ from everyrank.report.evidence import Evidence
 from everyrank.study.schema import Run
 from everyrank.tasks.finished import FinishedRun
 from everyrank.utils.panels import Panel
-from everyrank.utils.storage import Record
+from everyrank.utils.storage import Record, read_record
 from everyrank.utils.user_code import load_reference
 
 
@@ -48,8 +49,8 @@ def _task_panels(evidence: Evidence, run: Run) -> list[Panel]:
     reference, dataset = run.settings.panels_reference(), run.settings.dataset
     if reference is None or dataset not in evidence.datasets:
         return []
-    data = evidence.study.layout.data(dataset) if is_readable(evidence, dataset) else None
-    info = evidence.datasets[dataset]["info"]
+    data = evidence.study.data_of(run) if is_readable(evidence, dataset) else None
+    info = evidence.dataset_of(run)["info"]
     return load_reference(reference)(
         FinishedRun(run.folder, evidence.results[run.label], info, data)
     )
@@ -57,10 +58,12 @@ def _task_panels(evidence: Evidence, run: Run) -> list[Panel]:
 
 def panel_of_dataset(evidence: Evidence, name: str) -> Panel:
     """Show a few samples, spread over the training split."""
-    reader = reader_of(evidence.study.datasets[name])
-    train = ShardDataset(evidence.study.layout.data(name) / "train")
+    dataset = evidence.study.datasets[name]
+    folder = fold_folder(evidence.study.layout.data(name), 1 if dataset.split.folds else None)
+    reader, train = reader_of(dataset), ShardDataset(folder / "train")
     places = np.unique(np.linspace(0, len(train) - 1, reader.samples_shown).astype(int))
-    return reader.preview([train[int(place)] for place in places], evidence.datasets[name]["info"])
+    info = read_record(folder / DATASET, "dataset")["info"]
+    return reader.preview([train[int(place)] for place in places], info)
 
 
 def for_page(panel: Panel, folder: Path, name: str) -> Record:
