@@ -149,7 +149,7 @@ def test_every_picture_and_every_row_is_accounted_for(tmp_path):
         "not listed",
         "not listed",
         "'later'",
-        "no such picture",
+        "no such image",
     ]
     for entry, cause in zip(record["rejected"], causes, strict=True):
         assert cause in entry["reason"]
@@ -159,7 +159,7 @@ def test_every_picture_and_every_row_is_accounted_for(tmp_path):
     ("name", "content", "message"),
     [
         ("label.csv", "", "did you mean 'label.csv'"),
-        ("labels.csv", "id,label\nx,cat\n", "none of its columns names a picture"),
+        ("labels.csv", "id,label\nx,cat\n", "none of its columns names an image"),
         ("labels.csv", "id,a,b\n0,cat,1\n", "label_column:"),
         ("labels.csv", 'id,label\n0,"cat\n1,dog\n', "line 2: a quote opens"),
         ("labels.csv", "id,label\n0,cat\n1,dog\n", "could be a/1.png, b/1.png"),
@@ -187,7 +187,7 @@ def test_tiny_imagenets_layout(tmp_path):
     record, samples = read(tmp_path, labels="notes.txt", label_column=2)
     assert classes_by_file(record, samples) == expected
     assert record["splits"] == {"train": 2, "validation": 1}
-    assert "2 pictures are not in the labels file" in record["warnings"][1]
+    assert "2 images are not in the labels file" in record["warnings"][1]
 
 
 def test_idx_files_are_one_data_set_with_splits_in_whole_words(tmp_path):

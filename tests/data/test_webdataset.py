@@ -81,7 +81,7 @@ def test_a_damaged_tar_is_never_skipped(tmp_path, suffix, fault):
         ({"a.txt": b"1", "b.txt": b"2", "a.cls": b"1"}, {}, "not adjacent"),
         ({"a.txt": b"1", "a.TXT": b"2"}, {}, "holds a.TXT twice"),
         ({"a.cls": b"cat"}, {}, "a: its field 'cls' cannot be decoded"),
-        ({"a.jpg": b"cat"}, {}, "not a picture"),
+        ({"a.jpg": b"cat"}, {}, "not an image"),
         ({"README": b"cat"}, {}, "has no extension"),
         ({"a.bin": bytes(2000)}, {"limits": {"member_mb": 0.001}}, "limits.member_mb"),
     ],
@@ -102,7 +102,7 @@ def test_a_field_that_only_some_samples_have_is_pointed_out(tmp_path):
 class Alone:
     rank, size, is_rank_zero = 0, 1, True
 
-    def gather(self, value):
+    def all_gather_object(self, value):
         return [value]
 
 

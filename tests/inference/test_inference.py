@@ -122,7 +122,7 @@ def test_a_run_of_the_last_release_finds_its_data_by_fingerprint(tmp_path):
 def test_predictions_and_scores_of_the_test_files_are_the_runs(photos, tmp_path):
     source, run, result = photos
     rows = predictions(run, source / "test", tmp_path / "out.csv")
-    assert list(rows[0]) == ["file", "prediction", "probability"]
+    assert list(rows[0])[:4] == ["file", "prediction", "probability", "probability_-1"]
     assert {row["prediction"] for row in rows} == {"-1", "'=cat", "007"}
     right = [row["file"].lstrip("'").startswith(row["prediction"].lstrip("'")) for row in rows]
     assert np.mean(right) == result["metrics"]["test_accuracy"]

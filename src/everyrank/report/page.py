@@ -107,7 +107,7 @@ def _verdict(evidence: Evidence, tables: Tables) -> Record:
 def _over_seeds(summary: pd.DataFrame) -> pd.DataFrame:
     shown = summary[summary["n"] > 1]
     texts = [
-        f"{cell_text(low)} to {cell_text(high)}" if n >= FEWEST_SEEDS else "too few runs"
+        f"{cell_text(low)} to {cell_text(high)}" if n >= FEWEST_SEEDS else "too few seeds"
         for n, low, high in zip(shown["n"], shown["ci_low"], shown["ci_high"], strict=True)
     ]
     return shown.drop(columns=["ci_low", "ci_high"]).assign(**{"95% interval": texts})

@@ -11,7 +11,7 @@ class Limits(Settings):
     expansion: Positive = 1000
     """How many times its own size an archive may unpack to, beyond one largest member."""
     megapixels: Positive = 64
-    """The largest picture, in millions of pixels. Decoding takes up to 16 bytes a pixel."""
+    """The largest image, in millions of pixels. Decoding takes up to 16 bytes a pixel."""
 
     @property
     def member_bytes(self) -> int:

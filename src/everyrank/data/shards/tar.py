@@ -6,6 +6,7 @@ several times slower on small members.
 
 import zlib
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import BinaryIO, NamedTuple
 
 from everyrank.utils.errors import ShardError
@@ -27,12 +28,18 @@ class Member(NamedTuple):
     """None for links, devices and sparse files, whose content is not in the member."""
 
 
+@lru_cache(maxsize=4096)
+def _header_after_name(name_length: int, name_sum: int, data_size: int) -> bytes:
+    size = b"%011o\0" % data_size
+    checksum = b"%06o\0 " % (_CONSTANT_SUM + name_sum + sum(size))
+    return b"".join((bytes(100 - name_length), _OWNER, size, _TIME, checksum, _TYPE_AND_REST))
+
+
 def pack(name: str, data: bytes) -> bytes:
     """Return one ustar member with no owner and no time, so that it never varies."""
-    encoded, size = name.encode(), b"%011o\0" % len(data)
-    checksum = b"%06o\0 " % (_CONSTANT_SUM + sum(encoded) + sum(size))
-    header = (encoded.ljust(100, b"\0"), _OWNER, size, _TIME, checksum, _TYPE_AND_REST)
-    return b"".join((*header, data, bytes(-len(data) % BLOCK)))
+    encoded = name.encode()
+    rest = _header_after_name(len(encoded), sum(encoded), len(data))
+    return b"".join((encoded, rest, data, bytes(-len(data) % BLOCK)))
 
 
 def _number(field: bytes) -> int:

@@ -1,4 +1,4 @@
-"""Opens pictures with Pillow, within the dataset's limits and without running other programs."""
+"""Opens images with Pillow, within the dataset's limits and without running other programs."""
 
 import os
 import warnings
@@ -41,7 +41,7 @@ def starts_as_a_picture(path: Path) -> bool:
 
 @contextmanager
 def open_picture(file: Path | IO[bytes], limits: Limits) -> Iterator[Image.Image]:
-    """Refuse a picture that is too large from its header, before any of it is decoded."""
+    """Refuse an image that is too large from its header, before any of it is decoded."""
     usual, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, int(limits.megapixels * 1e6)
     try:
         with warnings.catch_warnings():
@@ -54,6 +54,6 @@ def open_picture(file: Path | IO[bytes], limits: Limits) -> Iterator[Image.Image
             "limits.megapixels"
         ) from error
     except UnidentifiedImageError as error:
-        raise BadFile("is not a picture that Pillow reads; save it as PNG or JPEG") from error
+        raise BadFile("is not an image that Pillow reads; save it as PNG or JPEG") from error
     finally:
         Image.MAX_IMAGE_PIXELS = usual

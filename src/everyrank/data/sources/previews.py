@@ -1,4 +1,4 @@
-"""Finds the pictures in samples whose fields are not known beforehand."""
+"""Finds the images in samples whose fields are not known beforehand."""
 
 from collections.abc import Iterator
 
@@ -12,7 +12,7 @@ _SMALLEST_SIDE = 8
 _LONGEST_RATIO = 8
 
 
-def _as_picture(value: object) -> np.ndarray | None:
+def _as_image(value: object) -> np.ndarray | None:
     if not isinstance(value, np.ndarray) or value.dtype.kind not in "biuf":
         return None
     array = value[..., None] if value.ndim == 2 else value
@@ -30,8 +30,8 @@ def _as_picture(value: object) -> np.ndarray | None:
     return (255 * (levels - levels.min()) / (np.ptp(levels) or 1)).astype(np.uint8)
 
 
-def pictures_in(samples: list[Sample]) -> Iterator[Picture]:
+def images_in(samples: list[Sample]) -> Iterator[Picture]:
     for sample in samples:
         for field, value in sample.items():
-            if (picture := _as_picture(value)) is not None:
+            if (picture := _as_image(value)) is not None:
                 yield Picture(picture, field)

@@ -17,7 +17,7 @@ from everyrank.data.sources.base import Item, Reader, Rejected, Source, by_conte
 from everyrank.data.sources.custom.settings import CustomDataset
 from everyrank.data.sources.custom.values import fields_of
 from everyrank.data.sources.named_splits import split_named
-from everyrank.data.sources.previews import pictures_in
+from everyrank.data.sources.previews import images_in
 from everyrank.data.sources.settings import SPLITS
 from everyrank.utils.errors import BadFile, DataError, describe
 from everyrank.utils.panels import Panel
@@ -141,4 +141,4 @@ class CustomReader(Reader):
         return replace(item, label=_label(fields))
 
     def preview(self, samples: list[Sample], info: dict[str, Any]) -> Panel:
-        return replace(super().preview(samples, info), pictures=list(pictures_in(samples)))
+        return replace(super().preview(samples, info), pictures=list(images_in(samples)))

@@ -1,4 +1,4 @@
-"""Reads the classes of pictures from the names of their folders."""
+"""Reads the classes of images from the names of their folders."""
 
 import itertools
 from collections import defaultdict
@@ -15,7 +15,7 @@ class ClassFolders:
 
     def __init__(self, names: list[str]) -> None:
         own = NamedSplits(names)
-        # `train`, full of pictures, beside `bus` and `car` is a class.
+        # `train`, full of images, beside `bus` and `car` is a class.
         holding_pictures = {place for name in names for place in folders_of(name)[-1:]}
         splits = own.places.keys() - (set() if own.are_paired else holding_pictures)
         self._depths_of_splits = {depth for depth, _ in splits}

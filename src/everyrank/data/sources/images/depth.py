@@ -1,4 +1,4 @@
-"""Pictures of more than 8 bits, or of signed or floating-point values, and how they are scaled."""
+"""Images of more than 8 bits, or of signed or floating-point values, and how they are scaled."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -48,7 +48,7 @@ def _tag(image: Image.Image, number: int, default: int) -> int:
 
 
 def is_deep(image: Image.Image) -> bool:
-    """Ask before the picture is loaded."""
+    """Ask before the image is loaded."""
     signed_bytes = image.mode == "L" and _tag(image, _SAMPLE_FORMAT, _UNSIGNED) == _SIGNED
     return image.mode[0] in "IF" or signed_bytes or _has_deep_colour(image) or _has_deep_grey(image)
 
@@ -100,14 +100,14 @@ def common_range(ranges: list[Range], wanted: tuple[float, float] | None) -> Ran
     if wanted:
         return Range(*wanted, of_integers and all(float(end).is_integer() for end in wanted))
     low, high = min(found.low for found in ranges), max(found.high for found in ranges)
-    # Pictures that use most of 16 bits keep their high byte, as every viewer shows them.
+    # Images that use most of 16 bits keep their high byte, as every viewer shows them.
     if of_integers and 0 <= low <= high < 2**16 and (high - low >= 2**15 or high == low):
         return SIXTEEN_BITS
     return Range(low, high, of_integers)
 
 
 def count_flattened(ranges: Iterable[Range], common: Range) -> int:
-    """Count the pictures that vary, but by too little of the common range to show it."""
+    """Count the images that vary, but by too little of the common range to show it."""
     step = (common.high - common.low) / 256
     return sum(0 < found.high - found.low < _FEWEST_LEVELS * step for found in ranges)
 

@@ -1,4 +1,4 @@
-"""Reads the classes of pictures from a table beside them, as Kaggle lays them out."""
+"""Reads the classes of images from a table beside them, as Kaggle lays them out."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -27,7 +27,7 @@ def _as_path(text: str) -> str:
 
 
 def _by_ending(pictures: Iterable[str]) -> dict[str, list[str]]:
-    """List each picture under every end of its path, with and without its extension."""
+    """List each image under every end of its path, with and without its extension."""
     index: dict[str, list[str]] = defaultdict(list)
     for name in pictures:
         path = PurePosixPath(_as_path(name))
@@ -66,7 +66,7 @@ class LabelFile:
         self._labels: dict[str, set[str]] = defaultdict(set)
         self.splits: dict[str, str | None] = {}
         self.rejected: list[Rejected] = []
-        """The rows that name no picture."""
+        """The rows that name no image."""
         wanted = [dataset.labels] if isinstance(dataset.labels, str) else dataset.labels or ()
         self.files = [_locate(name, files, dataset) for name in wanted]
         splits = NamedSplits(self.files, by_file_name=True)
@@ -75,7 +75,7 @@ class LabelFile:
         self._folders = set(map(_folder, self._labels))
         self.by_folder = self._class_folders(pictures)
 
-    def _pictures_called(self, cell: str) -> list[str]:
+    def _images_called(self, cell: str) -> list[str]:
         """The file's paths may also be longer than ours, as when they are absolute."""
         parts = _as_path(cell).split("/")
         endings = ("/".join(parts[first:]) for first in range(len(parts)))
@@ -89,24 +89,24 @@ class LabelFile:
             (n, [c.strip(" \t\ufeff\x1a") for c in cells])
             for n, cells in table.rows(table.likeliest_delimiter())
         ]
-        # A line with a single cell is a title or a comment, unless it names a picture.
+        # A line with a single cell is a title or a comment, unless it names an image.
         return [
             (line, cells)
             for line, cells in rows
-            if sum(map(bool, cells)) > 1 or any(map(self._pictures_called, filter(None, cells)))
+            if sum(map(bool, cells)) > 1 or any(map(self._images_called, filter(None, cells)))
         ]
 
     def _file_column(self, path: Path, rows: list[Row]) -> int:
         def fit(place: int) -> tuple[int, bool, int]:
             column = [cells[place] for _, cells in rows if place < len(cells)]
-            found = [cell for cell in set(column) if self._pictures_called(cell)]
+            found = [cell for cell in set(column) if self._images_called(cell)]
             # Between equals, file names win over the row numbers that pandas writes.
             return len(found), bool(column[0]), sum(map(len, found))
 
         best = max(range(max((len(cells) for _, cells in rows), default=0)), key=fit, default=None)
         if best is None or not fit(best)[0]:
             raise DataError(
-                f"{path}: none of its columns names a picture of the source. Give it a column "
+                f"{path}: none of its columns names an image of the source. Give it a column "
                 "of file names and a column of labels, separated by commas or tabs."
             )
         return best
@@ -131,7 +131,7 @@ class LabelFile:
         file_column, first = self._file_column(table.path, rows), rows[0][1]
         header = [str(place + 1) for place in range(len(first))]
         top = first[file_column] if file_column < len(first) else ""
-        is_row = self._pictures_called(top) or top.isdigit() or PurePosixPath(top).suffix
+        is_row = self._images_called(top) or top.isdigit() or PurePosixPath(top).suffix
         if not is_row:
             header = [cell.casefold() for cell in first]
             rows = [(line, cells) for line, cells in rows if cells != first]
@@ -145,17 +145,17 @@ class LabelFile:
                 if named and not split_named(named):
                     raise BadFile(f"its split '{named}' is not train, validation or test")
                 own = split_named(named) or split
-                picture = self._one_picture(cells[file_column], own, _folder(name))
+                picture = self._one_image(cells[file_column], own, _folder(name))
             except BadFile as error:
                 self.rejected.append(Rejected.of(f"{name}, line {line}", error))
                 continue
             self._labels[picture].add(cells[label_column])
             self.splits[picture] = own
 
-    def _one_picture(self, cell: str, split: str | None, folder: str) -> str:
-        found = self._pictures_called(cell)
+    def _one_image(self, cell: str, split: str | None, folder: str) -> str:
+        found = self._images_called(cell)
         if not found:
-            raise BadFile(f"names '{cell}', and the source has no such picture")
+            raise BadFile(f"names '{cell}', and the source has no such image")
         if found[1:]:  # As when train/ and test/ both count from 0.jpg.
             found = [name for name in found if name.startswith(folder)] or found
             found = [n for n in found if self._own_splits.of(n) == (split or "train")] or found
@@ -164,7 +164,7 @@ class LabelFile:
         return found[0]
 
     def _class_folders(self, pictures: list[str]) -> dict[str, str]:
-        """Pictures that are not listed may be in class folders, as Tiny ImageNet's for training."""
+        """Images that are not listed may be in class folders, as Tiny ImageNet's for training."""
         classes = {label for labels in self._labels.values() for label in labels}
         parents = {
             tuple(parts[:depth])
@@ -181,7 +181,7 @@ class LabelFile:
         return found
 
     def covers(self, name: str) -> bool:
-        """A folder with no labelled picture, such as a competition's test set, is not read."""
+        """A folder with no labelled image, such as a competition's test set, is not read."""
         return _folder(name) in self._folders or name in self.by_folder
 
     def of(self, name: str) -> str:

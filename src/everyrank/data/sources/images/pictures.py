@@ -1,4 +1,4 @@
-"""Pictures with their classes, brought to one size and one number of channels."""
+"""Images with their classes, brought to one size and one number of channels."""
 
 import statistics
 from collections.abc import Iterator
@@ -44,7 +44,7 @@ class _Survey(NamedTuple):
     grey: bool
     pages: int
     range: depth.Range | None
-    """Of a picture that is not of 8 bits."""
+    """Of an image that is not of 8 bits."""
     has_nan: bool
 
 
@@ -98,14 +98,14 @@ def _scale_as_trained(reader: Reader, record: Record, ranges: list[depth.Range])
     ends = record.get("pixel_range") or reader.dataset.pixel_range
     if not ends:
         raise DataError(
-            f"{reader.dataset.source}: {len(ranges):,} pictures are not of 8 bits, and the run "
+            f"{reader.dataset.source}: {len(ranges):,} images are not of 8 bits, and the run "
             "has no scale for such. Give the values that are black and white, as in  "
             "pixel_range: [0, 65535]"
         )
     scale = depth.common_range(ranges, ends)
     if clipped := sum(found.low < scale.low or found.high > scale.high for found in ranges):
         reader.warnings.append(
-            f"{clipped:,} pictures have values outside the run's range, {scale.low:g} to "
+            f"{clipped:,} images have values outside the run's range, {scale.low:g} to "
             f"{scale.high:g}. Those values are clipped."
         )
     return scale._replace(of_integers=record.get("pixel_range_of_integers", scale.of_integers))
@@ -118,7 +118,7 @@ def _scale(reader: Reader, surveys: dict[str, _Survey]) -> depth.Range | None:
     )
     if record and "pixel_range" in record and (plain := len(surveys) - len(ranges)):
         reader.warnings.append(
-            f"{plain:,} pictures are of 8 bits, and are taken as they are. The run scaled its "
+            f"{plain:,} images are of 8 bits, and are taken as they are. The run scaled its "
             f"deeper ones from the range {record['pixel_range']}."
         )
     if not ranges:
@@ -130,15 +130,15 @@ def _scale(reader: Reader, surveys: dict[str, _Survey]) -> depth.Range | None:
     reader.facts["pixel_range"] = [scale.low, scale.high]
     reader.facts["pixel_range_of_integers"] = scale.of_integers
     span = f"{scale.low:g} to {scale.high:g}"
-    echo(f"scaling {len(ranges):,} pictures from {span} to 8 bits (pixel_range)")
+    echo(f"scaling {len(ranges):,} images from {span} to 8 bits (pixel_range)")
     if flat := depth.count_flattened(ranges, scale):
         reader.warnings.append(
-            f"{flat:,} pictures use so little of the range {span} that they are nearly flat in "
+            f"{flat:,} images use so little of the range {span} that they are nearly flat in "
             "8 bits. If outliers widen that range, set  pixel_range: [low, high]"
         )
     if holed := [name for name, survey in surveys.items() if survey.has_nan]:
         reader.warnings.append(
-            f"{len(holed):,} pictures have values that are not finite ({abridged(holed)}). "
+            f"{len(holed):,} images have values that are not finite ({abridged(holed)}). "
             "NaN is stored as black, and infinities are clipped."
         )
     return scale
@@ -155,7 +155,7 @@ def _warn_of_pages(reader: Reader, surveys: dict[str, _Survey]) -> None:
 def _warn_of_folders(reader: Reader, folders: ClassFolders, classes: list[str]) -> None:
     if len(classes) == 1 and not reader.trained_on:
         reader.warnings.append(
-            f"all pictures are in the folder '{classes[0]}'. If a table lists their classes, "
+            f"all images are in the folder '{classes[0]}'. If a table lists their classes, "
             "name it with  labels: labels.csv"
         )
     if len(inner := folders.below_every_class()) > 1:
@@ -174,7 +174,7 @@ def _pictures_among(files: dict[str, Path]) -> dict[str, Path]:
     }
 
 
-def open_pictures(reader: Reader, files: dict[str, Path]) -> Source:
+def open_image_files(reader: Reader, files: dict[str, Path]) -> Source:
     dataset, pictures = reader.dataset, _pictures_among(files)
     listed = LabelFile(dataset, files, list(pictures), reader.texts) if dataset.labels else None
     if listed:
@@ -196,7 +196,7 @@ def open_pictures(reader: Reader, files: dict[str, Path]) -> Source:
         _warn_of_folders(reader, labels, classes)
     elif listed and listed.by_folder:
         reader.warnings.append(
-            f"{len(listed.by_folder):,} pictures are not in the labels file, and take their class "
+            f"{len(listed.by_folder):,} images are not in the labels file, and take their class "
             f"from their folder: {abridged(listed.by_folder)}."
         )
     _warn_of_pages(reader, surveys)
@@ -204,7 +204,7 @@ def open_pictures(reader: Reader, files: dict[str, Path]) -> Source:
     size = _size(dataset, [survey.size for survey in surveys.values()])
     channels = dataset.channels or (1 if all(survey.grey for survey in surveys.values()) else 3)
     if resized := sum(survey.size != size for survey in surveys.values()):
-        echo(f"scaling and cropping {resized:,} pictures to {size[1]} x {size[0]} (image_size)")
+        echo(f"scaling and cropping {resized:,} images to {size[1]} x {size[0]} (image_size)")
 
     def read(name: str, path: Path) -> Sample:
         image = fitted(_in_bytes(path, dataset.limits, scale), size, channels)

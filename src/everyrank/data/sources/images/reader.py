@@ -36,9 +36,9 @@ class ImagesReader(Reader):
         if self.trained_on:
             self.dataset = self._as_trained(self.trained_on, files)
         if self.dataset.labels:
-            return pictures.open_pictures(self, files)
+            return pictures.open_image_files(self, files)
         records = binary.open_records(self.dataset, files, self.texts, self.needs_labels)
-        return records or pictures.open_pictures(self, files)
+        return records or pictures.open_image_files(self, files)
 
     def _as_trained(self, record: dict[str, Any], files: dict[str, Path]) -> Images:
         """The run's own label files count only where the new source has them too."""
@@ -53,7 +53,7 @@ class ImagesReader(Reader):
         return self.dataset.model_copy(update=fixed)
 
     def fitted_before(self, info: dict[str, Any]) -> Callable[[Sample], Sample]:
-        """Pictures have the run's shape by now, but IDX and CIFAR records may not."""
+        """Images have the run's shape by now, but IDX and CIFAR records may not."""
         height, width, channels = shape = tuple(info["shape"])
 
         def fit(sample: Sample) -> Sample:

@@ -54,21 +54,21 @@ _BUILT_IN: dict[str, Bundled | Download] = {
 
 
 class Images(DatasetKind):
-    """`kind: images`: IDX files, CIFAR-10 batches, or pictures in class folders or with labels."""
+    """`kind: images`: IDX files, CIFAR-10 batches, or images in class folders or with labels."""
 
     implementation = "everyrank.data.sources.images.reader:ImagesReader"
     built_in = _BUILT_IN
 
     labels: str | tuple[str, ...] | None = None
-    """A CSV file inside the source, or several, that lists each picture with its class."""
+    """A CSV file inside the source, or several, that lists each image with its class."""
     label_column: str | None = None
     """That file's column of classes, if it is not plain which; its number if there is no header."""
     pixel_range: tuple[float, float] | None = None
-    """The values that become 0 and 255 in pictures not of 8 bits; by default their range."""
+    """The values that become 0 and 255 in images not of 8 bits; by default their range."""
     image_size: Count | tuple[Count, Count] | None = None
-    """A side, or [height, width], for pictures; by default their median size, up to 224."""
+    """A side, or [height, width], for images; by default their median size, up to 224."""
     channels: Literal[1, 3] | None = None
-    """For pictures; by default 1 if all are grey, else 3."""
+    """For images; by default 1 if all are grey, else 3."""
 
     @field_validator("pixel_range")
     @classmethod

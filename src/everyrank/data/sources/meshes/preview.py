@@ -1,4 +1,4 @@
-"""A picture of a mesh, for the report."""
+"""An image of a mesh, for the report."""
 
 import matplotlib
 import numpy as np

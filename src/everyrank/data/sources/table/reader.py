@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from everyrank.data.shards.codec import Sample
 from everyrank.data.shards.encoding import FLOAT64, Encoding, features_of
@@ -194,10 +195,17 @@ class TableReader(Reader):
                         fields[FLOAT64] = block.numbers[place]
                     if needs_encoding:
                         fields["categories"] = [names[name][place] for name in columns.categories]
+                    # Equal for equal rows, as `content_hash` is, without encoding the row twice.
+                    rest = repr((fields["label"], fields.get("categories"))).encode()
+                    content = xxhash.xxh3_64_intdigest(features_of(fields).tobytes() + rest)
                     passed = {} if self.needs_labels else columns.passed_through(cells)
                     record = {name: names[own][place] for name, own in columns.of_split.items()}
                     yield Item(
-                        fields, splits[file], origin=Origin(file, number, passed), record=record
+                        fields,
+                        splits[file],
+                        content=content,
+                        origin=Origin(file, number, passed),
+                        record=record,
                     )
 
     def _labels(self, block: Block, names: list[str], classes: dict[str, int]) -> list[Any]:

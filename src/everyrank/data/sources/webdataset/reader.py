@@ -13,7 +13,7 @@ from everyrank.data.sources.base import Item, Reader, Rejected, Source, by_conte
 from everyrank.data.sources.causes import abridged
 from everyrank.data.sources.listing import with_suffix
 from everyrank.data.sources.named_splits import splits_of_files
-from everyrank.data.sources.previews import pictures_in
+from everyrank.data.sources.previews import images_in
 from everyrank.data.sources.webdataset.samples import Members, grouped, sample_of
 from everyrank.data.sources.webdataset.settings import WebDataset
 from everyrank.utils.errors import BadFile, ShardError, bullets
@@ -68,4 +68,4 @@ class WebDatasetReader(Reader):
         return (self._item(f"{name}:{key}", members) for key, members in grouped(archive))
 
     def preview(self, samples: list[Sample], info: dict[str, Any]) -> Panel:
-        return replace(super().preview(samples, info), pictures=list(pictures_in(samples)))
+        return replace(super().preview(samples, info), pictures=list(images_in(samples)))
