@@ -1,16 +1,9 @@
-"""One rank of `everyrank reproduce --from-step`."""
+"""One rank of `everyrank reproduce`, `diff` or `trace`."""
 
 import sys
-from pathlib import Path
 
-from everyrank.cli.reproduce.command import train_again
+from everyrank.cli.reproduce.second_run import SecondRun, train_on_this_rank
 from everyrank.workflow.launch.rank import run_as_rank
 
-
-def main() -> None:
-    folder, data, target = map(Path, sys.argv[1:4])
-    train_again(folder, data, target, from_step=int(sys.argv[4]))
-
-
 if __name__ == "__main__":
-    run_as_rank(main)
+    run_as_rank(lambda: train_on_this_rank(SecondRun.from_text(sys.argv[1])))

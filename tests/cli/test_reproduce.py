@@ -3,10 +3,9 @@
 import json
 import shutil
 import sys
-from pathlib import Path
 
 import pytest
-from helpers import ROOT, flip_byte, run, sharded_study, train_here
+from helpers import ROOT, flip_byte, replay_here, run, sharded_study, train_here
 
 from everyrank import cli
 from everyrank.cli.reproduce import command as reproducing
@@ -63,12 +62,7 @@ def test_it_names_the_first_step_that_differs_and_the_environment(moved):
 def stored(tmp_path, monkeypatch):
     """A run with checkpoints of steps 2, 4 and 6, whose second run trains in this process."""
 
-    def launch_here(command, ranks, device):
-        folders, from_step = map(Path, command[1:4]), map(int, command[4:])
-        reproducing.train_again(*folders, *from_step)
-        return 0
-
-    monkeypatch.setattr(reproducing, "launch", launch_here)
+    replay_here(monkeypatch)
     split = {"train": 0.75, "test": 0.25}
     datasets = {"rows": {"kind": "table", "source": "demo-table", "split": split}}
     study = sharded_study(tmp_path, datasets, {"e": EXPERIMENT | {"checkpoint_every": 2}})

@@ -94,6 +94,16 @@ def train_here(study, experiment="e", run=None, force=False):
     return train(Job.from_study(study, study.run(experiment, run), force))
 
 
+def replay_here(monkeypatch):
+    """Have `reproduce`, `diff` and `trace` train in this process, on one rank."""
+    from everyrank.cli.reproduce import second_run
+
+    def launch(command, *_, **__):
+        second_run.train_on_this_rank(second_run.SecondRun.from_text(command[1]))
+
+    monkeypatch.setattr(second_run, "launch", launch)
+
+
 class Killed(BaseException):
     pass
 

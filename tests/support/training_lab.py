@@ -184,7 +184,7 @@ JOBS[2] |= {
 }
 
 
-_TESTS_WORTH_TRAINING_ALL = 25
+_TESTS_WORTH_TRAINING_ALL = 8
 
 
 class Lab:

@@ -102,7 +102,7 @@ def _evaluate(arguments: Arguments) -> None:
     echo(json.dumps(evaluate(*given, arguments.split, arguments.device)))
 
 
-def _dataset_key(text: str) -> tuple[str, Any]:
+def key_and_value(text: str) -> tuple[str, Any]:
     key, equals, value = text.partition("=")
     if not equals:
         raise argparse.ArgumentTypeError(f"write KEY=VALUE, not {text}")
@@ -149,7 +149,7 @@ _ARGUMENTS: dict[str, dict[str, Any]] = {
     "source": {"metavar": "SOURCE", "help": "a file, folder or archive of the run's dataset kind"},
     "--out": {"type": Path, "required": True, "metavar": "FILE.csv", "help": "where to write"},
     "--set": {
-        "type": _dataset_key,
+        "type": key_and_value,
         "action": "append",
         "default": [],
         "metavar": "KEY=VALUE",

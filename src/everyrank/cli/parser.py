@@ -5,8 +5,9 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from everyrank.cli import jobs, preview
+from everyrank.cli import jobs, preview, run
 from everyrank.cli.init import init
+from everyrank.cli.reproduce import arguments as reproduce_arguments
 from everyrank.study import reference
 from everyrank.study.keeping import keep
 from everyrank.study.loading import load_study
@@ -49,13 +50,6 @@ def _doctor(arguments: argparse.Namespace) -> int:
     return 0 if examine(arguments.device) else 1
 
 
-def _reproduce(arguments: argparse.Namespace) -> int:
-    from everyrank.cli.reproduce.command import reproduce
-
-    same = reproduce(arguments.run_dir, arguments.world_size, arguments.keep, arguments.from_step)
-    return 0 if same else 1
-
-
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="everyrank")
     parser.add_argument("--version", action="version", version=version())
@@ -94,18 +88,12 @@ def _parser() -> argparse.ArgumentParser:
     kept.add_argument("--overrides", type=json.loads, metavar="JSON", help="as given to Snakemake")
     kept.set_defaults(action=_keep)
 
-    reproduce = commands.add_parser("reproduce", help="run a stored run again and compare hashes")
-    reproduce.add_argument("run_dir", type=Path, metavar="RUN_DIR")
-    reproduce.add_argument("--world-size", type=int, metavar="N", help="default: as recorded")
-    reproduce.add_argument("--keep", type=Path, metavar="DIR", help="keep the second run here")
-    reproduce.add_argument(
-        "--from-step", type=int, metavar="N", help="replay only from this checkpoint to the next"
-    )
-    reproduce.set_defaults(action=_reproduce)
+    reproduce_arguments.add_commands(commands)
 
     for task in map(task_named, TASKS):
         if task.commands:
             load_reference(task.commands)(commands)
+    run.add_command(commands)
     preview.add_command(commands)
     jobs.add_commands(commands)
     return parser
@@ -113,5 +101,5 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
-    with reported():
+    with reported(getattr(arguments, "error_status", 1)):
         return arguments.action(arguments) or 0

@@ -25,6 +25,10 @@ def group_size(group: Group) -> int:
     return 1 if group is None else group.size()
 
 
+def launched_world_size() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
 def shares_a_gpu(device: torch.device) -> bool:
     on_this_node = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     return device.type == "cuda" and on_this_node > torch.cuda.device_count()

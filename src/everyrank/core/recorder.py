@@ -42,7 +42,8 @@ class Recorder:
     ) -> None:
         self._steps_left: int | None = None
         if TRY in os.environ:
-            folder, trace_step, self._steps_left = json.loads(os.environ[TRY])
+            folder, trace_step, most = json.loads(os.environ[TRY])
+            self._steps_left = min(most, settings["steps"] - start)
         if trace_step and not folder:
             raise TrainingError("trace_step needs a folder to write to. Give record=DIR too.")
         self._model, self._engine, self._group = model, engine, group
@@ -107,7 +108,7 @@ class Recorder:
             entries = trace.gather(self._group)
             if self._writes:
                 path = self._folder / f"trace-{self._trace_step}.json"
-                write_trace(path, {"step": self._trace_step, "entries": entries})
+                write_trace(path, {"entries": entries})
         if len(self._pending) >= _STEPS_BETWEEN_WRITES:
             self._write()
         if self._steps_left is not None:

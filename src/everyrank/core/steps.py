@@ -1,7 +1,6 @@
 """`Steps`: the same weights on any number of ranks, in a user's own training loop."""
 
 import gc
-import os
 import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import ExitStack, closing
@@ -18,7 +17,13 @@ from torch.utils.data import default_collate
 from everyrank.core import loop_checks, replicas
 from everyrank.core.buffers import averaging_notice, known_caches
 from everyrank.core.dataset_reader import DatasetReader
-from everyrank.core.distributed import Group, all_reduce, group_size, init_process_group
+from everyrank.core.distributed import (
+    Group,
+    all_reduce,
+    group_size,
+    init_process_group,
+    launched_world_size,
+)
 from everyrank.core.engine import Groups, StepEngine
 from everyrank.core.gradients import GradientSum
 from everyrank.core.prefetch import MicroBatch, Prefetcher
@@ -89,7 +94,7 @@ class Step:
 def _join_ranks(device: torch.device) -> Group:
     if device.type == "cuda":
         torch.cuda.set_device(device)  # Seeds and NCCL's messages go to the current one.
-    if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+    if not dist.is_initialized() and launched_world_size() > 1:
         init_process_group(device)
     return dist.group.WORLD if dist.is_initialized() else None
 

@@ -17,7 +17,7 @@ from everyrank.core.fingerprints import content_crc, leaves
 from everyrank.core.order import scramble
 from everyrank.core.tensors import as_real, to_local
 
-STAGES = ("start", "sample", "batch", "module", "gradient", "update")
+STAGES = ("sample", "start", "batch", "module", "gradient", "update")
 _SKETCH = 8
 
 
@@ -26,7 +26,7 @@ def _summary(leaf: Any) -> dict[str, Any]:
     if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf":
         leaf = torch.from_numpy(leaf.astype(np.float64))
     if not isinstance(leaf, Tensor) or leaf.is_nested:
-        return {"crc": content_crc(leaf, from_device=True), "text": repr(leaf)[:80]}
+        return {"crc": content_crc(leaf, from_device=True), "text": str(leaf)[:80]}
     leaf = to_local(leaf.detach()).to_dense().cpu()
     values = np.nan_to_num(as_real(leaf).double().numpy().ravel(), posinf=0, neginf=0)
     mixed = scramble(np.arange(1, len(values) + 1, dtype=np.uint64)).view(np.int64)

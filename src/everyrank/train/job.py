@@ -13,6 +13,7 @@ import torch
 
 from everyrank.core.ranks import Ranks
 from everyrank.core.seeding import seed_everything
+from everyrank.core.trace import write_trace
 from everyrank.data.shards.manifest import DATASET
 from everyrank.data.shards.reader import ShardDataset
 from everyrank.strategies.base import Strategy
@@ -35,6 +36,7 @@ from everyrank.train.environment import refuse_conflicting_config
 from everyrank.train.init_from import summarise
 from everyrank.train.loop import Loop
 from everyrank.train.model_factory import ModelFactory
+from everyrank.train.preview import preview
 from everyrank.train.trackers import forget_finished, tracking
 from everyrank.utils.errors import DataError, TrainingError, bullets
 from everyrank.utils.progress import echo, warn
@@ -55,6 +57,10 @@ class Job:
     """Start at step 0, even if the run has finished or has checkpoints."""
     stop_after: int | None = None
     """End with this step's checkpoint, and no result."""
+    is_replay: bool = False
+    """It repeats a stored run, whose checkpoints fit although its files may have moved."""
+    trace: Path | None = None
+    """Where to write the detail of the step `stop_after`."""
     pins: Path | None = None
     """The file that pins the Hub models which a custom task loads by itself."""
     hub_commits: dict[str, str] = field(default_factory=dict)
@@ -129,10 +135,23 @@ class _Training:
         self._make_model = ModelFactory(
             self._task, self._sampler, ranks.device, self._precision, job.starting_weights
         )
-        self._origin = provenance.as_record(settings)
-        self._origin["hub_commits"] = job.hub_commits
+        self._origin = provenance.as_record(settings) | self._places()
         self._origin["environment"] = environment.describe(settings, ranks, self._precision)
         self._store = CheckpointStore(RunFolder(job.run.folder), provenance, settings)
+
+    def _places(self) -> Record:
+        """Checkpoints have these too, so that an unfinished run can be replayed."""
+        job = self._job
+        return {
+            "experiment": job.run.experiment,
+            "run": job.run.name,
+            "output_dir": str(job.run.folder.absolute()),
+            "working_directory": str(Path.cwd()),
+            "data": str(job.data.absolute()),
+            "dataset": self._dataset["settings"],
+            "starting_weights": job.starting_weights and str(job.starting_weights.absolute()),
+            "hub_commits": job.hub_commits,
+        }
 
     def run(self) -> Record:
         run, ranks = self._job.run, self._ranks
@@ -152,9 +171,13 @@ class _Training:
             def wants_stop() -> bool:
                 return terminated.is_set() or loop.history.step + 1 == self._job.stop_after
 
+            loop.trace_step = self._job.stop_after if self._job.trace else None
             has_ended = loop.run(track, writer, wants_stop)
             portable.confirm(run.settings)  # The task's code may have undone a pin.
             if loop.history.step == self._job.stop_after:
+                if self._job.trace and ranks.is_rank_zero:
+                    traced = {"steps": loop.history.steps[-1:], "entries": loop.trace_entries}
+                    write_trace(self._job.trace, traced)
                 return {}
             if not has_ended:
                 raise TrainingError(
@@ -166,18 +189,16 @@ class _Training:
         return result
 
     def _set_up_loop(self) -> Loop:
-        run, ranks, kind = (
-            self._job.run,
-            self._ranks,
-            load_reference(self._job.run.settings.strategy_reference),
-        )
+        run, ranks = self._job.run, self._ranks
+        kind = load_reference(run.settings.strategy_reference)
         found, kept = ranks.on_rank_zero(self._store.begin)
         resumed = checkpoints.load(found) if found else None
 
         def distribute() -> Strategy:
             train_module = self._make_model.on_cpu() if kind.init_on_cpu else self._make_model()
             if found and resumed:
-                refuse_unfit(found, resumed, self._origin, train_module, self._sampler.steps)
+                origin = resumed.record if self._job.is_replay else self._origin
+                refuse_unfit(found, resumed, origin, train_module, self._sampler.steps)
                 train_module.restore(resumed.tensors["model"], resumed.tensors["buffers"])
             return kind(train_module, ranks, self._make_model)
 
@@ -199,17 +220,11 @@ class _Training:
         forget_finished(self._job.run)
 
     def _facts(self, first_step: int) -> Record:
-        job = self._job
         return {
-            "experiment": job.run.experiment,
-            "run": job.run.name,
             "digest": self._provenance.digest,
             "resumed_from_step": first_step,
-            "working_directory": str(Path.cwd()),
-            "data": str(job.data.absolute()),
-            "dataset": self._dataset["settings"],
-            "starting_weights": job.starting_weights and str(job.starting_weights.absolute()),
             "init_from": self._make_model.init_report,
+            "preview": self._ranks.on_rank_zero(lambda: preview(self._task, self._sampler)),
             **self._origin,
         }
 

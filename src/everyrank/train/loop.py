@@ -1,15 +1,17 @@
 """The training loop that every task and strategy goes through."""
 
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, closing, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 
 from everyrank.core.buffers import averaging_notice, saved_buffers
 from everyrank.core.sampler import StepRows
+from everyrank.core.trace import StepTrace
+from everyrank.data.shards.codec import KEY
 from everyrank.data.shards.reader import ShardDataset
 from everyrank.strategies.base import Named, Strategy, Tensors
 from everyrank.tasks.specialized import FineTuningTask, RolloutTask
-from everyrank.train.batches import BatchSampler
+from everyrank.train.batches import BatchSampler, read_rows
 from everyrank.train.best_model import AVERAGED, BestModel
 from everyrank.train.checkpoint.files import Loaded
 from everyrank.train.checkpoint.writer import CheckpointWriter
@@ -47,6 +49,8 @@ class Loop:
         self.best_model = BestModel(settings, self.history, self._held_out)
         self.average = WeightEma(strategy, settings.ema) if settings.ema else None
         self.best_weights: Tensors = {}
+        self.trace_step: int | None = None
+        self.trace_entries: list[Record] = []
         if resumed:
             self._load(resumed)
 
@@ -95,7 +99,8 @@ class Loop:
         while not self._has_ended:
             started, waited = time.perf_counter() - self.checks.seconds, ranks.waited_s
             step = self.sampler.step(number := history.step + 1)
-            outcome = self.train_step.run(step, loader, wants_stop)
+            with self._tracing(step) if number == self.trace_step else nullcontext():
+                outcome = self.train_step.run(step, loader, wants_stop)
             if self.average:
                 self.average.update(number)
             seconds = time.perf_counter() - self.checks.seconds - started
@@ -118,6 +123,22 @@ class Loop:
                 writer.write(self.strategy, self._state(), history)
             if outcome.stop:
                 return
+
+    @contextmanager
+    def _tracing(self, step: StepRows) -> Iterator[None]:
+        strategy = self.strategy
+        self.engine.trace = trace = StepTrace(strategy.model)
+        for index, numbers in enumerate(step.micro_batches):
+            for row in read_rows(self.sampler.split, step.rows, numbers):
+                for sample, _, _ in row:
+                    fields = {name: value for name, value in sample.items() if name != KEY}
+                    trace.add("sample", f"sample {int(sample[KEY])}", fields, index)
+        trace.add_all("start", strategy.full_state_dict().items())
+        yield
+        rates = sorted({group["lr"] for group in strategy.optimizer.param_groups})
+        trace.add("update", "the learning rate", ", ".join(map(str, rates)))
+        trace.add_all("update", strategy.full_state_dict().items())
+        self.engine.trace, self.trace_entries = None, trace.gather(strategy.ranks.world_group)
 
     def _show_progress(self, progress: Progress) -> None:
         task, steps = self.strategy.train_module.task, self.history.steps

@@ -1,10 +1,13 @@
 """Errors that a user can act on. Each names the file, the cause and the fix."""
 
 import difflib
+import errno
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
+
+_CANNOT_WRITE = (errno.EROFS, errno.EACCES, errno.EPERM)
 
 
 class EveryrankError(Exception):
@@ -50,6 +53,13 @@ def describe(error: BaseException) -> str:
     return " ".join(f"{type(error).__name__}: {error}".split())
 
 
+def cannot_write(error: OSError) -> str:
+    return (
+        f"{error.filename}: {error.strerror}. Make it accessible, or choose another folder, as "
+        "with the study's key results."
+    )
+
+
 def require(module: str, extra: str, needed_by: str) -> None:
     """Refuse early when an optional package is missing, without paying for its import."""
     if find_spec(module) is None:
@@ -60,10 +70,15 @@ def require(module: str, extra: str, needed_by: str) -> None:
 
 
 @contextmanager
-def reported() -> Iterator[None]:
-    """At an entry point, turn our errors into a message and exit status 1."""
+def reported(status: int = 1) -> Iterator[None]:
+    """At an entry point, turn our errors into a message and an exit status."""
     try:
         yield
     except EveryrankError as error:
         print(f"error: {error}", file=sys.stderr, flush=True)
-        raise SystemExit(1) from None
+        raise SystemExit(status) from None
+    except OSError as error:
+        if error.errno not in _CANNOT_WRITE:
+            raise
+        print(f"error: {cannot_write(error)}", file=sys.stderr, flush=True)
+        raise SystemExit(status) from None

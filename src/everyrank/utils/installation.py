@@ -5,6 +5,7 @@ The build backend runs this file for the version, so it may import only the stan
 
 import shutil
 import subprocess
+import sys
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -16,6 +17,13 @@ TEMPLATE = PACKAGE / "template" if _IS_WHEEL else PACKAGE.parent.parent
 SCRIPTS = TEMPLATE / "scripts"
 SNAKEFILE = str(TEMPLATE / "Snakefile")
 _SERIES = "0.2"
+
+
+def is_users_file(file: str) -> bool:
+    """Whether a source file belongs neither to Python, nor to a library, nor to everyrank."""
+    folders = (sys.prefix, sys.base_prefix, PACKAGE, SCRIPTS)
+    is_installed = file.startswith(("<", *(f"{folder}/" for folder in folders)))
+    return bool(file) and not is_installed and "-packages/" not in file
 
 
 def git(*arguments: str, folder: Path | None = None) -> str:

@@ -3,7 +3,6 @@
 import ast
 import importlib.util
 import pkgutil
-import site
 import sys
 from functools import cache, reduce
 from importlib.machinery import PathFinder
@@ -12,7 +11,7 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from everyrank.utils.errors import StudyError, describe, suggest
-from everyrank.utils.installation import PACKAGE
+from everyrank.utils.installation import is_users_file
 from everyrank.utils.settings import expand_path
 
 T = TypeVar("T")
@@ -48,9 +47,7 @@ def _run_file(path: Path, content: bytes) -> ModuleType:
 
 def _is_a_users(module: ModuleType) -> bool:
     file = vars(module).get("__file__") or next(iter(vars(module).get("__path__", ())), "")
-    installed = (sys.prefix, sys.base_prefix, site.getusersitepackages(), str(PACKAGE))
-    is_installed = str(file).startswith(tuple(f"{folder}/" for folder in installed))
-    return bool(file) and not is_installed and "-packages/" not in str(file)
+    return is_users_file(str(file))
 
 
 def _forget(package: str) -> None:

@@ -1,1 +1,1 @@
-"""`everyrank reproduce`."""
+"""The commands that train a run again to compare it: reproduce, diff, trace, try and bundle."""

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from everyrank.utils.errors import EveryrankError
+from everyrank.utils.installation import is_users_file
 
 _PEER_IS_GONE = ("Connection closed by peer", "Connection reset by peer", "Broken pipe")
 
@@ -79,6 +80,14 @@ def allow_open_files() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(allowed, min(ceiling, 1 << 18)), ceiling))
 
 
+def user_traceback(error: BaseException) -> str:
+    """Format an error with only the frames of the user's own code, if it has passed through any."""
+    found = traceback.TracebackException.from_exception(error)
+    if frames := [frame for frame in found.stack if is_users_file(frame.filename)]:
+        found.stack = traceback.StackSummary.from_list(frames)
+    return "".join(found.format())
+
+
 def run_as_rank(work: Callable[[], object]) -> NoReturn:
     """Do the work, under torchrun or plain Python, and exit with a fitting status."""
     who = f"rank {os.environ['RANK']}: " if "RANK" in os.environ else ""
@@ -99,7 +108,7 @@ def run_as_rank(work: Callable[[], object]) -> NoReturn:
         if any(sign in str(error) for sign in _PEER_IS_GONE) and isinstance(error, RuntimeError):
             sys.stderr.write(f"{who}stopping, because another rank has gone\n")
         else:
-            sys.stderr.write(f"error: {who}{traceback.format_exc()}")
+            sys.stderr.write(f"error: {who}{user_traceback(error)}")
     sys.stdout.flush()
     sys.stderr.flush()
     # An orderly exit would wait on collectives that a failed rank never joins.

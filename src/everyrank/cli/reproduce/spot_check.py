@@ -1,14 +1,13 @@
 """The two checkpoints between which `reproduce --from-step` trains, and how they compare."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from everyrank.cli.reproduce import explain
-from everyrank.study.run_folder import RunFolder, tag_of
+from everyrank.cli.reproduce.recorded import Recorded
+from everyrank.study.run_folder import RunFolder
 from everyrank.utils.errors import DataError, bullets
 from everyrank.utils.progress import echo
-from everyrank.utils.storage import Record, read_record
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -16,21 +15,17 @@ if TYPE_CHECKING:
 _MOST_NAMED = 5
 
 
-@dataclass(frozen=True)
-class CheckpointPair:
-    from_step: int
-    to_step: int
-    start: Path
-    end: Path
+def next_checkpoint(run: Recorded, from_step: int) -> int:
+    """Return the step of the checkpoint after this one, if both are whole."""
+    from everyrank.train.checkpoint import files as checkpoints  # Late: it imports torch.
 
-
-def find_pair(folder: Path, result: Record, from_step: int) -> CheckpointPair:
-    found = RunFolder(folder).checkpoints_tagged(tag_of(result["resume_digest"]))
-    kept = {int(path.name.split("-")[1]): path.absolute() for path in found}
+    folder, kept = run.path, run.checkpoints()
     steps = sorted(kept)
     if from_step in steps[:-1]:
         to_step = steps[steps.index(from_step) + 1]
-        return CheckpointPair(from_step, to_step, kept[from_step], kept[to_step])
+        for step in (from_step, to_step):
+            checkpoints.verify(kept[step])
+        return to_step
     listed = ", ".join(map(str, steps))
     if len(steps) < 2:
         has = f"only that of step {listed}" if steps else "none"
@@ -44,13 +39,6 @@ def find_pair(folder: Path, result: Record, from_step: int) -> CheckpointPair:
     )
 
 
-def verify_pair(pair: CheckpointPair) -> None:
-    from everyrank.train.checkpoint import files as checkpoints
-
-    checkpoints.verify(pair.start)
-    checkpoints.verify(pair.end)
-
-
 def _same_bits(then: "Tensor", now: "Tensor") -> bool:
     """Comparing values would take -0.0 for 0.0, and no NaN for itself."""
     import torch
@@ -60,11 +48,11 @@ def _same_bits(then: "Tensor", now: "Tensor") -> bool:
     return torch.equal(*(t.contiguous().flatten().view(torch.uint8) for t in (then, now)))
 
 
-def compare_ends(folder: Path, pair: CheckpointPair, target: Path) -> bool:
+def compare_ends(run: Recorded, from_step: int, to_step: int, target: Path) -> bool:
     """Return whether the replay in `target` ended with the recorded checkpoint's tensors."""
     from everyrank.train.checkpoint import files as checkpoints
 
-    ends = (pair.end, RunFolder(target).checkpoints_tagged()[-1])
+    ends = (run.checkpoints()[to_step], RunFolder(target).checkpoints_tagged()[-1])
     before, after = map(checkpoints.verify, ends)
     then, now = map(checkpoints.load, ends)
     total, differing = 0, []
@@ -74,7 +62,7 @@ def compare_ends(folder: Path, pair: CheckpointPair, target: Path) -> bool:
             total += 1
             if not (name in old and name in new and _same_bits(old[name], new[name])):
                 differing.append(f"{group}/{name}")
-    replayed = f"Replayed from step {pair.from_step} to step {pair.to_step}"
+    replayed = f"Replayed from step {from_step} to step {to_step}"
     if not differing:
         echo(f"{replayed}: the checkpoint's {total} tensors are the same, bit for bit.")
         return True
@@ -82,9 +70,7 @@ def compare_ends(folder: Path, pair: CheckpointPair, target: Path) -> bool:
     echo(
         f"{replayed}: {len(differing)} of the checkpoint's {total} tensors differ, such as:{named}"
     )
-    recorded = read_record(folder / "steps.json", "steps")["steps"]
-    trained = [step for step in now.history.steps if step["step"] > pair.from_step]
-    steps = explain.paired(recorded, trained)
-    echo(explain.closeness_of_steps(steps))
-    echo(explain.causes(before, after, steps))
+    trained = [step for step in now.history.steps if step["step"] > from_step]
+    echo(explain.closeness_of_steps(run.steps, trained))
+    echo(explain.causes(before, after, run.steps, trained))
     return False
