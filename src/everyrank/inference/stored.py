@@ -64,7 +64,7 @@ def opened(run_dir: str | Path) -> Iterator[StoredRun]:
             f"{folder.path}: has no dataset.json of its own, and {result['data']} is gone or "
             "holds other data now. Shard the run's source again, or copy that file into the run."
         )
-    with chdir(_home(folder.path, result)):
+    with chdir(home_of(folder.path, result)):
         schema = task_named(result["settings"]["task"])
         settings = schema.model_validate(schema.as_recorded(result["settings"]))
         if changed := _changed_code(settings.code(), result):
@@ -91,7 +91,7 @@ def _changed_code(references: list[str], result: Record) -> list[str]:
     return [name for name in now if then.get(name, now[name]) != now[name]]
 
 
-def _home(folder: Path, result: Record) -> Path:
+def home_of(folder: Path, result: Record) -> Path:
     """Return the folder where the run's relative paths begin: the one that it was started in.
 
     If the run has been copied away from there, a custom task's file may also be in the working
