@@ -117,6 +117,7 @@ def test_each_split_is_later_than_the_last_and_none_is_empty(seed):
         ["12/31/99", "1/2/00", "2/1/00"],
         ["Dec 31, 2023", "2 January 2024", "10-Jan-24", "Feb 2024", "2024-Q2"],
         ["2024-01-01T10:00+05:00", "2024-01-01T06:00Z", "2024-01-01 02:00-05:00"],
+        ["20231231", "20240101"],
         ["2023-11", "2023-12", "2024-01"],
         ["01/01/2024", "02/02/2024"],
     ],
@@ -131,6 +132,9 @@ def test_dates_as_people_write_them(in_order):
     [
         (["01/02/2024", "02/01/2024"], "more than one way.*date_format"),
         (["13/01/2024", "01/13/2024"], "not a date like the others"),
+        (["31122023", "01012024"], "dates with the year last"),
+        (["12.2023", "1.2024"], "dates with the year last"),
+        (["1,250", "2,100"], "'1,250' is not a date"),
         (["Dec 30", "Jan 2"], "'Dec 30' is not a date"),
         (["2024-01-01", "soon"], "'soon' is not a date"),
         (["2024-01-01", "2024-01-01T06:00Z"], "has a time zone"),
@@ -164,6 +168,15 @@ def test_files_are_grouped_by_a_folder_level(tmp_path, level):
     assert list(Counter(s["source"].split("/")[1] for s in parts["test"]).values()) == [6]
     with pytest.raises(DataError, match="has no folder at level 3"):
         shard(tmp_path, **dataset, split={"group_by": 3})
+
+
+def test_records_are_grouped_by_a_field_inside_a_field(tmp_path):
+    records = [{"text": f"note {n}", "meta": {"author": n % 5}} for n in range(30)]
+    (source := tmp_path / "notes.jsonl").write_text("\n".join(map(json.dumps, records)))
+    _, parts = shard(tmp_path, kind="text", source=source, split={"group_by": "meta.author"})
+    assert list(Counter(int(s["text"][5:]) % 5 for s in parts["test"]).values()) == [6]
+    with pytest.raises(DataError, match=r"has no field 'metta' for split\.group_by; did you mean"):
+        shard(tmp_path, kind="text", source=source, split={"group_by": "metta"})
 
 
 def test_folds_share_their_shards_and_fit_on_their_own_training_part(tmp_path):

@@ -29,8 +29,7 @@ MLP = {"task": "mlp", "dataset": "d", "steps": 6, "global_batch": 16, "micro_bat
 MLP |= {"optimizer": {"lr": 0.03}, "parity_steps": 0, "evaluate_every": 3}
 TASK = """
 import torch
-from everyrank import Mean, Task
-from everyrank.tasks.predictions import Predictions
+from everyrank import Mean, Predictions, Task
 
 class Mine(Task):
     def build_model(self):

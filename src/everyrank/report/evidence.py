@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from everyrank.data.shards.manifest import DATASET
 from everyrank.data.sources.causes import abridged
 from everyrank.report.activity import Activity, activity_of
+from everyrank.study import divergence
 from everyrank.study.schema import Run, Study
 from everyrank.study.state import StudyState
 from everyrank.utils.checks import check_result
@@ -119,7 +120,7 @@ class Evidence:
         ]
         for group in self.same_bits_groups():
             subject = " = ".join(run.label for run, _ in group)
-            rows.append({"subject": subject} | _same_bits([result for _, result in group]))
+            rows.append({"subject": subject} | _same_bits(group))
         return rows
 
     def faults(self, experiment: str | None = None) -> list[str]:
@@ -207,12 +208,24 @@ def _closing_line(run: Run, result: Record) -> str:
     return f"{run.label}: {', '.join(numbers)}"
 
 
-def _same_bits(results: list[Record]) -> Record:
-    hashes = {result["weights_sha256"] for result in results}
-    histories = {tuple(result.get("world_sizes", [result["world_size"]])) for result in results}
-    sizes = ", ".join(str(result["world_size"]) for result in results)
-    found = "one hash" if len(hashes) == 1 else f"{len(hashes)} different hashes"
-    detail = f"{found} at world sizes {sizes}"
-    if len(histories) == 1:
+def _same_bits(group: list[tuple[Run, Record]]) -> Record:
+    by_hash: dict[str, Run] = {}
+    for run, result in group:
+        by_hash.setdefault(result["weights_sha256"], run)
+    histories = {tuple(result.get("world_sizes", [result["world_size"]])) for _, result in group}
+    tensor_ranks = [run.settings.tensor_parallel for run, _ in group]
+    sizes = ", ".join(str(result["world_size"]) for _, result in group)
+    found = "one hash" if len(by_hash) == 1 else f"{len(by_hash)} different hashes"
+    detail, applies = f"{found} at world sizes {sizes}", len(histories) > 1
+    if len(set(tensor_ranks)) > 1:
+        detail, applies = (
+            f"{detail}, with tensor_parallel {', '.join(map(str, tensor_ranks))}",
+            True,
+        )
+    if len(by_hash) > 1:
+        first, second, *_ = (run.folder / "steps.json" for run in by_hash.values())
+        steps = (read_record(path, "steps")["steps"] for path in (first, second))
+        detail += f"; {divergence.summary(*steps)}"
+    elif not applies:
         detail += "; the runs really had one world size, so there was nothing to compare"
-    return check_result("same_bits", len(hashes) - 1, 0, detail, applies=len(histories) > 1)
+    return check_result("same_bits", len(by_hash) - 1, 0, detail, applies=applies)

@@ -3,8 +3,9 @@
 import re
 
 _LOWER = {"loss", "perplexity", "error", "rmse", "mse", "mae", "nll", "wer", "cer", "fid"}
+_LOWER |= {"jsd"}
 _HIGHER = {"accuracy", "r2", "reward", "f1", "auc", "precision", "recall", "iou", "dice", "bleu"}
-_HIGHER |= {"miou"}
+_HIGHER |= {"miou", "consonance"}
 # The names of scikit-learn's scorers that end in another word. Higher is better for every one.
 _SCORER = re.compile(
     r"(^|_)((f1|precision|recall|jaccard)_(macro|micro|weighted|samples)|jaccard|"

@@ -19,7 +19,9 @@ _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _ALL_DIGITS = re.compile(r"(\d{1,2})[./-] ?(\d{1,2})[./-] ?(\d{4}|\d{2})(?!\d),?(.*)")
 _QUARTER = re.compile(r"(\d{4})[- ]?Q([1-4])|Q([1-4])[-/ ]?(\d{4})", re.IGNORECASE)
 _SHORT_YEAR_OR_DAY = re.compile(r"[^\W\d]+\W+\d{1,2}|\d{1,2}\W+[^\W\d]+")
-_NO_YEAR = datetime(4, 1, 1)  # A leap year that no data has.
+# Such as 31012024 and 12.2023, whose order as numbers is not their order in time.
+_YEAR_LAST = re.compile(r"([0-3]?\d[0-3]\d|(0?[1-9]|1[0-2])\.)(19|20)\d\d")
+_NO_YEAR = datetime(4, 1, 1)  # A leap year, so that any day fits.
 _FIX = "Give the format, as in  split: {date_format: '%d/%m/%Y'}"
 
 
@@ -37,7 +39,11 @@ def _date(text: str, fields: str) -> datetime:
     with warnings.catch_warnings():
         warnings.simplefilter("error", parser.UnknownTimezoneWarning)
         found = parser.parse(text, default=_NO_YEAR)
-    if found.year == _NO_YEAR.year or _SHORT_YEAR_OR_DAY.fullmatch(text):
+    if (
+        found.year < 1000
+        or _NUMBER.fullmatch(text.replace(",", ""))
+        or _SHORT_YEAR_OR_DAY.fullmatch(text)
+    ):
         raise ValueError("it has no clear year")
     return found
 
@@ -65,6 +71,8 @@ def _ranks(values: Sequence[Any]) -> list[int]:
 def _ranks_of_distinct(texts: list[str], date_format: str | None) -> list[int]:
     if date_format:
         return _ranks(_read_all(texts, lambda text: datetime.strptime(text, date_format)))
+    if all(map(_YEAR_LAST.fullmatch, texts)):
+        raise DataError(f"values such as '{texts[0]}' look like dates with the year last. {_FIX}")
     if all(map(_NUMBER.fullmatch, texts)):
         return _ranks(list(map(Decimal, texts)))
     unclear = next(filter(_ALL_DIGITS.fullmatch, texts), None)

@@ -18,6 +18,7 @@ def _may_be_affected(info: dict[str, Any], files: dict[str, Path]) -> bool:
     return (
         any(name.lstrip("-")[:1].isdigit() for name in names)
         or any(abs(mean) + 1000 * std > min(2**24, 1200 * std) for mean, std in spreads)
+        or "fill" in info  # Zeros in the gaps can hide how narrow a column is.
         or any(not name.lower().endswith((".csv", ".tsv")) for name in files)
     )
 
