@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 SHIPPED := src/everyrank/shipped.json
 
-.PHONY: run install test test-slow lint bench shipped
+.PHONY: run install test test-slow lint bench docs shipped
 
 # Runs the quickstart, or another study with `make STUDY=mine.yaml`.
 run: $(INSTALLED)
@@ -29,7 +29,11 @@ test: $(INSTALLED)
 test-slow: $(INSTALLED)-slow-tests
 	$(BIN)/pytest tests/ -m slow --numprocesses 2 --dist loadgroup
 
-lint: $(INSTALLED)
+# Builds the manual in site/, and fails on a dead link.
+docs: $(INSTALLED)
+	$(BIN)/mkdocs build
+
+lint: $(INSTALLED) docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

@@ -15,7 +15,7 @@ from suites import Race, counts
 
 from everyrank.train.environment import processor
 
-_TRAINING = ("adding", "cnn", "resnet", "own_loop", "piano", "lm", "grpo")
+_TRAINING = ("adding", "cnn", "resnet", "own_loop", "piano", "slices", "lm", "grpo")
 SUITES = (*_TRAINING, "accompany", "audit", "reading", "planning", "counts")
 CORES = 2
 OURS = "everyrank"

@@ -34,7 +34,7 @@ from everyrank.training.job import Job, train
 
 def main():
     study = load_study("study.yaml", overrides=json.loads(sys.argv[1]))
-    if Ranks().leads:
+    if Ranks().rank == 0:
         for name in study.datasets:
             shard_dataset(study, name)
     dist.barrier()
@@ -91,7 +91,8 @@ def test_the_same_study_gives_the_same_bytes(lab, name):
     assert "code" not in json.loads((then / "result.json").read_text()), "the release wrote it"
     assert (then / "model.safetensors").read_bytes() == (now / "model.safetensors").read_bytes()
     steps = json.loads((now / "steps.json").read_text())["steps"]
-    assert steps == json.loads((then / "steps.json").read_text())["steps"]
+    released = json.loads((then / "steps.json").read_text())["steps"]
+    assert [{k: v for k, v in step.items() if k in released[0]} for step in steps] == released
     assert name != "piano" or max(step["grad_norm"] for step in steps) > 0.5, "it was clipped"
 
 

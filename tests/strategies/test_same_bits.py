@@ -93,3 +93,8 @@ def test_no_library_warns_during_a_run(training, size):
     log = training.log_of(f"cnn_{size}")
     assert "finished, weights" in log
     assert [line for line in log.splitlines() if "Warning: " in line] == []
+
+
+def test_a_whole_step_loss_has_one_hash(training):
+    hashes = {result_of(training, f"contrastive_{size}")["weights_sha256"] for size in (1, 3)}
+    assert len(hashes) == 1

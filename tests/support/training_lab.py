@@ -126,6 +126,9 @@ BLOCKS = {
 }
 JOBS[1] |= BLOCKS
 
+CONTRASTIVE = CNN | {"task": f"{ROOT}/examples/contrastive.py:Contrastive", "epochs": 1}
+JOBS[1]["contrastive_1"], JOBS[3]["contrastive_3"] = CONTRASTIVE, CONTRASTIVE
+JOBS[2]["contrastive_ddp"] = CONTRASTIVE | {"strategy": "ddp"}
 # With `tensor_slices`, each group has to give one file. The sizes leave every kernel a tail.
 SLICED_MLP = MLP | {"epochs": 2, "tensor_slices": 6, "clip_norm": 0.1, "ema": 0.5}
 SLICED_MLP |= {"model": {"hidden": 42, "activation": "gelu"}}

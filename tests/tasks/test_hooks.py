@@ -13,7 +13,7 @@ from everyrank.utils.errors import StudyError
 @pytest.fixture
 def study(tmp_path, monkeypatch):
     """Write out each example of the page that starts with its file's name."""
-    page = (ROOT / "docs/explanation/architecture.md").read_text()
+    page = (ROOT / "docs/how-to/extending.md").read_text()
     for name, text in re.findall(r"```\w+\n# (\S+)\n(.*?)```", page, re.DOTALL):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)

@@ -7,13 +7,15 @@ import sys
 
 import pytest
 import torch
-from helpers import ROOT, launch_command, run
+from helpers import ROOT, launch_command, run, write_study
 
 from everyrank import load_study
 from everyrank.cli import main
+from everyrank.study.jobs import shard_dataset
 from everyrank.utils.errors import StudyError
 from everyrank.workflow.launch import cuda_check
 from everyrank.workflow.launch.gpus import environment_for, lease, most_for_one_job, visible_gpus
+from everyrank.workflow.model_size import footprint_of
 from everyrank.workflow.placement import Placement
 
 
@@ -213,3 +215,16 @@ def test_the_doctor_fails_on_a_driver_that_torch_cannot_use(machine):
     machine(1)
     done = run(sys.executable, "-m", "everyrank", "doctor", check=False)
     assert (done.returncode, done.stdout.split(":")[0]) == (1, "FAILED     GPUs and driver")
+
+
+def test_a_models_weights_are_counted_once_its_data_is_sharded(tmp_path):
+    experiment = {"task": "mlp", "dataset": "rows", "world_size": 2, "model": {"hidden": 1000}}
+    path = write_study(
+        tmp_path, {"rows": {"kind": "table", "source": "demo-table"}}, {"e": experiment}
+    )
+    study = load_study(path)
+    assert footprint_of(study, study.run("e"), path).million_weights == 50
+    shard_dataset(study, "rows")
+    counted = footprint_of(study, study.run("e"), path)
+    assert counted.million_weights == (16 * 1000 + 1000 + 1000 + 1) / 1e6
+    assert Placement(None, True).resources(study.run("e"), counted)["mem_mb"] < 8000

@@ -52,6 +52,11 @@ def test_the_cnn_reaches_95_percent_with_one_hash_at_two_world_sizes(results):
     assert runs["test_accuracy"].min() >= 0.95
 
 
+def test_the_split_mlp_has_one_hash_on_one_rank_and_on_two_and_the_report_checks_it(results):
+    checks = load_tables(results)["checks"].query("check == 'same_bits'").set_index("subject")
+    assert checks.loc["mlp/default = mlp_one_rank/default", ["passed", "applies"]].all()
+
+
 def test_the_cnn_has_the_hash_that_the_readme_prints(results):
     """The environment has the versions of constraints.txt, so only the processor varies."""
     (printed,) = re.findall(r"\b[0-9a-f]{64}\b", (ROOT / "README.md").read_text())

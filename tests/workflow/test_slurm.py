@@ -83,7 +83,7 @@ def jobs_of(rule):
 @pytest.mark.parametrize(
     ("nodes", "ranks", "resources", "expected"),
     [
-        (1, 2, {}, {"NumCPUs": "2", "TimeLimit": "04:00:00", "MinMemoryNode": "10100M"}),
+        (1, 2, {}, {"NumCPUs": "2", "TimeLimit": "04:00:00", "MinMemoryNode": "5700M"}),
         (
             2,
             4,
@@ -147,3 +147,14 @@ def test_gpu_jobs_ask_for_what_they_use_and_start(cluster, tmp_path, profiles):
     assert 6000 < int(one["MinMemoryNode"][:-1]) < int(two["MinMemoryNode"][:-1]) < 32000
     assert "--nproc-per-node=4" in log.read_text()
     assert json.loads(study.layout.snapshot.read_text())["device"] == "cuda"
+
+
+def test_a_request_that_no_node_can_meet_names_the_key(cluster, tmp_path):
+    experiment = EXPERIMENT | {"resources": {"memory_mb": 90_000}}
+    study = sharded_study(tmp_path, ROWS, {"e": experiment})
+    snakemake(study.files[0], "audit_rows")
+    with submitted(study, *SLURM, "--retries", 0) as (job, output):
+        assert job.wait(200) != 0
+    assert (
+        "asks for 90,000 MB, and the largest node has 70,000. Set resources.memory_mb" in output()
+    )

@@ -16,6 +16,7 @@ _IS_WHEEL = (PACKAGE / "template").is_dir()
 TEMPLATE = PACKAGE / "template" if _IS_WHEEL else PACKAGE.parent.parent
 SCRIPTS = TEMPLATE / "scripts"
 SNAKEFILE = str(TEMPLATE / "Snakefile")
+"""The path of the installed rules, for `include:` or `module:` in a Snakefile of your own."""
 _SERIES = "0.2"
 
 

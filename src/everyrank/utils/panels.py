@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 
 class Picture(NamedTuple):
+    """An image with its caption."""
+
     image: Any
     """A matplotlib figure, or a uint8 array of height x width x channels."""
     caption: str
@@ -22,6 +24,8 @@ class Clip(NamedTuple):
 
 @dataclass(frozen=True)
 class Panel:
+    """A part of the report: a figure, images, a table of rows, or music."""
+
     title: str = ""
     figure: Any = None
     """A matplotlib figure, shown beside the curves."""

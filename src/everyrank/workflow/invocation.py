@@ -21,6 +21,7 @@ from everyrank.utils.errors import EveryrankError, bullets, reported
 from everyrank.utils.progress import echo
 from everyrank.utils.storage import Record, write_text
 from everyrank.workflow import stamps
+from everyrank.workflow.launch.slurm import largest_node_mb
 from everyrank.workflow.locks import clear_stale_locks
 from everyrank.workflow.placement import Placement
 from everyrank.workflow.snakemake_internals import Snakemake
@@ -148,3 +149,13 @@ class Invocation:
 
                 write_report(evidence)
             echo(f"\n{evidence.closing_lines()}")
+            if undone and self._snakemake.on_cluster and (most := largest_node_mb()):
+                self._name_jobs_over(most)
+
+    def _name_jobs_over(self, most_mb: int) -> None:
+        for job, asked in self._snakemake.memory_of_jobs_to_run().items():
+            if asked > most_mb:
+                echo(
+                    f"{job} asks for {asked:,} MB, and the largest node has {most_mb:,}. Set "
+                    "resources.memory_mb to less, in the experiment or at the top of the study."
+                )

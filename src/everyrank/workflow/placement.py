@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from everyrank.study.schema import Run
-from everyrank.tasks.settings import Experiment, Resources
+from everyrank.tasks.settings import Experiment, Footprint, Resources
 from everyrank.utils.errors import StudyError
 from everyrank.workflow.launch import cuda_check
 from everyrank.workflow.launch.gpus import most_for_one_job, ranks_that_fit, visible_gpus
@@ -15,9 +15,11 @@ _MINUTES, _LEAST_MB = 240, 4000
 _PYTHON_MB, _CUDA_MB = 1200, 2000  # What a rank takes before it has any model.
 
 
-def memory_mb(settings: Experiment, ranks_on_node: int, nodes: int = 1) -> int:
+def memory_mb(
+    settings: Experiment, footprint: Footprint, ranks_on_node: int, nodes: int = 1
+) -> int:
     """Estimate a node's host memory."""
-    weights, trained, activations = settings.footprint()
+    weights, trained, activations = footprint
     rank = _PYTHON_MB * (1 + settings.workers) + 2 * settings.cache_mb
     # A trained weight also has a gradient, an integer sum, two moments and passing copies.
     state = 4 * weights + (0 if settings.device == "cuda" else 28 * trained)
@@ -82,9 +84,10 @@ class Placement:
             defaults["runtime"] = _MINUTES
         return defaults | {name: value for name, value in named.items() if value is not None}
 
-    def resources(self, run: Run) -> dict[str, str | int]:
+    def resources(self, run: Run, footprint: Footprint | None = None) -> dict[str, str | int]:
         settings, ranks, nodes = run.settings, self.ranks(run), self.nodes(run)
-        resources = self.requests(settings.resources, memory_mb(settings, ranks // nodes, nodes))
+        estimate = memory_mb(settings, footprint or settings.footprint(), ranks // nodes, nodes)
+        resources = self.requests(settings.resources, estimate)
         resources |= {"ranks": ranks, "machines": nodes, "device": settings.device}
         if self.on_cluster:
             resources["nodes"] = nodes

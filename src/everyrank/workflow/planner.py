@@ -17,6 +17,7 @@ from everyrank.utils.errors import StudyError
 from everyrank.utils.installation import SCRIPTS
 from everyrank.utils.storage import digest_of
 from everyrank.workflow.invocation import Invocation, refusing
+from everyrank.workflow.model_size import footprint_of
 from everyrank.workflow.placement import Placement
 from everyrank.workflow.snakemake_internals import Snakemake
 
@@ -99,10 +100,16 @@ class Planner:
     def _as_on_a_cluster(self) -> Placement:
         return replace(self.placement, on_cluster=True)
 
+    def _requests(self, run: Run) -> Requests:
+        placement = self.placement
+        is_estimated = placement.on_cluster and run.settings.resources.memory_mb is None
+        size = footprint_of(self.study, run, self.layout.snapshot) if is_estimated else None
+        return placement.resources(run, size)
+
     def train_resources(self, experiment: str) -> dict[str, Any]:
         cluster = self._as_on_a_cluster()
         names = {name for run in self.study.runs_of(experiment) for name in cluster.resources(run)}
-        return self._resources(lambda job: self.placement.resources(self.run(job)), sorted(names))
+        return self._resources(lambda job: self._requests(self.run(job)), sorted(names))
 
     def threads_of_one_rank(self, wildcards: Any) -> int:
         return self.run(wildcards).settings.threads

@@ -133,6 +133,11 @@ class Snakemake:
     def count_jobs_to_run(self) -> int:
         return len(list(self._workflow.dag.needrun_jobs()))
 
+    def memory_of_jobs_to_run(self) -> dict[str, int]:
+        jobs = (job for job in self._workflow.dag.needrun_jobs() if not job.is_local)
+        asked = {job.name: job.resources.get("mem_mb") for job in jobs}
+        return {name: megabytes for name, megabytes in asked.items() if isinstance(megabytes, int)}
+
     def jobs_to_run(self) -> dict[str, str]:
         """Return the rule's name for each output, or log, of the jobs that are still undone."""
         jobs = self._workflow.dag.needrun_jobs()

@@ -193,9 +193,7 @@ def reproduce_bundle(path: Path, trust: bool, data: Path | None, **options: Any)
         installed = {found.name.lower(): found.version for found in distributions()}
         for name, then in result["environment"].items():
             if name != "everyrank" and installed.get(name, then) != then:
-                warn(
-                    f"the run used {name} {then}, not {installed[name]}: the bits may differ."
-                )
+                warn(f"the run used {name} {then}, not {installed[name]}: the bits may differ.")
         for key in ("settings", "dataset"):
             result[key] = _moved(result[key], root, manifest["user_home"])
         if is_user_code(kind := result["dataset"]["kind"]):

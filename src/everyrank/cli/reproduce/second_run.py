@@ -87,7 +87,9 @@ def find_starting_weights(run: Recorded, settings: Experiment) -> Path | None:
     if not settings.init_from:
         return None
     recorded, places = run.record.get("starting_weights") or settings.init_from, list[Path]()
-    places += RunFolder(run.path).places_of(str(recorded), run.record) if "data" in run.record else []
+    places += (
+        RunFolder(run.path).places_of(str(recorded), run.record) if "data" in run.record else []
+    )
     places += [settings.init_from, settings.init_from / WEIGHTS]
     for path in filter(Path.is_file, map(Path.resolve, places)):
         if starting_point(settings, path, sha256_of) == run.record["starting_point"]:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import socket
 import subprocess
 
@@ -34,3 +35,11 @@ def _cpus_per_task() -> str:
 def on_each_node(nodes: int) -> list[str]:
     sizes = [f"--nodes={nodes}", f"--ntasks={nodes}", f"--cpus-per-task={_cpus_per_task()}"]
     return ["srun", *sizes, "--ntasks-per-node=1", "--kill-on-bad-exit", "--export=ALL"]
+
+
+def largest_node_mb() -> int | None:
+    """Return None where there is no Slurm to ask."""
+    if shutil.which("sinfo") is None:
+        return None
+    done = subprocess.run(["sinfo", "--Node", "--noheader", "--format=%m"], capture_output=True)
+    return max(map(int, done.stdout.split()), default=None)

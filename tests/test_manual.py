@@ -1,0 +1,62 @@
+"""The manual's commands work as written."""
+
+import re
+import sys
+from importlib.metadata import distribution
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, run
+from packaging.requirements import Requirement
+
+import everyrank
+from everyrank import load_tables
+
+
+def test_every_public_name_is_in_the_api_reference():
+    page = (ROOT / "docs/reference/api.md").read_text()
+    documented = {line.rpartition(".")[2] for line in re.findall(r"^::: (.*)", page, re.MULTILINE)}
+    assert documented == set(everyrank.__all__)
+    assert [name for name in documented if not getattr(everyrank, name).__doc__] == []
+
+
+@pytest.mark.slow
+def test_the_tutorial_runs_from_a_new_folder(tmp_path):
+    """Each block is a file that names itself on its first line, or commands."""
+    page = (ROOT / "docs/tutorial/index.md").read_text().partition("## 2.")[2]
+    on_path = {"PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin"}
+    folder, output = tmp_path, ""
+    for language, text in re.findall(r"```(sh|python|yaml)\n(.*?)```", page, re.DOTALL):
+        if language == "sh":
+            output += run("bash", "-ec", text, cwd=folder, env=on_path).stdout
+            folder = tmp_path / "wine"
+        else:
+            (folder / text.split()[1]).write_text(text)
+    runs = load_tables(folder / "results")["runs"]
+    assert (len(runs), set(runs["status"])) == (5, {"finished"})
+    assert runs["test_accuracy"].min() > 0.8
+    assert "The weights are the same, bit for bit." in output
+    assert "The runs part at step 1" in output
+
+
+def _with_dependencies(names, found):
+    for name in set(names) - found.keys():
+        found[name] = distribution(name)
+        needed = map(Requirement, found[name].requires or ())
+        _with_dependencies([r.name for r in needed if not r.marker or r.marker.evaluate()], found)
+    return found
+
+
+@pytest.mark.slow
+def test_steps_works_where_only_torch_and_numpy_are_installed(tmp_path):
+    run(sys.executable, "-m", "venv", tmp_path / "env")
+    (packages,) = tmp_path.glob("env/lib/python*/site-packages")
+    for found in _with_dependencies(["torch", "numpy"], {}).values():
+        for top in {file.parts[0] for file in found.files} - {".."}:
+            if not (packages / top).exists():  # Links, since a copy of torch is gigabytes.
+                (packages / top).symlink_to(found.locate_file(top))
+    python, alone = tmp_path / "env/bin/python", {"PYTHONPATH": ""}
+    run(python, "-m", "pip", "install", "--no-deps", ROOT, env=alone)
+    assert run(python, "-c", "import pydantic", check=False, env=alone).returncode
+    script = [ROOT / "examples/own_loop.py"]
+    assert run(python, *script, env=alone).stdout[-65:] == run(sys.executable, *script).stdout[-65:]
