@@ -29,3 +29,7 @@ experiments:
     global_batch: 2
     max_test_samples: 2
     model: {group_size: 2, completions_per_pass: 1, max_new_tokens: 8}
+
+  duet:
+    <<: *brief_piano
+    model: {max_seq_len: 64, accompany: {beats: 4}}

@@ -4,6 +4,12 @@ results: results/study
 datasets:
   digits: {kind: images, source: mnist}
   performances: {kind: midi, source: maestro}
+  songs:
+    kind: midi
+    source: pop909
+    melody: MELODY
+    sustain_pedal: false
+    split: {validation: 0.03, test: 0.06}
   city: {kind: meshes, source: kenney-meshes}
   problems: {kind: prompts, source: gsm8k}
   rows: {kind: table, source: demo-table, split: {train: 1}}
@@ -63,3 +69,17 @@ experiments:
       completions_per_pass: 2  # Fits a card of 16 GB.
       system_prompt: "Solve the problem step by step, and end with: #### <number>"
       rewards: {accuracy: 1, format: 0.1}
+
+  duet:
+    task: piano
+    dataset: songs
+    world_size: auto
+    precision: auto
+    global_batch: 64
+    micro_batch: 4
+    epochs: 20
+    evaluate_every: 500
+    optimizer: {lr: 1e-3, weight_decay: 0.1}
+    schedule: {warmup_steps: 200}
+    checkpoint_every: 500
+    model: {mode: accompany, preset: small, dropout: 0.1, transpose: 6}

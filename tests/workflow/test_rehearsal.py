@@ -41,9 +41,14 @@ def mirror(tmp_path, monkeypatch):
 def test_the_rehearsal_runs_from_the_downloads_to_the_report(mirror, tmp_path):
     """MNIST's test split stands for all of it, POP909 for MAESTRO, and SmolLM2 for Qwen3."""
     sha256 = hashlib.sha256((tmp_path / "mnist.zip").read_bytes()).hexdigest()
+    few_songs = tmp_path / "songs"  # `performances` downloads and reads all of them.
+    few_songs.mkdir()
+    for path in sorted((SHARED / "pop909").glob("*.mid"))[:40]:
+        shutil.copy(path, few_songs)
     datasets = {
         "digits": {"source": f"{mirror}/mnist.zip", "sha256": sha256},
         "performances": {"source": "pop909", "mirrors": [f"{mirror}/pop909"]},
+        "songs": {"source": str(few_songs)},
         "city": {"mirrors": [f"{mirror}/kenney"]},
         "problems": {"mirrors": [f"{mirror}/gsm8k"]},
     }
@@ -56,14 +61,17 @@ def test_the_rehearsal_runs_from_the_downloads_to_the_report(mirror, tmp_path):
         run(*snakemake_command(None), "--configfile", *files, cwd=tmp_path, seconds=1800)
         tables = load_tables(results)
         runs = tables["runs"].set_index("experiment")
-        assert list(runs.index) == ["cnn", "mlp_tp", "piano_tp", "piano", "grpo"]
+        assert list(runs.index) == ["cnn", "mlp_tp", "piano_tp", "piano", "grpo", "duet"]
         assert set(runs["status"]) == {"finished"}
         assert runs.loc["piano", "parameters"] > 150e6
+        assert runs.loc["duet", "test_real_consonance"] > 0
         assert tables["checks"]["passed"].all()
         counts = tables["datasets"].groupby("dataset")["samples"].sum().to_dict()
         real = {"digits": 10_000, "performances": 909, "city": 15, "problems": 8792, "rows": 16}
-        assert counts == real
-        assert "checks passed" in (results / "report.html").read_text()
+        assert counts == real | {"songs": 40}
+        page = (results / "report.html").read_text()
+        assert "checks passed" in page
+        assert "generated accompaniment" in page
         (commit,) = json.loads((results / "pins.json").read_text())["commits"].values()
         assert commit in (results / "runs/grpo/default/result.json").read_text()
     finally:

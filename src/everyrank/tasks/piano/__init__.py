@@ -1,4 +1,4 @@
-"""`piano`: a LLaMA that predicts the next token of a piece."""
+"""`piano`: a LLaMA that predicts the next token of a piece, or of an accompaniment."""
 
 from everyrank.utils.lazy import lazy_exports
 

@@ -1,1 +1,1 @@
-"""Music: each piece is a sample with its `tokens`."""
+"""Music: each piece is a sample with its `tokens`, and with `melody` its two parts."""

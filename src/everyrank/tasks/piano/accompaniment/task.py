@@ -129,7 +129,7 @@ class AccompanimentTask(PianoTask, RolloutTask):
             return packing.pack([list(map(segment, row)) for row in rows], wanted.max_seq_len)
         swapped = [[part] for row in rows for part in self._with_melody_of(row[1].sample, row[0])]
         return packing.pack([[segment(row[0])] for row in rows], wanted.max_seq_len) | {
-            # Never without a row: under sharded weights, all ranks make the same forward passes.
+            # Never empty: with sharded weights, all ranks have to make the same forward passes.
             "wrong_melody": packing.pack(
                 swapped or [[_segment(np.array([tokens.BOS]), 0, 1)]], wanted.max_seq_len
             ),
