@@ -54,8 +54,15 @@ class PianoTask(PackedTask):
             return "flash_attention_2" if recent else "sdpa"
         return "sdpa"
 
+    @property
+    def vocabulary(self) -> list[str]:
+        return self.info["vocabulary"]
+
+    def token_text(self, tokens: list[int]) -> str:
+        return "".join(f"{self.vocabulary[token].removesuffix('_None')} " for token in tokens)
+
     def config(self) -> LlamaConfig:
-        return llama_config(self.settings.model, self.info["vocabulary"])
+        return llama_config(self.settings.model, self.vocabulary)
 
     def build_model(self) -> nn.Module:
         return build_llama(self.config(), self.settings.model, self._attention())
@@ -78,7 +85,7 @@ class PianoTask(PackedTask):
             # One token more, so that a piece cut between rows loses no target.
             tokens = sample["tokens"][start : stop + 1].astype(np.int64)
             if training and (most := self.settings.model.transpose):
-                tokens = transposed(tokens, most, self.info["vocabulary"].index("Pitch_21"))
+                tokens = transposed(tokens, most, self.vocabulary.index("Pitch_21"))
             return packing.Segment(tokens[: stop - start], tokens[1:])
 
         segments = [list(map(segment, row)) for row in rows]

@@ -18,7 +18,6 @@ from everyrank.tasks.base import Mean, Row, SampleSpan, Task
 from everyrank.tasks.language import packing
 from everyrank.tasks.piano.accompaniment import metrics, tokens
 from everyrank.tasks.piano.accompaniment.player import play_part
-from everyrank.tasks.piano.model import llama_config
 from everyrank.tasks.piano.task import PianoTask, transposed
 from everyrank.tasks.settings import Experiment
 from everyrank.tasks.specialized import RolloutTask
@@ -28,21 +27,22 @@ _EXAMPLES = 3
 
 
 class _HeldOutRows:
-    """Each row is a window of a song, and an empty span of the next song, for its melody.
+    """Each row is a window of a song, and an empty span of another song, for its melody.
 
     In the first row of each song that is to be accompanied, an empty span of the song follows.
     """
 
     def __init__(self, order: Positions, lengths: Positions, width: int, songs: int) -> None:
         self._windows, self._accompanied = Windows(order, lengths, width), order[:songs].tolist()
-        self._next = dict(zip(order.tolist(), np.roll(order, -1).tolist(), strict=True))
+        others = np.roll(order, len(order) // 2)  # A neighbour may be a part of the same piece.
+        self._other = dict(zip(order.tolist(), others.tolist(), strict=True))
 
     def __len__(self) -> int:
         return len(self._windows)
 
     def __getitem__(self, row: int) -> list[Span]:
         (window,) = self._windows[row]
-        spans = [window, Span(self._next[window.position], 0, 0)]
+        spans = [window, Span(self._other[window.position], 0, 0)]
         if window.start == 0 and window.position in self._accompanied:
             spans.append(Span(window.position, 0, 0))
         return spans
@@ -96,8 +96,12 @@ class AccompanimentTask(PianoTask, RolloutTask):
         self.generates = settings.has_sharded_weights and settings.model.accompany.songs > 0
         self._lengths: dict[tuple[Path, int], int] = {}
 
+    @property
+    def vocabulary(self) -> list[str]:
+        return tokens.VOCABULARY
+
     def config(self) -> LlamaConfig:
-        config = llama_config(self.settings.model, tokens.VOCABULARY)
+        config = super().config()
         config.lookahead = self.settings.model.lookahead
         return config
 
