@@ -29,7 +29,7 @@ _BITS_A_LEVEL = 32
 _LEVELS = range(-5, 5)  # Enough for any finite float32.
 _NOT_FINITE = _LEVELS.stop
 _COUNTED = range(_LEVELS.start, _NOT_FINITE + 1)
-# Kernels may round otherwise on memory that is not aligned as a new tensor's is.
+# Kernels may round differently on memory that is not aligned as a new tensor's is.
 _ALIGNMENT = 16
 # On a CPU, the operations on a chunk of this length find it in the cache.
 _CHUNK = 1 << 18

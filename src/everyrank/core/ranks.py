@@ -110,7 +110,7 @@ class Ranks:
         return all_gather_object(value, self.world_group, self.waiting)
 
     def gather_in_order(self, mine: dict[int, T]) -> list[T]:
-        """Give the leader the values of all data-parallel ranks by their keys, and others none."""
+        """Give rank 0 the values of all data-parallel ranks by their keys, and others none."""
         parts: list[Any] = [mine if self.tp_rank == 0 else {}] * self.size
         if self.size > 1:
             with self.waiting():
@@ -133,7 +133,7 @@ class Ranks:
         return outcomes
 
     def on_rank_zero(self, work: Callable[[], T]) -> T:
-        """Have the leader do something slow while the others wait. All get its result or error."""
+        """Have rank 0 do something slow while the others wait. All get its result or error."""
         return cast(T, self.on_each(work, self.is_rank_zero)[0])
 
     def in_turn(self, work: Callable[[], T]) -> T:

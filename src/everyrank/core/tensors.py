@@ -1,4 +1,4 @@
-"""Treats plain, distributed and complex tensors alike."""
+"""Treats plain tensors, DTensors and complex tensors alike."""
 
 import hashlib
 import sys

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-_CONFERENCE_S = 3.0
+_WAIT_FOR_ANSWERS_S = 3.0
 _PATIENCE_S = 3600.0
 _WAITING_IN = ("torch/distributed/", "torch/nn/parallel/", "everyrank/parallel/ranks.py")
 
@@ -26,7 +26,7 @@ class RankState(NamedTuple):
 
 
 def longest_wait(stall_timeout: float) -> float:
-    """Return the seconds that the leader gets for a checkpoint, an export or the set-up."""
+    """Return the seconds that rank 0 gets for a checkpoint, an export or the set-up."""
     return max(stall_timeout, _PATIENCE_S)
 
 
@@ -67,19 +67,19 @@ def stuck_ranks(ranks: list[RankState | None]) -> list[str]:
 
 
 class Watchdog:
-    """While active, expects a `beat` of some rank at least once in `timeout` seconds."""
+    """While active, expects a `heartbeat` of some rank at least once in `timeout` seconds."""
 
     def __init__(self, store: Any, groups: list[Any], timeout: float) -> None:
         self._store, self._groups, self._timeout = store, groups, timeout
         self._done = threading.Event()
-        self._has_beaten = True
+        self._has_heartbeat = True
 
     def heartbeat(self) -> None:
-        self._has_beaten = True
+        self._has_heartbeat = True
 
     @contextmanager
     def patient(self) -> Iterator[None]:
-        """Allow for work that cannot beat as it goes."""
+        """Allow for work that sends no heartbeats."""
         usual, self._timeout = self._timeout, longest_wait(self._timeout)
         try:
             yield
@@ -101,15 +101,15 @@ class Watchdog:
         while not self._done.wait(1):
             timeout = self._timeout
             slept, woke = time.monotonic() - woke, time.monotonic()
-            own, self._has_beaten = self._has_beaten, False
+            own, self._has_heartbeat = self._has_heartbeat, False
             before, beats = beats, self._store.add("beats", int(own))
             # A long sleep means that the whole process was suspended, as a cluster may do.
             if beats != before or slept > timeout:
                 last_progress = woke
             if woke - last_progress > timeout or self._store.check(["stalled"]):
-                self._give_up(timeout)
+                self._report_and_exit(timeout)
 
-    def _give_up(self, timeout: float) -> None:
+    def _report_and_exit(self, timeout: float) -> None:
         collectives = {
             str(dist.get_process_group_ranks(group)) + group.group_name: (
                 group._get_sequence_number_for_group()
@@ -119,7 +119,7 @@ class Watchdog:
         own = RankState(*_where_main_thread_is(), collectives)
         self._store.set("stalled", "")
         self._store.set(f"stalled/{dist.get_rank()}", json.dumps(own))
-        time.sleep(_CONFERENCE_S)
+        time.sleep(_WAIT_FOR_ANSWERS_S)
         keys = [f"stalled/{rank}" for rank in range(dist.get_world_size())]
         found = [
             RankState(*json.loads(self._store.get(key))) if self._store.check([key]) else None

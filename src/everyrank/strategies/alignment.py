@@ -26,24 +26,24 @@ class PaddedShard:
         before = start % _LANES
         self._inside = slice(before, before + size)
         self._length = max(1, before + stop - start)
-        self.values = nn.Parameter(self.widened(weight.detach()))
+        self.values = nn.Parameter(self.padded(weight.detach()))
         """What the optimizer updates. Where the shard needs no widening, it is the shard itself."""
 
-    def widened(self, shard: Tensor) -> Tensor:
+    def padded(self, shard: Tensor) -> Tensor:
         flat = to_local(shard).reshape(-1)
         if len(flat) != self._length:
             wide = flat.new_zeros(self._length)
             wide[self._inside], flat = flat, wide
         return flat.view(*[1] * (self._weight.ndim - 1), -1)  # Decay goes by the dimensions.
 
-    def narrowed(self, wide: Tensor) -> Tensor:
+    def unpadded(self, wide: Tensor) -> Tensor:
         part = wide.detach().view(-1)[self._inside].view(to_local(self._weight).shape)
         return from_local(part, self._weight)
 
     def open(self) -> None:
         gradient = self._weight.grad
-        self.values.data = self.widened(self._weight.detach())
-        self.values.grad = None if gradient is None else self.widened(gradient)
+        self.values.data = self.padded(self._weight.detach())
+        self.values.grad = None if gradient is None else self.padded(gradient)
 
     def close(self) -> None:
         part = to_local(self._weight.detach())
@@ -59,7 +59,7 @@ class Layout:
     """FSDP resets the strides of dimensions of size 1, by which a convolution picks its kernel.
 
     It also aligns each weight. `from_pretrained` maps them from their file as they lie there, and
-    a CPU's matrix-vector product then rounds otherwise. Such a weight needs a copy of its own.
+    a CPU's matrix-vector product then rounds differently. Such a weight needs a copy of its own.
     """
 
     def __init__(self, weight: nn.Parameter, device: torch.device) -> None:

@@ -36,14 +36,14 @@ _ROOM_FOR_A_COPY = 0.15
 class Strategy(ABC):
     """Owns the distributed model and its optimizer.
 
-    Methods named `full_*` are collectives: every rank calls them, and the leader gets the result.
+    Methods named `full_*` are collectives: every rank calls them, and rank 0 gets the result.
     """
 
     needs_equal_micro_batches = True
-    """Whether all ranks have to run equally many passes."""
+    """Whether all ranks have to run equally many micro-batches."""
     shards_weights = False
     init_on_cpu = False
-    """Whether it takes the model on the CPU, and asks nothing of other ranks while it cuts it."""
+    """Whether it takes the model on the CPU, and needs no collective to shard it."""
 
     def __init__(
         self, train_module: TrainModule, ranks: Ranks, plain_module: Callable[[], TrainModule]
@@ -62,7 +62,7 @@ class Strategy(ABC):
             self._split_layers()
         self.distribute()
         self.trainable = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
-        self._updated = self._what_to_update()
+        self._updated = self._tensors_to_optimize()
         self.optimizer = self._build_optimizer()
         self._plain_state = PlainState(self.optimizer, self._updated)
 
@@ -91,7 +91,7 @@ class Strategy(ABC):
             slice_model(plain.model, plain.task.tensor_parallel_plan(), alone, None)
         return plain
 
-    def _what_to_update(self) -> Tensors:
+    def _tensors_to_optimize(self) -> Tensors:
         """Return the tensor that the optimizer gets for each trainable weight."""
         return dict(self.trainable)
 
@@ -99,13 +99,13 @@ class Strategy(ABC):
         groups = parameter_groups(self.train_module, self._updated)
         own = self.train_module.task.build_optimizer(groups)
         if own is not None:
-            self._review_own_optimizer(own)
+            self._check_custom_optimizer(own)
         optimizer = own or built_in_optimizer(groups, self.settings.optimizer)
         for group in optimizer.param_groups:
             group["peak_lr"] = group["lr"]
         return optimizer
 
-    def _review_own_optimizer(self, optimizer: torch.optim.Optimizer) -> None:  # noqa: B027
+    def _check_custom_optimizer(self, optimizer: torch.optim.Optimizer) -> None:  # noqa: B027
         """Raise `StudyError` if this strategy cannot run it."""
 
     @abstractmethod
@@ -114,7 +114,7 @@ class Strategy(ABC):
 
     @abstractmethod
     def backward(self, batch: Any, weight: float, last: bool) -> Loss:
-        """Add the gradient of `weight` times the loss. `last` marks this rank's last pass."""
+        """Add the gradient of `weight` times the loss. `last` marks a rank's last micro-batch."""
 
     def finish_gradients(self) -> None:  # noqa: B027
         """After this and `gradient_sum`, each `grad` has to hold the sum over all ranks' passes."""
@@ -150,10 +150,10 @@ class Strategy(ABC):
         if self.ranks.tp_rank:  # Of replicas, one counts.
             is_split = ["tensor" in dtensor.shard_coordinates(g) for g in gradients.values()]
             norms *= torch.tensor(is_split)[:, None]
-        found = self._of_all_parts(norms.flatten()).tolist()
+        found = self._gather_norms(norms.flatten()).tolist()
         return math.hypot(*(sorted(filter(None, found)) if self.slicing else found))
 
-    def _of_all_parts(self, norms: Tensor) -> Tensor:
+    def _gather_norms(self, norms: Tensor) -> Tensor:
         ranks = self.ranks
         return ranks.all_gather(norms, ranks.tp_group)
 
@@ -188,8 +188,11 @@ class Strategy(ABC):
         for name, updated in self._updated.items():
             for key, value in self.optimizer.state.get(updated, {}).items():
                 if isinstance(value, Tensor):
-                    is_by_entry = value.shape == updated.shape and key != "step"
-                    yield f"{name}/{key}", self._as_weight(name, value) if is_by_entry else value
+                    is_elementwise = value.shape == updated.shape and key != "step"
+                    yield (
+                        f"{name}/{key}",
+                        self._state_as_weight(name, value) if is_elementwise else value,
+                    )
 
     def load_optimizer_state(self, stored: StoredTensors) -> None:
         fused = self.optimizer.defaults.get("fused") or self.optimizer.defaults.get("capturable")
@@ -199,26 +202,26 @@ class Strategy(ABC):
                 continue
             weight = self.trainable[name]
             if shape == weight.shape and key != "step":
-                value = self._as_updated(name, stored.cut_like(path, weight))
+                value = self._state_as_optimized(name, stored.cut_like(path, weight))
             else:
                 value = stored[path].to("cpu" if key == "step" and not fused else weight.device)
             self.optimizer.state[self._updated[name]][key] = value
 
-    def _as_weight(self, name: str, state: Tensor) -> Tensor:
+    def _state_as_weight(self, name: str, state: Tensor) -> Tensor:
         """Lay out the optimizer's state for a weight as that weight is."""
         return state
 
-    def _as_updated(self, name: str, state: Tensor) -> Tensor:
+    def _state_as_optimized(self, name: str, state: Tensor) -> Tensor:
         return state
 
     def gathered(self, named: Named) -> Iterator[tuple[str, Tensor]]:
         """Yield whole tensors, one at a time. Every rank has to take part."""
         for name, tensor in named:
             self.ranks.watchdog.heartbeat()
-            yield name, dtensor.whole(tensor.detach())
+            yield name, dtensor.full_tensor(tensor.detach())
 
     def snapshot(self, named: Named) -> Tensors:
-        """Return copies: of distributed tensors on every rank, and of others on the leader."""
+        """Return copies: of distributed tensors on every rank, and of others on rank 0."""
         kept = {}
         for name, tensor in named:
             self.ranks.watchdog.heartbeat()
@@ -250,7 +253,7 @@ class Strategy(ABC):
 
     @contextmanager
     def eval_mode(self) -> Iterator[TrainModule]:
-        """Lend the model in evaluation mode. Every rank has to enter this.
+        """Yield the model in evaluation mode. Every rank has to enter this.
 
         Ranks generate for different lengths of time, and sharded weights would make them wait for
         passes that never come. So a task that generates gets a whole copy.

@@ -14,7 +14,7 @@ from everyrank.tasks.base import Loss
 from everyrank.tasks.train_module import TrainModule
 
 
-class _LocalParts(nn.Module):
+class _LocalShards(nn.Module):
     """Shows DDP the plain tensors that this rank holds of a tensor-parallel model."""
 
     def __init__(self, train_module: TrainModule) -> None:
@@ -31,7 +31,7 @@ class _LocalParts(nn.Module):
         }
         return torch.func.functional_call(self._hidden[0], weights, (batch,))
 
-    def hand_back_gradients(self) -> None:
+    def copy_gradients_back(self) -> None:
         for original, part in zip(self.originals.values(), self.parts, strict=True):
             original.grad, part.grad = from_local(part.grad, original), None
 
@@ -56,7 +56,7 @@ class Ddp(Strategy):
     def distribute(self) -> None:
         split = self.ranks.tp_size > 1
         self._ddp = DistributedDataParallel(
-            _LocalParts(self.train_module) if split else self.train_module,
+            _LocalShards(self.train_module) if split else self.train_module,
             process_group=self.ranks.dp_group,
             find_unused_parameters=self.train_module.task.has_unused_parameters,
             **_leave_buffers_alone(),
@@ -71,5 +71,5 @@ class Ddp(Strategy):
         return loss
 
     def finish_gradients(self) -> None:
-        if isinstance(self._ddp.module, _LocalParts):
-            self._ddp.module.hand_back_gradients()
+        if isinstance(self._ddp.module, _LocalShards):
+            self._ddp.module.copy_gradients_back()

@@ -1,4 +1,4 @@
-"""Gathers, splits and describes the parts that ranks hold of a tensor."""
+"""Gathers and describes the shards of a DTensor."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from torch import Tensor
 from everyrank.core.tensors import as_real, is_dtensor
 
 
-def whole(tensor: Any) -> Tensor:
+def full_tensor(tensor: Any) -> Tensor:
     """Return the whole tensor. For a distributed one, every rank has to call this."""
     if not is_dtensor(tensor):
         return tensor

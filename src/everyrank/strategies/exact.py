@@ -50,7 +50,7 @@ class Exact(Strategy):
         (loss.total * weight).backward()
         return loss
 
-    def _what_to_update(self) -> Tensors:
+    def _tensors_to_optimize(self) -> Tensors:
         self._padded = {
             name: PaddedShard(weight, without_tail=name in self.sliced)
             for name, weight in self.trainable.items()
@@ -58,7 +58,7 @@ class Exact(Strategy):
         }
         return self.trainable | {name: shard.values for name, shard in self._padded.items()}
 
-    def _review_own_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+    def _check_custom_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         if self._padded and type(optimizer) not in [getattr(torch.optim, n) for n in _ELEMENTWISE]:
             key = "shard_weights" if self.shards_weights else "tensor_slices"
             raise StudyError(
@@ -73,11 +73,11 @@ class Exact(Strategy):
         for shard in self._padded.values():
             shard.close()
 
-    def _as_weight(self, name: str, state: Tensor) -> Tensor:
-        return self._padded[name].narrowed(state) if name in self._padded else state
+    def _state_as_weight(self, name: str, state: Tensor) -> Tensor:
+        return self._padded[name].unpadded(state) if name in self._padded else state
 
-    def _as_updated(self, name: str, state: Tensor) -> Tensor:
-        return self._padded[name].widened(state) if name in self._padded else state
+    def _state_as_optimized(self, name: str, state: Tensor) -> Tensor:
+        return self._padded[name].padded(state) if name in self._padded else state
 
     def state(self) -> Record:
         return super().state() | {"tiny_gradients": self.gradient_sum.tiny}

@@ -37,5 +37,5 @@ class Fsdp(Strategy):
         (loss.total * (weight * self.ranks.dp_size)).backward()
         return loss
 
-    def _of_all_parts(self, norms: Tensor) -> Tensor:
+    def _gather_norms(self, norms: Tensor) -> Tensor:
         return self.ranks.all_gather(norms, self.ranks.world_group)

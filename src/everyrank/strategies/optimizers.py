@@ -57,7 +57,7 @@ def built_in_optimizer(groups: list[dict[str, Any]], given: Optimizer) -> torch.
 
 
 class PlainState:
-    """What a task's own optimizer keeps as Python values, for each weight and for each group."""
+    """What a custom optimizer keeps as Python values, for each weight and for each group."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, updated: Mapping[str, Tensor]) -> None:
         self._optimizer, self._updated = optimizer, updated

@@ -76,8 +76,8 @@ class Zero(Strategy):
             self._engine.step()  # Counts the pass and updates nothing; offloading depends on it.
         return loss
 
-    def _review_own_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
-        raise StudyError(f"{self.settings.strategy} cannot run a task's own optimizer. Use fsdp.")
+    def _check_custom_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        raise StudyError(f"{self.settings.strategy} cannot run a custom optimizer. Use fsdp.")
 
     def state(self) -> Record:
         """DeepSpeed's optimizer holds flat parts, and no other values."""
@@ -111,7 +111,7 @@ class Zero(Strategy):
         return ("momentum_buffer",) if self.settings.optimizer.momentum else ()
 
     def optimizer_state(self) -> Named:
-        """Name it as the other strategies do, so that any of them can carry on."""
+        """Name it as the other strategies do, so that any of them can resume."""
         steps = [entry["step"] for entry in self.optimizer.state.values() if "step" in entry]
         for name, parameter in self.trainable.items():
             for key in self._state_keys():

@@ -29,7 +29,7 @@ _FIXED_FOR_A_RUN = ("task", "seed", "global_batch", "max_samples", "optimizer.na
 def starting_point(
     settings: Experiment, weights: Path | None, checksum: Callable[[Path], str]
 ) -> str | None:
-    """Hash the files that a run's first weights come from, if there are any."""
+    """Hash the files that a run's initial weights come from, if there are any."""
     files = [*settings.starting_files(), *([weights] if weights else [])]
     return digest_of([checksum(path) for path in files if path.exists()]) if files else None
 

@@ -55,9 +55,9 @@ class Task(ABC):
     buffer_reductions: Mapping[str, str] = MappingProxyType({})
     """For patterns of buffers' names: `sum`, `max`, `min` or `mean`, over the micro-batches."""
     has_unused_parameters = False
-    """Set this if some passes leave trainable weights out."""
+    """Set this if some forward passes leave trainable weights out."""
     needs_whole_weights = False
-    """Set this to have sharded weights gathered all at once for a pass, and not block by block."""
+    """Set this to have sharded weights all-gathered at once, and not block by block."""
 
     def __init__(self, settings: Experiment, info: dict[str, Any]) -> None:
         self.settings = settings

@@ -1,4 +1,4 @@
-"""The blocks of an experiment that steer its updates."""
+"""The settings of the optimizer, the learning-rate schedule and early stopping."""
 
 import math
 from typing import Any, Literal, Self
@@ -18,7 +18,7 @@ from everyrank.utils.settings import (
 
 
 class ParameterGroup(Settings):
-    """Weights with a rate or a decay of their own."""
+    """Weights with a learning rate or a weight decay of their own."""
 
     match: Patterns
     """A pattern of weights' names, such as `network.fc.*`, or a list of them."""
@@ -53,13 +53,13 @@ class Schedule(Settings):
     name: Literal["constant", "cosine", "linear", "step"] = "constant"
     """What follows the warm-up."""
     warmup_steps: Whole = 0
-    """Steps over which the rate rises to its peak."""
+    """Steps over which the learning rate rises to its peak."""
     final_share: Share = 0.1
     """The share of the peak at which `cosine` and `linear` end."""
     every: Count | None = None
-    """For `step`: steps between two drops of the rate; by default a third of the run."""
+    """For `step`: steps between two drops of the learning rate; by default a third of the run."""
     factor: Share = 0.1
-    """For `step`: what each drop multiplies the rate by."""
+    """For `step`: what each drop multiplies the learning rate by."""
 
     @model_validator(mode="after")
     def _drops_are_meant(self) -> Self:
@@ -68,7 +68,7 @@ class Schedule(Settings):
         return self
 
     def rate(self, peak: float, step: int, steps: int) -> float:
-        """Return the rate of a step, counted from 1."""
+        """Return the learning rate of a step, counted from 1."""
         if step <= self.warmup_steps:
             return peak * step / self.warmup_steps
         if self.name == "constant":

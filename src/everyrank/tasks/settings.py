@@ -126,7 +126,7 @@ class Experiment(Settings):
     micro_batch: Count = 64
     """Rows in one forward pass. The bits depend on it."""
     test_batch: Count | None = None
-    """Rows in one pass of evaluation; by default `micro_batch`."""
+    """Rows in a batch of evaluation; by default `micro_batch`."""
     epochs: Count | None = 5
     """Passes over the training split."""
     steps: Count | None = None
@@ -136,7 +136,7 @@ class Experiment(Settings):
     max_test_samples: Count | None = None
     """Evaluate on a fixed random choice of this many samples."""
     seed: Whole = 42
-    """Decides the first weights, the order of samples, dropout and sampling."""
+    """Decides the initial weights, the order of samples, dropout and sampling."""
     optimizer: Optimizer = Optimizer()
     """The update rule."""
     schedule: Schedule = Schedule()
@@ -166,9 +166,9 @@ class Experiment(Settings):
     keep_checkpoints: Count = 3
     """How many of the newest checkpoints stay."""
     resume_from: UserPath | None = None
-    """A checkpoint folder to carry on from."""
+    """A checkpoint folder to resume from."""
     init_from: UserPath | None = None
-    """First weights: a safetensors file, a run folder, or `experiment[/run][/best]`."""
+    """Initial weights: a safetensors file, a run folder, or `experiment[/run][/best]`."""
     init_partial: bool = False
     """Accept an `init_from` that covers only a part of the model."""
     inputs: tuple[UserPath, ...] = ()
@@ -308,10 +308,10 @@ class Experiment(Settings):
         self._check_strategy()
         if (self.shard_weights or self.tensor_slices) and self.threads > 1 and self.device == "cpu":
             raise ValueError(
-                "threads would round a shard otherwise than a whole; add ranks instead"
+                "threads would round a shard differently from a whole tensor; add ranks instead"
             )
         if self.workers and self.threads > 1:
-            raise ValueError("a worker has one thread, and could round otherwise; remove threads")
+            raise ValueError("a worker has one thread, and could round differently; remove threads")
         if not self.best_direction:
             raise ValueError(f"is a higher {self.best_by} better? Add best_is: highest or lowest")
         if self.early_stopping and self.evaluate_every == 0:

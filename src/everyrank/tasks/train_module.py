@@ -14,7 +14,7 @@ from everyrank.tasks.specialized import RolloutTask
 from everyrank.utils.errors import StudyError
 
 
-def _left_in_eval(model: nn.Module) -> list[nn.Module]:
+def _kept_in_eval_mode(model: nn.Module) -> list[nn.Module]:
     """Return the submodules that `build_model` chose to put in evaluation mode.
 
     `from_pretrained` returns every model in that mode, so there it counts only if all is frozen.
@@ -42,7 +42,7 @@ class TrainModule(nn.Module):
         for parameter in model.parameters():
             parameter.data = parameter.data.contiguous()
         self._device_type, self._bf16 = device.type, bf16
-        self._left_in_eval = _left_in_eval(model)
+        self._kept_in_eval_mode = _kept_in_eval_mode(model)
         self._ropes = dynamic_ropes(model.modules())
         self.frozen_by_settings: set[str] = set()
         if task.settings.freeze:
@@ -62,11 +62,11 @@ class TrainModule(nn.Module):
             own = {name for name, _ in module.named_parameters(prefix, recurse=False)}
             # Or a frozen BatchNorm would go on changing, through its statistics.
             if getattr(module, "track_running_stats", False) and own and own <= chosen:
-                self._left_in_eval.append(module)
+                self._kept_in_eval_mode.append(module)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        for module in self._left_in_eval:
+        for module in self._kept_in_eval_mode:
             module.training = False
         return self
 

@@ -18,16 +18,16 @@ class History:
     evaluations: list[Record] = field(default_factory=list)
     """Their numbers alone."""
     epochs: list[Record] = field(default_factory=list)
-    """The ledger's verdict on each epoch."""
+    """The ledger's result on each epoch."""
     parity: list[Record] = field(default_factory=list)
     checks: list[Record] = field(default_factory=list)
-    """Verdicts that are reached once, early in the run."""
+    """Check results that are reached once, early in the run."""
     work: list[Record] = field(default_factory=list)
     """Each rank's share of each epoch, in as many pieces as it had checkpoints."""
     world_sizes: list[int] = field(default_factory=list)
     """Of each start that trained."""
     kept: list[Record] = field(default_factory=list)
-    """The uses of `everyrank keep` by which the run has carried on."""
+    """The uses of `everyrank keep` by which the run has resumed."""
     step: int = 0
     last_evaluation: Record | None = None
     """With its lists, such as a confusion matrix."""
@@ -50,7 +50,7 @@ class History:
             last_evaluation=evaluations[-1] if evaluations else None,
         )
 
-    def as_it_stands(self) -> "History":
+    def snapshot(self) -> "History":
         """Return a copy that stays as it is while the run goes on."""
         return replace(self, **{name: getattr(self, name).copy() for name in LOGGED})
 

@@ -52,7 +52,7 @@ class Job:
     data: Path
     starting_weights: Path | None
     find_provenance: Callable[[], Provenance]
-    """It reads the source and the code, so only the leader calls it."""
+    """It reads the source and the code, so only rank 0 calls it."""
     force: bool = False
     """Start at step 0, even if the run has finished or has checkpoints."""
     stop_after: int | None = None
@@ -92,7 +92,7 @@ def train(job: Job) -> Record:
     if settings.device == "cpu":  # DeepSpeed would choose a GPU if it saw one.
         os.environ["DS_ACCELERATOR"] = "cpu"
     ranks = Ranks(settings.device, settings.tensor_parallel, settings.stall_timeout)
-    with _alone_in(folder.path, ranks), _explaining_memory(settings):
+    with _locking(folder.path, ranks), _explaining_out_of_memory(settings):
         # Before the task's code is imported: an edit in between then counts as a change.
         provenance = ranks.on_rank_zero(job.find_provenance)
         if finished := ranks.on_rank_zero(lambda: _finished_already(job, folder, provenance)):
@@ -182,10 +182,10 @@ class _Training:
             if not has_ended:
                 raise TrainingError(
                     f"{run.label} was told to stop, and saved step {loop.history.step}. "
-                    "The same command carries on from there."
+                    "The same command resumes from there."
                 )
             result = results.publish(loop, run.folder, self._facts(first_step), self._dataset)
-            ranks.on_rank_zero(self._tidy_up)
+            ranks.on_rank_zero(self._clean_up)
         return result
 
     def _set_up_loop(self) -> Loop:
@@ -211,11 +211,11 @@ class _Training:
         if found and resumed:
             if ranks.is_rank_zero:
                 announce_resume(found, resumed, self._origin)
-                self._store.log.carry_on(found, resumed)
+                self._store.log.resume_from(found, resumed)
             resumed.history.kept += [kept] if kept else []
         return Loop(run.label, strategy, self._splits, self._sampler, self._precision, resumed)
 
-    def _tidy_up(self) -> None:
+    def _clean_up(self) -> None:
         self._store.finish()
         forget_finished(self._job.run)
 
@@ -259,7 +259,7 @@ def _termination() -> Iterator[threading.Event]:
 
 
 @contextmanager
-def _alone_in(folder: Path, ranks: Ranks) -> Iterator[None]:
+def _locking(folder: Path, ranks: Ranks) -> Iterator[None]:
     if not ranks.is_rank_zero:
         yield
         return
@@ -274,7 +274,7 @@ def _alone_in(folder: Path, ranks: Ranks) -> Iterator[None]:
 
 
 @contextmanager
-def _explaining_memory(settings: Experiment) -> Iterator[None]:
+def _explaining_out_of_memory(settings: Experiment) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
@@ -283,8 +283,8 @@ def _explaining_memory(settings: Experiment) -> Iterator[None]:
         options = [
             f"lower micro_batch, now {settings.micro_batch}, and test_batch",
             *settings.memory_keys,
-            "parity_steps: 0, which spares the first rank a second copy of the model",
-            "share_gpus: false, if ranks share a card",
+            "parity_steps: 0, which spares rank 0 a second copy of the model",
+            "share_gpus: false, if ranks share a GPU",
             "shard_weights: true on several GPUs, which shards the weights and the optimizer",
         ]
         raise TrainingError(

@@ -119,7 +119,7 @@ class Loop:
                 track(number, self._evaluate(number, step.epoch))
             if outcome.stop or self._has_ended or number % settings.checkpoint_every == 0:
                 self.train_step.add_fingerprints()
-                history.work += work.settle()
+                history.work += work.gather_and_reset()
                 writer.write(self.strategy, self._state(), history)
             if outcome.stop:
                 return

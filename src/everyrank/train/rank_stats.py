@@ -37,7 +37,7 @@ class RankStats:
         totals = self._pending.setdefault(outcome.record["epoch"], [0] * len(_SUMMED))
         totals[:] = [total + value for total, value in zip(totals, own, strict=True)]
 
-    def settle(self) -> list[Record]:
+    def gather_and_reset(self) -> list[Record]:
         """Return every rank's pending work, and forget it. Every rank has to call this."""
         gathered = self._ranks.all_gather_object(
             (self._pending, peak_memory_mb(self._ranks.device))

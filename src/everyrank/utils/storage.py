@@ -76,7 +76,7 @@ def write_text(path: Path, text: str) -> None:
 
 @contextmanager
 def scratch_folder(path: Path) -> Iterator[Path]:
-    """Lend an empty folder at a fixed path, clearing what a killed job left there."""
+    """Yield an empty folder at a fixed path, clearing what a killed job left there."""
     remove_folder(path)
     path.mkdir(parents=True)
     try:
@@ -87,7 +87,7 @@ def scratch_folder(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def replacing_folder(path: Path) -> Iterator[Path]:
-    """Lend an empty folder that takes the place of `path` once the block has succeeded."""
+    """Yield an empty folder that takes the place of `path` once the block has succeeded."""
     with scratch_folder(path.with_name(f".{path.name}.partial")) as scratch:
         fresh = scratch / "new"
         fresh.mkdir()

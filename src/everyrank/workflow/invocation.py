@@ -114,7 +114,7 @@ class Invocation:
             if not files:
                 files, overrides = (self._layout.snapshot,), {}
             echo(
-                "To keep the finished results, and carry on from the checkpoints, stop here and "
+                "To keep the finished results, and resume from the checkpoints, stop here and "
                 f"run:\n  {keep_command(files, overrides, experiments)}"
             )
 

@@ -23,7 +23,7 @@ def memory_mb(
     rank = _PYTHON_MB * (1 + settings.workers) + 2 * settings.cache_mb
     # A trained weight also has a gradient, an integer sum, two moments and passing copies.
     state = 4 * weights + (0 if settings.device == "cuda" else 28 * trained)
-    # The first rank holds a checkpoint, and the model and gradients of the parity check.
+    # Rank 0 holds a checkpoint, and the model and gradients of the parity check.
     first_rank = 4 * weights + 20 * trained
     if settings.shard_weights:  # Each rank saves its part, and one at a time has the whole model.
         state, first_rank = (state + 12 * trained) / (ranks_on_node * nodes), 8 * weights

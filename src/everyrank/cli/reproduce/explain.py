@@ -66,7 +66,9 @@ def _on_hardware(before: Record, others: list[str], first: Divergence | None) ->
     if settings.get("portable"):
         suspects = ", ".join(others) or "what the task computes outside torch and NumPy"
         return f"The hardware differs, which should not matter under portable. Look at {suspects}."
-    verdict = "The hardware differs, and that alone changes the hash: its kernels round otherwise."
+    verdict = (
+        "The hardware differs, and that alone changes the hash: its kernels round differently."
+    )
     gap = max(_gap(first.first[key], first.second[key]) for key in NUMBERS) if first else 0.0
     if gap > _ROUNDING[before["environment"]["precision"]]:
         verdict += f" But the first difference, {gap:.1e}, is large for rounding."

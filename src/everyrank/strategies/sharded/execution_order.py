@@ -1,4 +1,4 @@
-"""Holds all passes to one sequence of units.
+"""Checks that all forward passes run the FSDP units in one order.
 
 FSDP joins whatever shards the ranks send. If they ran different blocks of one size, each would
 silently get a mixture of those blocks' weights.
@@ -16,7 +16,7 @@ from everyrank.utils.errors import TrainingError
 _END, _NO_UNIT = -1, -2
 
 
-def cannot_go_by_block(cause: str) -> TrainingError:
+def blockwise_sharding_error(cause: str) -> TrainingError:
     return TrainingError(
         f"shard_weights gathers this model block by block, and {cause}. Give the task "
         "needs_whole_weights = True, or remove shard_weights."
@@ -24,7 +24,7 @@ def cannot_go_by_block(cause: str) -> TrainingError:
 
 
 class ExecutionOrderCheck:
-    """The ranks compare their first pass unit by unit. Each then checks its later ones alone."""
+    """The ranks compare their first forward pass unit by unit. Later ones are checked locally."""
 
     def __init__(self, units: list[nn.Module], ranks: Ranks) -> None:
         self._numbers, self._ranks = {unit: number for number, unit in enumerate(units)}, ranks
@@ -49,5 +49,7 @@ class ExecutionOrderCheck:
             chosen = self._ranks.all_gather(torch.tensor([number]), self._ranks.dp_group)
             self._agreed.append(number if (chosen == number).all() else _NO_UNIT)
         if self._agreed[self._place] != number:
-            raise cannot_go_by_block("its passes do not all run the same blocks in the same order")
+            raise blockwise_sharding_error(
+                "its forward passes do not all run the same blocks in the same order"
+            )
         self._place += 1

@@ -14,7 +14,10 @@ from everyrank.strategies.alignment import Layout
 from everyrank.strategies.base import Tensors
 from everyrank.strategies.exact import Exact
 from everyrank.strategies.fsdp_units import blocks_of
-from everyrank.strategies.sharded.execution_order import ExecutionOrderCheck, cannot_go_by_block
+from everyrank.strategies.sharded.execution_order import (
+    ExecutionOrderCheck,
+    blockwise_sharding_error,
+)
 from everyrank.strategies.sharded.reduce_scatter import ShardedBucket, unsharded_norms
 from everyrank.tasks.base import Loss
 from everyrank.utils.errors import describe
@@ -22,7 +25,7 @@ from everyrank.utils.errors import describe
 _NOT_GATHERED = ("mixed torch.Tensor and DTensor", "storage of size 0")
 
 
-class _Sealed:
+class _HiddenArguments:
     """A unit's arguments, where FSDP does not look."""
 
     def __init__(self, args: Any, kwargs: Any) -> None:
@@ -77,24 +80,24 @@ class ExactSharded(Exact):
         self._layouts[unit] = {
             n: Layout(p, self.ranks.device) for n, p in own if Layout.may_matter(p)
         }
-        unit.register_forward_pre_hook(self._unseal, prepend=True, with_kwargs=True)
+        unit.register_forward_pre_hook(self._restore_arguments, prepend=True, with_kwargs=True)
         sharded: Any = fully_shard(
             unit, mesh=self.ranks.mesh["data"], reshard_after_forward=True, ignored_params=whole
         )
-        unit.register_forward_pre_hook(self._seal, prepend=True, with_kwargs=True)
+        unit.register_forward_pre_hook(self._hide_arguments, prepend=True, with_kwargs=True)
         sharded.set_requires_gradient_sync(False)
         if names := [name for name, parameter in own if parameter.requires_grad]:
             parts = [unit.get_parameter(name) for name in names]
             bucket = ShardedBucket(parts, self.settings.micro_batches, self.ranks)
             self._buckets[unit] = (names, bucket)
 
-    def _seal(self, unit: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    def _hide_arguments(self, unit: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
         self._execution_order.enter(unit)
         marker = torch.empty((), device=self.ranks.device, requires_grad=True)
-        return (_Sealed(args, kwargs), marker), {}
+        return (_HiddenArguments(args, kwargs), marker), {}
 
-    def _unseal(self, unit: nn.Module, args: Any, _: Any) -> tuple[Any, Any]:
-        sealed, marker = args
+    def _restore_arguments(self, unit: nn.Module, args: Any, _: Any) -> tuple[Any, Any]:
+        hidden, marker = args
         for name, layout in self._layouts[unit].items():
             layout.restore(unit.get_parameter(name))
         is_marked = marker.grad_fn is not None and unit is not self.train_module
@@ -107,7 +110,7 @@ class ExactSharded(Exact):
             if is_marked and unit not in self._entered:
                 marker.register_hook(partial(self._collect, bucket))
         self._entered.add(unit)
-        return sealed.content
+        return hidden.content
 
     def _collect(self, bucket: ShardedBucket, _: Tensor) -> None:
         self.gradient_sum.collect_bucket(bucket)
@@ -123,12 +126,12 @@ class ExactSharded(Exact):
             if len(self._units) == 1 or not any(sign in str(error) for sign in _NOT_GATHERED):
                 raise
             cause = f"it uses a block's weights outside that block's call ({describe(error)})"
-            raise cannot_go_by_block(cause) from error
+            raise blockwise_sharding_error(cause) from error
         for unit in self._units:
             unit.reshard()  # One that was recomputed may be left whole, and would miss the update.
         self.gradient_sum.collect_the_rest()
         if any(w.grad is not None for _, b in self._buckets.values() for w in b.gathered):
-            raise cannot_go_by_block("a block got gradients after its own had been sent")
+            raise blockwise_sharding_error("a block got gradients after its own had been sent")
         return loss
 
     def _norms(self, gradients: Tensors) -> Tensor:

@@ -74,7 +74,7 @@ def writing(path: Path) -> Iterator[None]:
         full = getattr(error, "errno", None) == errno.ENOSPC or "No space" in str(error)
         raise TrainingError(
             f"{path}: cannot be written ({'the disk is full' if full else error}). Earlier "
-            "checkpoints are whole: make room, and the same command carries on from the last."
+            "checkpoints are whole: make room, and the same command resumes from the last."
         ) from error
 
 
@@ -141,7 +141,7 @@ class HistoryLog:
         self._path, self._bytes, self._hash = path, 0, hashlib.sha256()
         self._written = dict.fromkeys(LOGGED, 0)
 
-    def carry_on(self, folder: Path, checkpoint: Loaded) -> None:
+    def resume_from(self, folder: Path, checkpoint: Loaded) -> None:
         """Go on where a checkpoint left this log. After any other's, the first line has it all."""
         record = checkpoint.record
         is_here = "log" in record and folder.with_name(record["log"]["name"]) == self._path

@@ -1,4 +1,4 @@
-"""Compares a checkpoint with the run that carries on from it; `resume_from` may name any."""
+"""Compares a checkpoint with the run that resumes from it; `resume_from` may name any."""
 
 import json
 from pathlib import Path
@@ -37,7 +37,7 @@ def refuse_unfit(
         ]
         advice = f" To carry on, set {', '.join(restore)}." if len(restore) == len(unfit) else ""
         raise StudyError(
-            f"{folder}: was trained with another {', '.join(unfit)}, so this run cannot carry on "
+            f"{folder}: was trained with another {', '.join(unfit)}, so this run cannot resume "
             f"from it.{advice} To start from a run's weights alone, use init_from. " + _UNDO_KEEP
         )
     if checkpoint.history.step > steps:

@@ -1,4 +1,4 @@
-"""Which of a run's checkpoints to carry on from, and which may go.
+"""Which of a run's checkpoints to resume from, and which may go.
 
 A checkpoint is deleted only once a newer one has been written and verified.
 """
@@ -65,7 +65,7 @@ class CheckpointStore:
         return on_one_path and not self._work.is_up_to_date(result)
 
     def begin(self) -> tuple[Path | None, Record | None]:
-        """Return the verified checkpoint to carry on from, and the `keep` that allows it."""
+        """Return the verified checkpoint to resume from, and the `keep` that allows it."""
         self._folder.checkpoints.mkdir(parents=True, exist_ok=True)
         if self._is_a_rerun():
             self._start_over()

@@ -1,4 +1,4 @@
-"""Takes a checkpoint from the ranks, and has the leader finish it while training goes on."""
+"""Takes a checkpoint from the ranks, and has rank 0 finish it while training goes on."""
 
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -43,7 +43,7 @@ class CheckpointWriter:
         parts = self._write_parts(strategy, distributed) if distributed else {}
         if self._ranks.is_rank_zero:
             record = self._origin | {"strategy": strategy.state(), "time": time.time()}
-            checkpoint = Checkpoint(record, whole, parts, history.as_it_stands())
+            checkpoint = Checkpoint(record, whole, parts, history.snapshot())
             self._saving = self._thread.submit(self._store.save, checkpoint)
 
     def _write_parts(self, strategy: Strategy, distributed: Tensors) -> dict[Path, str]:

@@ -8,11 +8,11 @@ import warnings
 
 from everyrank.workflow.launch.gpus import environment_for, visible_gpus
 
-_FIX = "Install the build of torch that fits (pytorch.org lists them), or hide the card."
+_FIX = "Install the build of torch that fits (pytorch.org lists them), or hide the GPU."
 
 
 def has_kernels_for(capability: tuple[int, int], built_for: list[str]) -> bool:
-    """A binary runs on later cards of its generation, and PTX (`compute_`) on any later card."""
+    """A binary runs on later GPUs of its generation, and PTX (`compute_`) on any later GPU."""
     for form, major, minor in re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(built_for)):
         same_generation = int(major) == capability[0]
         if (int(major), int(minor)) <= capability and (same_generation or form == "compute"):

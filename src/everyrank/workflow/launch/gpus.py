@@ -18,38 +18,42 @@ from everyrank.utils.errors import StudyError
 from everyrank.utils.progress import echo
 
 
-class _Card(NamedTuple):
+class _Gpu(NamedTuple):
     model: str
     uuid: str
     instances: list[str]
     """The UUIDs of its MIG instances, if it is divided."""
 
 
-def _cards() -> dict[str, _Card]:
-    """Return the cards by the numbers that nvidia-smi gives them."""
+def _installed_gpus() -> dict[str, _Gpu]:
+    """Return the GPUs by the numbers that nvidia-smi gives them."""
     if shutil.which("nvidia-smi") is None:
         return {}
-    cards: list[_Card] = []
+    installed: list[_Gpu] = []
     for line in subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout.split(
         "\n"
     ):
-        if card := re.fullmatch(r"GPU \d+: (.*) \(UUID: (.*)\)", line):
-            cards.append(_Card(card[1], card[2], []))
+        if device := re.fullmatch(r"GPU \d+: (.*) \(UUID: (.*)\)", line):
+            installed.append(_Gpu(device[1], device[2], []))
         elif instance := re.fullmatch(r"\s+MIG .*\(UUID: (.*)\)", line):
-            cards[-1].instances.append(instance[1])
-    return {str(number): card for number, card in enumerate(cards)}
+            installed[-1].instances.append(instance[1])
+    return {str(number): device for number, device in enumerate(installed)}
 
 
-def _allowed(cards: dict[str, _Card]) -> list[str]:
+def _allowed(installed: dict[str, _Gpu]) -> list[str]:
     if "CUDA_VISIBLE_DEVICES" not in os.environ:
-        return list(cards)
+        return list(installed)
     allowed = []
     for entry in map(str.strip, os.environ["CUDA_VISIBLE_DEVICES"].split(",")):
-        if entry not in cards and not entry.startswith(("GPU-", "MIG-")):
+        if entry not in installed and not entry.startswith(("GPU-", "MIG-")):
             break  # As CUDA does: nothing after an invalid entry counts.
         allowed.append(entry)
     by_speed = os.environ.get("CUDA_DEVICE_ORDER") == "FASTEST_FIRST"
-    if by_speed and len({card.model for card in cards.values()}) > 1 and cards.keys() & allowed:
+    if (
+        by_speed
+        and len({device.model for device in installed.values()}) > 1
+        and installed.keys() & allowed
+    ):
         raise StudyError(
             "with CUDA_DEVICE_ORDER=FASTEST_FIRST, the numbers in CUDA_VISIBLE_DEVICES are not "
             "those of nvidia-smi. Unset it, or list the UUIDs that nvidia-smi -L prints."
@@ -57,18 +61,18 @@ def _allowed(cards: dict[str, _Card]) -> list[str]:
     return allowed
 
 
-def _card_named(entry: str, cards: dict[str, _Card]) -> _Card | None:
-    by_uuid = (card for card in cards.values() if card.uuid.startswith(entry))
-    return cards.get(entry) or next(by_uuid, None)
+def _gpu_named(entry: str, installed: dict[str, _Gpu]) -> _Gpu | None:
+    by_uuid = (device for device in installed.values() if device.uuid.startswith(entry))
+    return installed.get(entry) or next(by_uuid, None)
 
 
 @cache
 def visible_gpus() -> tuple[str, ...]:
-    """Return the ids that CUDA_VISIBLE_DEVICES allows. A divided card stands for its instances."""
-    cards, visible = _cards(), []
-    for entry in _allowed(cards) if cards else ():
-        card = _card_named(entry, cards)
-        visible += card.instances if card and card.instances else [entry]
+    """Return the ids that CUDA_VISIBLE_DEVICES allows. A divided GPU stands for its instances."""
+    installed, visible = _installed_gpus(), []
+    for entry in _allowed(installed) if installed else ():
+        device = _gpu_named(entry, installed)
+        visible += device.instances if device and device.instances else [entry]
     return tuple(dict.fromkeys(visible))
 
 
@@ -79,12 +83,12 @@ def most_for_one_job() -> int:
 
 
 def environment_for(gpus: Sequence[str]) -> dict[str, str]:
-    """By default CUDA counts cards from the fastest, and nvidia-smi by their place on the bus."""
+    """By default CUDA counts GPUs from the fastest, and nvidia-smi by their place on the bus."""
     return {"CUDA_VISIBLE_DEVICES": ",".join(gpus), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
 
 def ranks_that_fit(wanted: int, tensor_parallel: int, gpus: int) -> int:
-    """Give up data-parallel ranks that have no GPU. Tensor-parallel ones share a card."""
+    """Give up data-parallel ranks that have no GPU. Tensor-parallel ones share a GPU."""
     return max(1, min(wanted, gpus) // tensor_parallel) * tensor_parallel
 
 
@@ -96,10 +100,10 @@ def lease(count: int) -> Iterator[list[str]]:
     folder = Path(tempfile.gettempdir(), f"everyrank-gpus-{os.getuid()}")
     folder.mkdir(exist_ok=True)
     # By UUID: where a scheduler hides other jobs' GPUs, each job's first one has the number 0.
-    cards, locks, announced = _cards(), {}, False
+    installed, locks, announced = _installed_gpus(), {}, False
     for gpu in visible_gpus():
-        card = _card_named(gpu, cards)
-        locks[gpu] = FileLock(folder / (card.uuid if card else gpu).replace("/", "_"))
+        device = _gpu_named(gpu, installed)
+        locks[gpu] = FileLock(folder / (device.uuid if device else gpu).replace("/", "_"))
     while True:
         with ExitStack() as held:
             with FileLock(folder / "choosing"):

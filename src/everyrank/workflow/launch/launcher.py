@@ -68,8 +68,8 @@ def launch(
             log.parent.mkdir(parents=True, exist_ok=True)
             outputs.append(stack.enter_context(log.open("wb")).fileno())
         if device == "cuda" and nodes == 1:
-            cards = max(1, min(ranks, gpus.most_for_one_job()))  # With fewer, ranks share them.
-            environment |= gpus.environment_for(stack.enter_context(gpus.lease(cards)))
+            count = max(1, min(ranks, gpus.most_for_one_job()))  # With fewer, ranks share them.
+            environment |= gpus.environment_for(stack.enter_context(gpus.lease(count)))
         sys.stdout.flush()
         program = "python" if arguments is command else "torchrun"
         _write(outputs, os.fsencode(f"{program} {shlex.join(arguments)}\n"))

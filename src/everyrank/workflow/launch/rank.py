@@ -35,7 +35,7 @@ def _follow_torchrun() -> None:
 
 
 def _use_batch_scheduling() -> None:
-    """Have this thread, and those that it starts, wait their turn when they wake.
+    """Keep this thread, and those that it starts, from preempting others when they wake.
 
     gloo's socket thread would interrupt the holder of a lock that it needs, and spin on that lock
     for a whole time slice. With every core busy, that costs a tenth of a small model's step.
