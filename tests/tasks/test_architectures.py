@@ -5,8 +5,8 @@ import json
 import pytest
 import torch
 from grpo_lab import rolled_out, task_of
-from helpers import killed_after, sharded_study, train_here
-from lm_lab import lm_task
+from helpers import checks_of, killed_after, on_ranks, result_of, sharded_study, train_here
+from lm_lab import lm_model, lm_task
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -16,7 +16,7 @@ from everyrank.tasks.grpo import losses
 from everyrank.tasks.language import export
 from everyrank.tasks.language.models import without_router_logits
 from everyrank.tasks.lm.scratch import byte_tokenizer, keys_from
-from everyrank.utils.errors import TrainingError
+from everyrank.utils.errors import StudyError, TrainingError
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "initializer_range": 0.2}
 HEADS = SIZES | {"num_attention_heads": 2}
@@ -55,14 +55,15 @@ TOKENS = torch.tensor([[5, 80, 33, 70, 64, 9]])
 QUESTIONS = [
     {"__key__": str(n), "question": text, "answer": "1"} for n, text in enumerate(("a?", "Why so?"))
 ]
+SUMS = {"sums": {"kind": "prompts", "source": "sums"}}
 RUN = {"task": "lm", "dataset": "notes", "global_batch": 2, "micro_batch": 1, "steps": 2}
 RUN |= {"optimizer": {"lr": 0.02}, "parity_steps": 0, "check_repeatable": False}
 
 
-def saved_model(folder, family):
+def saved_model(folder, family, **changes):
     tokenizer = byte_tokenizer()
     torch.manual_seed(0)
-    config = AutoConfig.for_model(family, **FAMILIES[family] | keys_from(tokenizer))
+    config = AutoConfig.for_model(family, **FAMILIES[family] | keys_from(tokenizer) | changes)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
@@ -139,6 +140,39 @@ def test_training_resuming_export_merging_and_sampling(tmp_path, family):
     adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), folder)
     torch.testing.assert_close(logits(adapted), logits(load_model(folder)))
     assert_samples_as_transformers(base)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gemma2", "phi3", "olmo2", "qwen3_moe"])
+def test_a_sliced_model_passes_parity(tmp_path, family):
+    base = saved_model(tmp_path / "base", family, num_key_value_heads=2)
+    run = RUN | {"dataset": "sums", "tensor_slices": 2, "parity_steps": 1, "steps": 1}
+    run |= {"max_test_samples": 1, "model": {"name": str(base), "max_new_tokens": 2}}
+    parity = checks_of(train_here(sharded_study(tmp_path, SUMS, {"e": run})))["parity"]
+    assert (parity["applies"], parity["passed"]) == (True, True)
+
+
+@pytest.mark.slow
+def test_tensor_parallel_ranks_give_the_hash_of_one(tmp_path, tiny):
+    base = saved_model(tmp_path / "base", "qwen2", num_key_value_heads=2, tie_word_embeddings=True)
+    run = RUN | {"dataset": "sums", "tensor_slices": 2, "max_test_samples": 2, "test_batch": 2}
+    models = {"whole": {"name": str(base)}, "lora": {"name": str(tiny), "lora": True}}
+    one = {name: run | {"model": model | {"max_new_tokens": 4}} for name, model in models.items()}
+    two = {f"{name}_2": run | {"tensor_parallel": 2} for name, run in one.items()}
+    study = sharded_study(tmp_path, SUMS, one | two)
+    on_ranks(2, study, *two)
+    for name in one:
+        alone, split = train_here(study, name), result_of(study, f"{name}_2")
+        assert (alone["weights_sha256"], 2) == (split["weights_sha256"], split["world_size"])
+        assert alone["evaluations"] == split["evaluations"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "cause"), [("gpt2", "no tensor-parallel plan"), ("llama", "num_key_value_heads is 1")]
+)
+def test_check_refuses_a_model_that_cannot_be_sliced(kind, cause):
+    with pytest.raises(StudyError, match=cause):
+        lm_task(lm_model(kind), tensor_parallel=2).settings.check()
 
 
 @pytest.mark.parametrize("target", ["lm_head", "embed_tokens"])

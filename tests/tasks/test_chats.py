@@ -5,12 +5,14 @@ import re
 from importlib.util import find_spec
 from pathlib import Path
 
+import numpy as np
 import pytest
 from grpo_lab import needs
-from helpers import checks_of, sharded_study, train_here
+from helpers import checks_of, sharded_study, steps_of, train_here
 from lm_lab import lm_model, lm_task
 from tokenizers import processors
 
+from everyrank.tasks.lm.bins import Bins
 from everyrank.utils.errors import DataError
 
 END = "<|endoftext|>"
@@ -236,6 +238,37 @@ def test_a_plain_prompt_and_completion_are_joined_and_the_completion_scored():
     tokens, mask = task.encoder.encode(sample)
     assert task.tokenizer.decode(tokens[mask]) == " blue.<|close|>"
     assert task.tokenizer.decode(task.encoder.prompt(sample)) == "The sky is"
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_packing_places_each_sample_once_in_as_many_rows_for_any_order(seed):
+    dice = np.random.RandomState(seed)
+    lengths, counts = dice.randint(1, 33, 200), set()
+    for order in (dice.permutation(200) for _ in range(3)):
+        bins = Bins(order, lengths[order], 32)
+        rows = [bins[row] for row in range(len(bins))]
+        assert sorted(span for row in rows for span in row) == [
+            (n, 0, lengths[n]) for n in range(200)
+        ]
+        assert max(sum(span.stop for span in row) for row in rows) <= 32
+        counts.add(len(rows))
+    (count,) = counts
+    assert count <= 1.15 * lengths.sum() / 32
+
+
+def test_packed_chats_give_the_steps_of_unpacked_ones(tmp_path):
+    rows = [{"messages": [said("user", "?" * n), *TALK[1:]]} for n in range(1, 9)]
+    (tmp_path / "train.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    dataset = {"kind": "text", "source": tmp_path / "train.jsonl", "split": {"test": 0}}
+    run = {"task": "lm", "dataset": "d", "epochs": 2, "parity_steps": 0}
+    runs = {"alone": run | {"model": lm_model()}, "packed": run | {"model": lm_model(pack=True)}}
+    study = sharded_study(tmp_path, {"d": dataset}, runs)
+    assert all(checks_of(train_here(study, name))["exactly_once"]["passed"] for name in runs)
+    for alone, packed in zip(*(steps_of(study, name) for name in runs), strict=True):
+        assert (alone["rows"], packed["rows"]) == (8, 4)
+        assert 0 <= packed["padding"] < 0.1
+        for column in ("count", "loss", "grad_norm"):
+            assert packed[column] == pytest.approx(alone[column], rel=1e-4)
 
 
 def test_refused_chats_stop_a_run_or_are_left_out_and_counted(tmp_path):

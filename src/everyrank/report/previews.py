@@ -22,9 +22,9 @@ from everyrank.utils.user_code import load_reference
 
 def _png(image: np.ndarray) -> str:
     buffer = io.BytesIO()
-    picture = Image.fromarray(image[..., :3] if image.shape[2] >= 3 else image[..., 0])
-    picture.thumbnail((128, 128))
-    picture.save(buffer, "PNG")
+    thumbnail = Image.fromarray(image[..., :3] if image.shape[2] >= 3 else image[..., 0])
+    thumbnail.thumbnail((128, 128))
+    thumbnail.save(buffer, "PNG")
     return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()
 
 

@@ -57,7 +57,7 @@ def _score_groups(
     groups = Groups(model, prompts, prompt_mask, len(tokens) // len(prompts))
     first = _score(groups.first_logits, tokens[:, :1], temperature)
     # The last token goes in too, and its score is dropped. So completions of one token also take
-    # a second pass, which the other ranks wait for if the weights are sharded.
+    # a second forward pass, which the other ranks wait for if the weights are sharded.
     later = _score(groups.extend(tokens), tokens.roll(-1, dims=1), temperature)
     return torch.cat([first, later[:, :-1]], dim=1)
 

@@ -66,10 +66,29 @@ def _may_have_router_loss(stored: Stored) -> bool:
 
 
 def _may_score_otherwise(stored: Stored) -> bool:
-    """Documents and answers to prompts change only if they had a special token twice."""
     return stored.dataset["settings"]["kind"] == "text" and not _has_only_documents(stored)
 
 
+def _has_special_tokens_in_its_data(stored: Stored) -> bool:
+    """Data that was prepared with these tokens has them in every sample, so the first will do."""
+    tokenizer, data = _json_in(stored.folder / "tokenizer_config.json"), stored.record.get("data")
+    if not (tokenizer and data and (train := Path(data) / "train").is_dir()):
+        return False
+    from everyrank.data.shards.reader import ShardDataset
+
+    sample = ShardDataset(train)[0]
+    texts = [str(sample[name]) for name in ("text", "question", "answer") if name in sample]
+    tokens = [
+        token for key in ("bos_token", "eos_token") if isinstance(token := tokenizer.get(key), str)
+    ]
+    return any(token in text for token in tokens for text in texts)
+
+
+SPECIAL_TOKENS = Correction(
+    "special_tokens",
+    "a start or end token that the data has was added a second time",
+    _has_special_tokens_in_its_data,
+)
 CHAT_TOKENS = Correction(
     "chat_tokens",
     "calls or the ends of turns had no loss, or messages of weight 0 had one",

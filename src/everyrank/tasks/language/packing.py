@@ -26,13 +26,15 @@ class Segment(NamedTuple):
 def packed_rows(order: Positions, lengths: Positions, width: int, seed: int | None) -> Rows:
     """With a seed, the rows are shuffled, and anew for each order of the samples."""
     rows = Packed(order, lengths, width)
-    if seed is None:
-        return rows
+    return rows if seed is None else shuffled(rows, order, seed)
+
+
+def shuffled(rows: Rows, order: Positions, seed: int) -> Rows:
     return Shuffled(rows, "rows", seed, hashlib.sha256(order.astype("<i8").tobytes()).hexdigest())
 
 
 def pack(rows: list[list[Segment]], width: int) -> Batch:
-    """Positions restart with each stretch. Padding continues a row's last one, and has no target.
+    """Positions restart with each segment. Padding continues a row's last one, and has no target.
 
     What the host needs to know stays in plain numbers, so that it never waits for the device.
     """

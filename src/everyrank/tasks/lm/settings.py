@@ -14,6 +14,7 @@ from everyrank.tasks.language.settings import (
 from everyrank.tasks.settings import Footprint
 from everyrank.utils.errors import StudyError
 from everyrank.utils.settings import Count, Whole
+from everyrank.utils.user_code import load_reference
 
 BYTES = "bytes"
 USUAL_LENGTH = 1024
@@ -34,6 +35,8 @@ class LmModel(LanguageModel):
     """Tokens in a row; by default 1,024, or the model's limit if that is lower."""
     shuffle_rows: bool = True
     """Take each epoch's packed rows in a random order, so that a step sees many documents."""
+    pack: bool = False
+    """Put several whole chats or prompts in each row. Documents are always packed."""
     truncate: bool = False
     """Cut off the end of a prompt's answer or a chat that is longer than a row, and not refuse."""
     max_new_tokens: Whole = 64
@@ -56,13 +59,19 @@ class Lm(LanguageExperiment):
     implementation = "everyrank.tasks.lm.task:LmTask"
     panels = "everyrank.tasks.language.panels:panels"
     trials = "everyrank.tasks.lm.trials:trials"
-    keys_that_lay_out_rows = ("max_seq_len", "shuffle_rows", "name", "tokenizer")
+    keys_that_lay_out_rows = ("max_seq_len", "shuffle_rows", "pack", "name", "tokenizer")
     memory_keys = (
         "model.activation_checkpointing: true",
         "model.lora: true",
         "lower model.max_seq_len",
     )
-    corrections = (fixes.TEMPLATE_DATE, fixes.TIED_MERGE, fixes.ROUTER_LOSS, fixes.CHAT_TOKENS)
+    corrections = (
+        fixes.TEMPLATE_DATE,
+        fixes.TIED_MERGE,
+        fixes.ROUTER_LOSS,
+        fixes.CHAT_TOKENS,
+        fixes.SPECIAL_TOKENS,
+    )
     dataset_kind = ("text", "prompts")
     task_defaults = {
         "global_batch": 8,
@@ -74,6 +83,18 @@ class Lm(LanguageExperiment):
     }
 
     model: LmModel = LmModel()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _split_layers_are_sliced(cls, given: Any) -> Any:
+        ranks = given.get("tensor_parallel", 1) if isinstance(given, dict) else 1
+        return (
+            given if ranks == 1 or given.get("tensor_slices") else given | {"tensor_slices": ranks}
+        )
+
+    def sizes_to_split(self) -> dict[str, int]:
+        """They are in the model's configuration, which `check` looks at."""
+        return {}
 
     @model_validator(mode="after")
     def _attention_can_run(self) -> Self:
@@ -90,6 +111,8 @@ class Lm(LanguageExperiment):
             )
         if wanted.name and "model_type" in wanted.config:
             raise StudyError("model.name and model.config.model_type each name a model. Keep one")
+        if self.tensor_slices and not self.init_from:  # Only then is it worth importing torch.
+            load_reference(self.implementation)(self, {}).tensor_parallel_plan()
 
     def footprint(self) -> Footprint:
         return self.footprint_of(tokens=self.micro_batch * (self.model.max_seq_len or USUAL_LENGTH))

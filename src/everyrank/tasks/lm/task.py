@@ -11,13 +11,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from everyrank.core.rows import Positions, Rows, WholeSamples, Windows
 from everyrank.data.shards.codec import Sample
 from everyrank.data.shards.reader import ShardDataset
-from everyrank.tasks.base import Loss, Row, SampleSpan
+from everyrank.tasks.base import Loss, Mean, Row, SampleSpan
 from everyrank.tasks.language import accuracy, attention, device_sampling, packing, sampling
 from everyrank.tasks.language.chats import name_of
 from everyrank.tasks.language.models import checkpoint_activations, router_loss_weight
 from everyrank.tasks.language.task import LanguageTask, left_padded, load
 from everyrank.tasks.lm import scratch
-from everyrank.tasks.lm.encoding import Encoder
+from everyrank.tasks.lm.bins import Bins
+from everyrank.tasks.lm.encoding import Encoded, Encoder
 from everyrank.tasks.lm.review import review_whole_samples, skips_bad_samples, too_long
 from everyrank.tasks.lm.settings import BYTES, USUAL_LENGTH
 from everyrank.tasks.settings import Experiment
@@ -32,7 +33,8 @@ class LmTask(LanguageTask, PackedTask):
         super().__init__(settings, info)
         # A chat is never cut between rows, since its answer would lose the question.
         self._packs = bool(info.get("only_documents"))
-        self.unit = "tokens" if self._packs else "samples"
+        self._packs_whole_samples = settings.model.pack and not self._packs
+        self.unit = "tokens" if self._packs or self._packs_whole_samples else "samples"
         self._lengths: dict[str, Positions] = {}
         self._keeps_samples_apart: bool | None = None
         self._warnings: list[str] = []
@@ -97,6 +99,11 @@ class LmTask(LanguageTask, PackedTask):
         if model.config._attn_implementation != kernel:
             raise StudyError(f"{type(model).__name__} cannot use {kernel}. Remove model.attention")
 
+    def tensor_parallel_plan(self) -> dict[str, Any]:
+        from everyrank.tasks.language.tensor_parallel import plan_of
+
+        return plan_of(self.load_config(), self.settings.tensor_slices or 1)
+
     @property
     def _context(self) -> int | None:
         return getattr(self.config, "max_position_embeddings", None)
@@ -112,18 +119,22 @@ class LmTask(LanguageTask, PackedTask):
     def encoder(self) -> Encoder:
         return Encoder(self.tokenizer, self.chats, self.width)
 
+    def _inputs_of(self, whole: Encoded) -> int:
+        """The last token of a whole sample is only a target."""
+        return min(len(whole.tokens) - 1, self.width) or 1
+
     def _length(self, sample: Sample) -> int:
         if self._packs:
             return len(self.encoder.encode(sample).tokens)
         try:
-            self.encoder.encode_or_refuse(sample)
+            encoded = self.encoder.encode_or_refuse(sample)
         except BadFile:
             return 0  # It gets no row. `review_data` counts these, and says why.
-        return 1
+        return self._inputs_of(encoded) if self._packs_whole_samples else 1
 
     def sample_lengths(self, split: ShardDataset, positions: Positions) -> Positions:
         """The index cannot hold a document's length, which depends on the model's tokenizer."""
-        if not self._packs and not skips_bad_samples(split):
+        if self.unit == "samples" and not skips_bad_samples(split):
             return np.ones(len(positions), np.int64)
         known = self._lengths.setdefault(split.manifest.fingerprint, np.full(len(split), -1))
         for position in np.sort(positions[known[positions] < 0]).tolist():
@@ -134,7 +145,10 @@ class LmTask(LanguageTask, PackedTask):
 
     def rows(self, order: Positions, lengths: Positions, training: bool) -> Rows:
         if not self._packs:
-            return WholeSamples(order[lengths > 0], lengths[lengths > 0])
+            order, lengths = order[lengths > 0], lengths[lengths > 0]
+            if training and self._packs_whole_samples:
+                return packing.shuffled(Bins(order, lengths, self.width), order, self.settings.seed)
+            return WholeSamples(order, lengths)
         if not training:
             return Windows(order, lengths, self.width)
         seed = self.settings.seed if self.settings.model.shuffle_rows else None
@@ -163,7 +177,7 @@ class LmTask(LanguageTask, PackedTask):
         if (length := len(encoded.tokens)) > self.width and not self.settings.model.truncate:
             found = f"the sample {name_of(span.sample)} has {length:,} tokens"
             raise too_long(self.settings, self.width, found)
-        return encoded.segment(0, min(length - 1, self.width) or 1)
+        return encoded.segment(0, self._inputs_of(encoded))
 
     def _prompt(self, sample: Sample) -> list[int]:
         """Of a prompt that leaves the completion no room in the model, the end is kept."""
@@ -179,12 +193,13 @@ class LmTask(LanguageTask, PackedTask):
 
     def prepare(self, rows: list[Row], training: bool) -> packing.Batch:
         segments = [list(map(self._segment, row)) for row in rows]
-        batch = packing.pack(segments, max(sum(len(s.inputs) for s in row) for row in segments))
+        filled = [sum(len(segment.inputs) for segment in row) for row in segments]
+        batch = packing.pack(segments, max(filled))
         is_scored = (batch["targets"] != packing.NO_TARGET).any(dim=0)
         batch["scored_places"] = len(is_scored) - int(is_scored.int().argmax())
+        batch["padding"] = Mean(len(rows) * max(filled) - sum(filled), len(rows) * max(filled))
         if router_loss_weight(self.config):
-            filled = torch.tensor([sum(len(s.inputs) for s in row) for row in segments])
-            batch["is_token"] = torch.arange(len(is_scored)) < filled[:, None]
+            batch["is_token"] = torch.arange(max(filled)) < torch.tensor(filled)[:, None]
         if training:
             return batch
         # Of a sample's windows, the first stands for it.
@@ -205,12 +220,14 @@ class LmTask(LanguageTask, PackedTask):
         return packing.summed_loss(self.logits(model, batch), targets)
 
     def loss(self, model: nn.Module, batch: packing.Batch) -> Tensor | Loss:
+        metrics = {"padding": batch["padding"]} if self._packs_whole_samples else {}
         if not (weight := router_loss_weight(self.config)):
-            return self._cross_entropy(model, batch)
+            total = self._cross_entropy(model, batch)
+            return Loss(total, metrics) if metrics else total
         logits, router_loss = attention.logits_and_router_loss(model, batch)
         router_loss = router_loss * batch["count"]  # It is a mean, and the loop expects sums.
         total = packing.summed_loss(logits, batch["targets"]) + weight * router_loss
-        return Loss(total, {"router_loss": router_loss})
+        return Loss(total, metrics | {"router_loss": router_loss})
 
     def _complete(self, model: nn.Module, batch: packing.Batch) -> sampling.Completions:
         device, padded = batch["inputs"].device, left_padded([*map(self._prompt, batch["samples"])])
@@ -226,7 +243,7 @@ class LmTask(LanguageTask, PackedTask):
             return results
         made = self._complete(model, batch)
         if self.settings.has_sharded_weights:
-            # Other ranks may still be writing, and need this one's weights for every pass.
+            # Other ranks may still be writing, and need this one's weights for every forward pass.
             for _ in range(self._new_tokens - made.passes):
                 model(input_ids=batch["inputs"][:1, :1], use_cache=False)
         return results | accuracy.score(samples, self.read_out(made)[0])

@@ -31,7 +31,7 @@ def _may_hold_chats(stored: Stored) -> bool:
     if not stored.record["info"].get("only_documents"):
         return True
     source = expand_path(settings["source"])
-    files = filter(lambda path: path.is_file(), source.rglob("*")) if source.is_dir() else [source]
+    files = (p for p in source.rglob("*") if p.is_file()) if source.is_dir() else [source]
     return settings.get("field") != "text" and any(
         path.suffix.lower() not in _PLAIN_SUFFIXES for path in files
     )
