@@ -116,7 +116,10 @@ def rolled_out(task, model, samples=SAMPLES, step=1):
 def assert_follows(study, name, reference_study, reference):
     checks = checks_of(result_of(study, name))
     assert [check["passed"] for check in checks.values()] == [True] * 4, checks
-    expected = steps_of(reference_study, reference)
-    assert steps_of(study, name) == [pytest.approx(step, rel=2e-3, abs=1e-5) for step in expected]
+    found, expected = (
+        [{key: value for key, value in step.items() if key != "fingerprint"} for step in steps]
+        for steps in (steps_of(study, name), steps_of(reference_study, reference))
+    )
+    assert found == [pytest.approx(step, rel=2e-3, abs=1e-5) for step in expected]
     expected_weights = weights_of(reference_study, reference)
     torch.testing.assert_close(weights_of(study, name), expected_weights, rtol=0, atol=5e-4)

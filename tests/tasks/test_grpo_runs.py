@@ -111,5 +111,8 @@ def test_tables_and_report(grpo_runs):
     assert (steps["completion_length"] * steps["rows"] * 4).round().tolist() == steps[
         "count"
     ].tolist()
-    assert tables["runs"][["initial_test_accuracy", "test_accuracy_ci_high"]].notna().all(axis=None)
+    runs = tables["runs"]
+    assert runs[["initial_test_reward", "test_reward"]].notna().all(axis=None)
+    for column in ("initial_test_accuracy", "test_accuracy_ci_high"):
+        assert set(runs[runs[column].isna()]["experiment"]) == {"silent", "late"}
     assert "What is " in grpo_runs.layout.report.read_text()

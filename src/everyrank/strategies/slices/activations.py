@@ -129,4 +129,4 @@ def cover_autograd_functions() -> None:
             return on_each_slice(plain.__get__(None, kind), *args, **kwargs)
         return plain.__get__(None, kind)(*args, **kwargs)
 
-    torch.autograd.Function.apply = classmethod(apply)  # type: ignore[method-assign, assignment]
+    torch.autograd.Function.apply = classmethod(apply)
