@@ -3,10 +3,12 @@
 import json
 
 from grpo_lab import experiment
-from helpers import write_study
+from helpers import sharded_study, train_here, write_study
 from lm_lab import lm_model
 
 from everyrank.cli.parser import main
+from everyrank.report.evidence import Evidence
+from everyrank.report.previews import panels_of_run
 
 END = "<|endoftext|>"
 
@@ -27,6 +29,17 @@ def test_the_answers_of_chats_are_marked_and_padding_is_not_shown(tmp_path, capf
     output = printed(tmp_path, capfd, {"kind": "text"}, {"task": "lm", "model": lm_model()}, rows)
     assert f"from sample 1\nWhy \\x1b[2J?\n[[No.{END}]]\n" in output
     assert f"from sample 2\nSo?\n[[No.{END}]]\n" in output
+
+
+def test_the_report_shows_the_same_rows(tmp_path):
+    (tmp_path / "a.txt").write_text("a<b>")
+    run = {"task": "lm", "dataset": "d", "model": lm_model(), "parity_steps": 0}
+    study = sharded_study(
+        tmp_path, {"d": {"kind": "text", "source": tmp_path / "a.txt"}}, {"e": run}
+    )
+    train_here(study)
+    (panel,) = panels_of_run(Evidence.gather(study), study.run("e"))
+    assert panel.rows == [{"samples": "1", "tokens": f"a[[<b>{END}]]"}]
 
 
 def test_each_packed_document_has_one_token_without_a_loss(tmp_path, capfd):

@@ -148,6 +148,16 @@ def test_prompts_have_answers_all_or_none_and_may_be_chats(tmp_path):
         one(tmp_path, {"question": "a"}, {"question": "b", "answer": 1}, kind="prompts")
 
 
+def test_a_csv_file_is_read_by_rows_or_says_why_not(tmp_path):
+    (source := tmp_path / "a.csv").write_text('Body\tn\r\n"a,\r\nb"\t007\r\n\r\n', "utf-16")
+    assert "names no column 'text'" in shard(tmp_path, kind="text", source=source)[0]["warnings"][0]
+    (sample,) = shard(tmp_path, kind="text", source=source, field="Body", keep="n")[1]["train"]
+    assert (sample["text"], sample["n"]) == ("a,\nb", "007")
+    source.write_text('text\n"a\nb\n')
+    with pytest.raises(DataError, match="is not CSV"):
+        shard(tmp_path, kind="text", source=source, on_bad_file="skip")
+
+
 def test_a_plain_prompt_and_completion(tmp_path):
     record, samples = one(tmp_path, {"prompt": "The sky is", "completion": " blue."})
     assert samples == [{"text": "The sky is blue.", "loss_from": 10}]

@@ -96,11 +96,18 @@ class TextReader(Reader):
         if chosen and not extensions:
             items = records.one_sample_a_record(self, chosen, self._from_record)
             return _source(items, chosen)
+        chosen = plain if len(files) > 1 else files
+        tables = {} if extensions else with_suffix(chosen, *records.CSV_SUFFIXES)
+        for name in tables:
+            self.warnings.append(
+                f"{name} is read as plain text, since its first line names no column "
+                f"'{names[0]}'. To make each row a sample, name the column in the dataset's field."
+            )
         if self.dataset.keep:
             raise DataError(
-                f"{self.dataset.source}: is plain text, which has no fields to keep. Remove keep."
+                f"{self.dataset.source}: is read as plain text, which has no fields to keep. "
+                "Remove keep, or for a CSV file, name the text's column with the dataset's field."
             )
-        chosen = plain if len(files) > 1 else files
         return _source(self._from_files(chosen), chosen)
 
     def _from_record(self, record: records.Fields, split: str | None) -> Item:
