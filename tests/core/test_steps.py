@@ -2,6 +2,7 @@
 
 import copy
 import json
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -278,3 +279,18 @@ def test_the_ledger_counts_what_collate_keeps(collate, used):
     for step in steps:
         list(step)
     assert (steps.ledger[0]["used"], steps.ledger[0]["missing"]) == (used, 16 - used)
+
+
+def test_a_fractional_count_is_kept():
+    (step,) = islice(Steps(new_model(), Noisy(), count=lambda batch: 1.9, **SIZES), 1)
+    assert step.count == 4 * 1.9
+
+
+def test_a_huge_running_variance_does_not_overflow():
+    model = nn.BatchNorm1d(1)
+    rows, plain = torch.tensor([[-1.3e5], [1.3e5]]).repeat(4, 1), copy.deepcopy(model)
+    plain(rows[:2])
+    for step in Steps(model, rows, global_batch=8, micro_batch=2, steps=1, shuffle=False):
+        for batch in step:
+            model(batch)
+    torch.testing.assert_close(model.running_var, plain.running_var)

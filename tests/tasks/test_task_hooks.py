@@ -31,6 +31,11 @@ class Counts(Plain):
 class Declares(Counts):
     buffer_reductions = {"seen": "sum"}
 
+class CountsInEvaluationToo(Declares):
+    def loss(self, model, batch):
+        model.seen += len(batch["features"])
+        return Plain.loss(self, model, batch)
+
 class Weighted(Plain):
     def loss(self, model, batch):
         weights = torch.full((len(batch["label"]),), 0.3, dtype=torch.float64)
@@ -83,6 +88,11 @@ def test_a_counter_is_summed_if_declared_and_else_averaged_with_a_warning(train,
     assert "the buffers seen change in the forward pass" in capsys.readouterr().out
 
 
+def test_evaluation_leaves_no_trace_in_the_buffers(train):
+    folder = train("CountsInEvaluationToo").run("e").folder
+    assert load_file(folder / "model.safetensors")["seen"] == 13
+
+
 def test_fractional_counts_stay_and_our_columns_are_not_overwritten(train):
     study = train("Weighted")
     (step,) = steps_of(study, "e")
@@ -124,6 +134,25 @@ def test_a_whole_step_loss_has_the_gradient_of_one_large_batch(tmp_path):
     (step,) = steps_of(study, "e")
     assert step["loss"] == pytest.approx(loss.total.item() / 30)
     assert step["accuracy"] == loss.metrics["accuracy"].item() / 30
+
+
+def test_a_random_step_loss_makes_the_same_draw_for_all_its_gradients(tmp_path):
+    """Scaled by one draw, the loss is linear in the weight, so it equals weight times gradient."""
+    (tmp_path / "task.py").write_text(
+        "import torch, everyrank\n"
+        "class Drawn(everyrank.EmbeddingTask):\n"
+        "    def build_model(self): return torch.nn.Linear(16, 1, bias=False)\n"
+        "    def embed(self, model, batch): return model(batch['features'])\n"
+        "    def step_loss(self, model, rows): return rows.sum() * torch.rand(())\n"
+    )
+    experiment = {"task": f"{tmp_path}/task.py:Drawn", "dataset": "rows", "steps": 1}
+    experiment |= {"micro_batch": 4, "optimizer": {"name": "sgd", "lr": 1}}
+    rows = {"kind": "table", "source": "demo-table"}
+    study = sharded_study(tmp_path, {"rows": rows}, {"e": experiment})
+    train_here(study)
+    before = task_of(study, "e")[1].weight.detach()
+    gradient = before - load_file(study.run("e").folder / "model.safetensors")["weight"]
+    assert steps_of(study, "e")[0]["loss"] == pytest.approx((before * gradient).sum().item(), 1e-4)
 
 
 def test_an_expanded_tensor_is_made_contiguous_before_it_is_pinned(monkeypatch):

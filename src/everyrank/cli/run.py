@@ -9,6 +9,7 @@ from typing import Any
 from everyrank.cli.jobs import key_and_value
 from everyrank.study.jobs import shard_dataset
 from everyrank.study.loading import load_study
+from everyrank.study.run_folder import RunFolder
 from everyrank.study.schema import Run, Study
 from everyrank.study.state import StudyState
 from everyrank.study.sweeps import with_values
@@ -41,7 +42,11 @@ def _with_changes(study: Study, run: Run, changes: dict[str, Any]) -> Run:
 def _train_here(study: Study, run: Run, is_a_trial: bool) -> None:
     from everyrank.train.job import Job, train
 
-    job = Job.from_study(study, run, force=is_a_trial)
+    folder = RunFolder(run.folder)
+    # A finished trial is trained again, as for a debugger. An interrupted one resumes.
+    job = Job.from_study(
+        study, run, force=is_a_trial and bool(folder.result()) and not folder.rerun()
+    )
     patient = run.settings.model_copy(update={"stall_timeout": _WHILE_DEBUGGING_S})
     result = train(replace(job, run=replace(run, settings=patient)))
     echo(f"{run.folder}: train_loss {result['metrics']['train_loss']:.4f}")
@@ -54,10 +59,9 @@ def _run(given: Namespace) -> int:
     run, changes = _chosen(study, given.experiment, given.run), dict(given.set)
     changes |= {"steps": given.steps} if given.steps else {}
     settings = run.settings
-    if settings.tensor_parallel > 1 or not (
-        settings.strategy_spec.is_exact or settings.world_size == 1
-    ):
-        echo(f"{run.label}: needs several ranks for its own bits, so this is a trial on one")
+    has_one_hash = settings.strategy_spec.is_exact and "world_size" not in run.swept
+    if settings.tensor_parallel > 1 or not (has_one_hash or settings.world_size == 1):
+        echo(f"{run.label}: is meant for several ranks, so this is a trial on one")
         changes |= {"tensor_parallel": 1, "world_size": 1}
     run = _with_changes(study, run, changes) if changes else run
     if run.settings.portable:

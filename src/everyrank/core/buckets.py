@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
-from everyrank.core.distributed import Group, Waiting
+from everyrank.core.distributed import CommTimer, Group
 from everyrank.core.fixed_point import FixedPointSum
 from everyrank.core.tensors import as_real, from_local, to_local
 
@@ -44,7 +44,7 @@ class Bucket:
     """Each rank adds up its own gradients, and the ranks then all-reduce their sums."""
 
     def __init__(
-        self, parameters: list[nn.Parameter], micro_batches: int, group: Group, waiting: Waiting
+        self, parameters: list[nn.Parameter], micro_batches: int, group: Group, waiting: CommTimer
     ) -> None:
         self.parameters, self.is_float64 = parameters, any(map(_is_float64, parameters))
         most_terms = micro_batches * (_FLOAT32S_IN_A_FLOAT64 if self.is_float64 else 1)

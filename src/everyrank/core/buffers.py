@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributed import ReduceOp
 from torch.nn.modules.batchnorm import _NormBase
 
-from everyrank.core.distributed import Counts, Group, Waiting, all_reduce
+from everyrank.core.distributed import CommTimer, Counts, Group, all_reduce
 from everyrank.core.fixed_point import FixedPointSum
 from everyrank.core.tensors import as_real, assign_all
 from everyrank.core.transformers_state import is_from_transformers
@@ -121,7 +121,7 @@ class BufferChanges:
         self,
         model: nn.Module,
         group: Group,
-        waiting: Waiting = nullcontext,
+        waiting: CommTimer = nullcontext,
         caches: Collection[str] = (),
         reductions: Mapping[str, str] = MappingProxyType({}),
         micro_batches: int = 1,
@@ -143,10 +143,8 @@ class BufferChanges:
         self._start = {name: old for part in self._parts for name, old in part.start.items()}
         sizes = [as_real(part.flat).numel() for part in self._added()]
         device = self._parts[0].flat.device if self._parts else torch.device("cpu")
-        # The weights of a mean add up to 1, so its terms together are no larger than one of them.
-        most_terms = micro_batches if "sum" in known.values() else 1
         self.sum = FixedPointSum(
-            sizes, device, _FRACTION_BITS, most_terms, group if sizes else None, waiting
+            sizes, device, _FRACTION_BITS, micro_batches, group if sizes else None, waiting
         )
         self._extremes: dict[int, Tensor] = {}
         self.defer_overflow_check = False
@@ -169,7 +167,7 @@ class BufferChanges:
         }
 
     @torch.no_grad()
-    def start_from_here(self) -> None:
+    def snapshot(self) -> None:
         """Take in what has been written to the buffers since the last step."""
         tracked = self.tracked()
         self._parts = [
@@ -192,6 +190,10 @@ class BufferChanges:
                 so_far = self._extremes.get(number, part.flat)
                 self._extremes[number] = _EXTREMES[part.reduction][0](so_far, part.now(tracked))
             part.restore(tracked)
+
+    def undo_changes(self) -> None:
+        """Undo what a forward pass outside training has written, which differs among the ranks."""
+        self.collect(0)
 
     @torch.no_grad()
     def apply(self, step: int, counts: Counts | None = None) -> None:

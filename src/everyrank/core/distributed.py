@@ -15,7 +15,7 @@ from torch import Tensor
 T = TypeVar("T")
 Group = dist.ProcessGroup | None
 """None stands for this process alone."""
-Waiting = Callable[[], AbstractContextManager[object]]
+CommTimer = Callable[[], AbstractContextManager[object]]
 """Entered around each collective, for a caller that times them."""
 Counts = NDArray[np.int64]
 """Small numbers on the host, which ranks all-reduce."""
@@ -50,7 +50,7 @@ def init_process_group(
     store.set_timeout(timeout)
 
 
-def all_gather_object(value: T, group: Group, waiting: Waiting = nullcontext) -> list[T]:
+def all_gather_object(value: T, group: Group, waiting: CommTimer = nullcontext) -> list[T]:
     """Return every rank's value, by rank."""
     gathered = [value] * group_size(group)
     if len(gathered) > 1:
@@ -83,7 +83,7 @@ def all_reduce_async(values: Tensor, group: Group) -> Callable[[], object]:
 
 
 def all_reduce(
-    values: Tensor, group: Group, waiting: Waiting = nullcontext, op: Any = dist.ReduceOp.SUM
+    values: Tensor, group: Group, waiting: CommTimer = nullcontext, op: Any = dist.ReduceOp.SUM
 ) -> Tensor:
     """Reduce a tensor in place over a group."""
     if group_size(group) > 1:
@@ -94,7 +94,7 @@ def all_reduce(
     return values
 
 
-def all_reduce_counts(parts: Sequence[Any], group: Group, waiting: Waiting) -> list[Counts]:
+def all_reduce_counts(parts: Sequence[Any], group: Group, waiting: CommTimer) -> list[Counts]:
     """Sum several lists of whole numbers or flags over a group, in one collective."""
     joined = np.concatenate([np.asarray(part, np.int64) for part in parts])
     all_reduce(torch.from_numpy(joined), group, waiting)

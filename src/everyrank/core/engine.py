@@ -8,15 +8,18 @@ A step goes like this on every rank:
 3. `finish` applies the buffers' changes, and seeds the generators for the caller's optimizer step.
 """
 
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import nn
 
 from everyrank.core.buffers import BufferChanges
-from everyrank.core.distributed import Counts, Group, Waiting, all_reduce_counts
+from everyrank.core.distributed import CommTimer, Counts, Group, all_reduce, all_reduce_counts
 from everyrank.core.gradients import GradientSum
 from everyrank.core.ledger import Ledger
 from everyrank.core.metrics import Mean, MetricSums
@@ -33,7 +36,7 @@ class Groups(NamedTuple):
     world: Group
     data_parallel: Group
     is_tp_rank_zero: bool = True
-    waiting: Waiting = nullcontext
+    waiting: CommTimer = nullcontext
 
 
 class Totals(NamedTuple):
@@ -82,6 +85,15 @@ class StepEngine:
     def defer_overflow_check(self, defer: bool) -> None:
         """Spare each micro-batch a wait for the device, at the risk of running a step twice."""
         self.gradients.defer_overflow_check = self.buffers.defer_overflow_check = defer
+
+    def total_count(self, local: Sequence[MicroBatch]) -> float:
+        """Each count has its own cell, since a sum of fractional ones depends on its order."""
+        cells = np.zeros(self.most_micro_batches)
+        for micro in local:
+            cells[micro.index] += micro.count
+        all_reduce(torch.from_numpy(cells), self._groups.data_parallel, self._groups.waiting)
+        count = math.fsum(cells)
+        return int(count) if count.is_integer() else count
 
     def micro_batches(self, step: StepRows, local: Sequence[MicroBatch]) -> Iterator[MicroBatch]:
         self._local = local
@@ -143,4 +155,4 @@ class StepEngine:
 
     def close_epoch(self, last: StepRows, first_row: int = 0) -> dict[str, Any]:
         """Compare the samples that were used with those that were due. Every rank calls this."""
-        return self.ledger.close_epoch(self._sampler.due(last, first_row))
+        return self.ledger.close_epoch(self._sampler.expected_spans(last, first_row))

@@ -3,6 +3,7 @@
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,8 @@ def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     if isinstance(value, Mapping | list | tuple):
         for key, entry in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from leaves(entry, f"{path}[{key!r}]")
+    elif is_dataclass(value) and not isinstance(value, type):
+        yield from leaves({field.name: getattr(value, field.name) for field in fields(value)}, path)
     elif isinstance(value, np.ndarray) and value.dtype.hasobject:
         yield from leaves(value.tolist(), path)
     elif isinstance(value, Tensor | np.ndarray | np.generic | str | bytes | int | float):

@@ -17,9 +17,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from everyrank.core.distributed import (
+    CommTimer,
     Counts,
     Group,
-    Waiting,
     all_reduce,
     all_reduce_async,
     all_reduce_counts,
@@ -60,7 +60,7 @@ class FixedPointSum:
         fraction_bits: int,
         most_terms: int,
         group: Group = None,
-        waiting: Waiting = nullcontext,
+        waiting: CommTimer = nullcontext,
     ) -> None:
         self._sizes, self._fraction_bits = sizes, fraction_bits
         self._group, self._waiting = group, waiting
@@ -109,8 +109,8 @@ class FixedPointSum:
         """Add one term to each sum. Return the largest magnitude, or infinity for a NaN.
 
         With `fine`, small entries go to levels below 0, and keep all of their precision. With
-        `hopeful`, this does not wait for the device to tell the magnitude, and returns 0: the
-        sums are then right only if all that is `unchecked` lies below its limit.
+        `defer_overflow_check`, this returns 0 and does not wait for the device to tell the
+        magnitude: the sums are then right only if all `deferred_extremes` lie below their limits.
         """
         largest, start = 0.0, 0
         for values in self._chunks(tensors):
@@ -162,7 +162,7 @@ class FixedPointSum:
         return integers(0) + self._offset_bits.item()
 
     def deferred_extremes(self) -> list[tuple[Tensor, float]]:
-        """Return the extremes of the `hopeful` terms, each with the limit of its magnitude."""
+        """Return the extremes of the terms whose check is deferred, each with its limit."""
         return [(extreme, self._quick_limit) for extreme in self._deferred]
 
     def send(self) -> None:
@@ -179,7 +179,7 @@ class FixedPointSum:
         """Say which other levels this rank has used."""
         return [level in self._other_levels for level in _COUNTED]
 
-    def take_back(self, term: Sequence[Tensor | None] | None, fine: bool) -> None:
+    def undo_all_reduce(self, term: Sequence[Tensor | None] | None, fine: bool) -> None:
         """Undo `send`, and remove a term if this rank has one. Every rank has to call this."""
         self.send()
         assert self._wait

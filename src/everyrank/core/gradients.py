@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from everyrank.core.buckets import Bucket, Term, in_buckets
-from everyrank.core.distributed import Counts, Group, Waiting, all_reduce_counts, group_size
+from everyrank.core.distributed import CommTimer, Counts, Group, all_reduce_counts, group_size
 from everyrank.core.fixed_point import FixedPointSum
 
 # Below this, even the largest entry of a gradient would keep fewer than 14 bits.
@@ -24,7 +24,7 @@ class GradientSum:
     """Call `collect` after each micro-batch's backward pass, and `finish` before the update.
 
     `micro_batches` is the most that a step has on all ranks together, and `group` holds the
-    data-parallel ranks. `more` has the buckets of any parameters that are reduced another way.
+    data-parallel ranks. `extra_buckets` are for parameters that are reduced another way.
     """
 
     def __init__(
@@ -33,13 +33,16 @@ class GradientSum:
         group: Group,
         micro_batches: int,
         *,
-        waiting: Waiting = nullcontext,
-        more: Sequence[Bucket] = (),
+        waiting: CommTimer = nullcontext,
+        extra_buckets: Sequence[Bucket] = (),
     ) -> None:
         shares = in_buckets([parameter for parameter in parameters if parameter.requires_grad])
-        self.buckets = [*(Bucket(share, micro_batches, group, waiting) for share in shares), *more]
+        self.buckets = [
+            *(Bucket(share, micro_batches, group, waiting) for share in shares),
+            *extra_buckets,
+        ]
         self._group, self._waiting = group, waiting
-        self.can_overlap = group_size(group) > 1 and len(shares) > 1 and not more
+        self.can_overlap = group_size(group) > 1 and len(shares) > 1 and not extra_buckets
         self.tiny: bool | None = None
         """Whether gradients need finer rounding than 2^-40. Save it with a checkpoint.
 
@@ -102,7 +105,7 @@ class GradientSum:
         """Put the final gradients in place of the copies. Every rank has to call this."""
         for bucket in self.buckets:
             sent, final = self._changed.pop(bucket, (None, None))
-            bucket.sum.take_back(sent, bool(self.tiny))
+            bucket.sum.undo_all_reduce(sent, bool(self.tiny))
             if final is not None:
                 self._note_size(bucket, final, self._add(bucket, final))
 

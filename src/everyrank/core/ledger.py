@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from everyrank.core.distributed import Group, Waiting, all_reduce
+from everyrank.core.distributed import CommTimer, Group, all_reduce
 from everyrank.core.order import scramble
 
 Positions = NDArray[np.int64]
@@ -27,7 +27,7 @@ def _span_hash(positions: Positions, starts: Positions, stops: Positions) -> np.
 class Ledger:
     """`keys` has each sample's key, in rising order. A sample's position is its place there."""
 
-    def __init__(self, keys: NDArray[Any], group: Group, waiting: Waiting = nullcontext) -> None:
+    def __init__(self, keys: NDArray[Any], group: Group, waiting: CommTimer = nullcontext) -> None:
         self._keys, self._group, self._waiting = keys.astype(np.int64), group, waiting
         # This rank's uses of each sample in the current epoch, and then the sum of their hashes.
         self._counts = np.zeros(len(keys) + 1, np.int64)

@@ -22,7 +22,7 @@ _CHANGES_IN_THE_INNER_LOOP = (
 )
 
 
-def refuse_unfit(dataset: Any, epochs: int | None, steps: int | None, **sizes: int) -> None:
+def validate_arguments(dataset: Any, epochs: int | None, steps: int | None, **sizes: int) -> None:
     is_map = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
     if isinstance(dataset, IterableDataset) or not is_map:
         raise TrainingError(

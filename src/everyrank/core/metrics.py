@@ -9,7 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from everyrank.core.distributed import Counts, Group, Waiting, all_gather_object, all_reduce_counts
+from everyrank.core.distributed import (
+    CommTimer,
+    Counts,
+    Group,
+    all_gather_object,
+    all_reduce_counts,
+)
 from everyrank.core.tensors import to_floats
 
 
@@ -40,7 +46,7 @@ class MetricSums:
         self,
         micro_batches: int,
         group: Group,
-        waiting: Waiting = nullcontext,
+        waiting: CommTimer = nullcontext,
         is_tp_rank_zero: bool = True,
     ) -> None:
         self._micro_batches, self._group, self._waiting = micro_batches, group, waiting

@@ -113,7 +113,7 @@ class Recorder:
             self._write()
         if self._steps_left is not None:
             self._steps_left -= 1
-            if not self._steps_left:  # Before the script saves or overwrites anything.
+            if not self._steps_left:  # What the script does after its loop does not run.
                 self._write()
                 sys.exit(0)
 

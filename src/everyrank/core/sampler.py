@@ -97,7 +97,7 @@ class StepSampler:
         micro_batches = plan.micro_batches(number)
         return StepRows(number, epoch, self._rows, micro_batches, plan.ends_epoch(number))
 
-    def due(self, last: StepRows, first_row: int = 0) -> Iterator[Positions]:
+    def expected_spans(self, last: StepRows, first_row: int = 0) -> Iterator[Positions]:
         """Yield the spans that an epoch has to have used by the end of a step, for the ledger."""
         if last.ends_epoch and not first_row:  # From the samples, so that a faulty order shows.
             whole = WholeSamples(self.samples, self.lengths(self.samples))

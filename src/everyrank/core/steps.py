@@ -37,7 +37,9 @@ from everyrank.utils.errors import TrainingError
 class Step:
     """One update. Iterate over it for this rank's micro-batches, and then step the optimizer."""
 
-    def __init__(self, owner: "Steps", rows: StepRows, local: list[MicroBatch], count: int) -> None:
+    def __init__(
+        self, owner: "Steps", rows: StepRows, local: list[MicroBatch], count: float
+    ) -> None:
         self._owner, self._rows, self._local = owner, rows, local
         self.number = rows.number
         """Counted from 1."""
@@ -152,7 +154,7 @@ class Steps:
     ) -> None:
         loop_checks.refuse_wrapped(model)
         sizes = {"global_batch": global_batch, "micro_batch": micro_batch}
-        loop_checks.refuse_unfit(dataset, epochs, steps, **sizes)
+        loop_checks.validate_arguments(dataset, epochs, steps, **sizes)
         samples, shuffle_key = np.arange(len(dataset)), (seed,) if shuffle else None
         self._sampler = StepSampler(samples, shuffle_key, global_batch, micro_batch, epochs, steps)
         self.plan, self.seed = self._sampler.plan, seed
@@ -238,11 +240,12 @@ class Steps:
         if rows.ends_epoch or rows.number == len(self):
             self._close_epoch(rows)
 
-    def _total_count(self, rows: StepRows, local: list[MicroBatch]) -> int:
+    def _total_count(self, rows: StepRows, local: list[MicroBatch]) -> float:
         if self._count is None:
             return rows.size
-        here = sum(int(self._count(micro.batch)) for micro in local)
-        return int(all_reduce(torch.tensor(here), self._group))
+        for micro in local:
+            micro.count = float(self._count(micro.batch))
+        return self._engine.total_count(local)
 
     def _begin_inner_loop(self) -> list[tuple[nn.Parameter, Tensor]]:
         """Return the gradients that this step has made so far, which every rank has alike."""
@@ -253,7 +256,7 @@ class Steps:
             self._trained = list(map(id, trained))
             gradients = GradientSum(trained, self._group, self._engine.most_micro_batches)
             self._engine.use_gradients(gradients, in_users_loop=True)
-        self._engine.buffers.start_from_here()
+        self._engine.buffers.snapshot()
         self._engine.gradients.tiny = None  # Each step decides, so that `start` needs no state.
         self._model.zero_grad()  # It holds the last step's, if the script zeroes them later.
         return earlier

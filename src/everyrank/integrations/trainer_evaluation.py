@@ -10,8 +10,10 @@ from accelerate.utils import send_to_device
 from torch.utils.data import DataLoader
 from transformers.trainer_pt_utils import nested_truncate
 
+from everyrank.core.buffers import saved_buffers
 from everyrank.core.distributed import all_gather_object, group_size
 from everyrank.core.seeding import preserving_rng_state, seed_everything
+from everyrank.core.tensors import assign
 from everyrank.core.transformers_state import dynamic_ropes, on_global_generator, reset_ropes
 
 
@@ -42,9 +44,12 @@ class SharedEvaluation:
         )
         trainer.prediction_step, trainer.gather_function = self._next_outputs, self._unpadded
         trainer.preprocess_logits_for_metrics = None  # It shrinks the logits before they are sent.
+        self._buffers = {name: b.clone() for name, b in saved_buffers(trainer.model).items()}
         return self
 
     def __exit__(self, *_: object) -> None:
+        for name, buffer in saved_buffers(self._trainer.model).items():
+            assign(buffer, self._buffers[name])  # Each rank has seen other batches.
         del self._trainer.prediction_step
         self._trainer.preprocess_logits_for_metrics = self._preprocess
 

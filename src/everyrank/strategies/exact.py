@@ -36,11 +36,15 @@ class Exact(Strategy):
         self._build_gradient_sum(self.model.parameters())
 
     def _build_gradient_sum(
-        self, parameters: Iterable[nn.Parameter], more: Sequence[Bucket] = ()
+        self, parameters: Iterable[nn.Parameter], extra_buckets: Sequence[Bucket] = ()
     ) -> None:
         ranks, micro_batches = self.ranks, self.settings.micro_batches
         self.gradient_sum = GradientSum(
-            parameters, ranks.dp_group, micro_batches, waiting=ranks.waiting, more=more
+            parameters,
+            ranks.dp_group,
+            micro_batches,
+            waiting=ranks.waiting,
+            extra_buckets=extra_buckets,
         )
         if may_have_no_signal(self.train_module.task):
             self.gradient_sum.tiny = False

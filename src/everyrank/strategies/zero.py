@@ -62,7 +62,7 @@ class Zero(Strategy):
             zero.fp32_partitioned_groups_flat if stage_3 else zero.single_partition_of_fp32_groups
         ):
             optimizer.state[flat] = {key: torch.zeros_like(flat) for key in self._state_keys()}
-            if self.settings.optimizer.name != "sgd":
+            if "step" in self.settings.optimizer.state_keys():
                 optimizer.state[flat]["step"] = flat.new_zeros(())
         if not stage_3:
             zero._lazy_init_hp_params_optimizer_state()
@@ -105,10 +105,8 @@ class Zero(Strategy):
     def full_gradients(self) -> Tensors:
         return self.snapshot(self._gradients())
 
-    def _state_keys(self) -> tuple[str, ...]:
-        if self.settings.optimizer.name != "sgd":
-            return ("exp_avg", "exp_avg_sq")
-        return ("momentum_buffer",) if self.settings.optimizer.momentum else ()
+    def _state_keys(self) -> list[str]:
+        return [key for key in self.settings.optimizer.state_keys() if key != "step"]
 
     def optimizer_state(self) -> Named:
         """Name it as the other strategies do, so that any of them can resume."""

@@ -10,6 +10,7 @@ from everyrank.study.provenance import Recipe
 from everyrank.study.run_folder import RunFolder, tag_of
 from everyrank.study.schema import Run
 from everyrank.study.state import StudyState
+from everyrank.study.stored_work import is_of_length
 from everyrank.utils.errors import bullets
 from everyrank.utils.progress import echo
 from everyrank.utils.storage import Record
@@ -29,8 +30,7 @@ class Outdated:
     @property
     def can_be_kept(self) -> bool:
         """A finished run of one length is never the run of another."""
-        has_other_length = any(line.startswith(("steps:", "epochs:")) for line in self.changes)
-        return not (self.is_finished and has_other_length)
+        return not (self.is_finished and any(map(is_of_length, self.changes)))
 
 
 def outdated_work(state: StudyState, run: Run) -> Outdated | None:

@@ -48,7 +48,7 @@ def _with_defaults(stored: Record, block: BaseModel) -> Record:
 def _deciding(values: Record, settings: Experiment) -> Record:
     """Return, by dotted key, those of an experiment's values that its result depends on."""
     of_model = (*settings.follow_up_keys, *settings.idle_model_keys())
-    ignored = {*_OPERATIONAL, *_NAMES, *settings.idle_keys(), *(f"model.{k}" for k in of_model)}
+    ignored = {*_OPERATIONAL, *_NAMES, *settings.unused_keys(), *(f"model.{k}" for k in of_model)}
     prefixes = tuple(f"{key}." for key in ignored)
     return {k: v for k, v in flattened(values).items() if not f"{k}.".startswith(prefixes)}
 
@@ -119,21 +119,25 @@ class Provenance:
     """The commit of each Hugging Face model."""
 
     @property
-    def _materials(self) -> list[object]:
+    def _data_and_initial_weights(self) -> list[object]:
         return [self.data_fingerprint, self.starting_point, self.revisions]
 
     @property
     def digest(self) -> str:
-        return digest_of([self.recipe.digest, self._materials])
+        return digest_of([self.recipe.digest, self._data_and_initial_weights])
 
     @property
     def resume_digest(self) -> str:
         """Runs with one resume digest follow the same path, whatever their world size."""
-        return digest_of([self.recipe.resume_digest, self._materials])
+        return digest_of([self.recipe.resume_digest, self._data_and_initial_weights])
 
     def has_materials_of(self, record: Record) -> bool:
         revisions = record.get("revisions", self.revisions)
-        return [record["data_fingerprint"], record["starting_point"], revisions] == self._materials
+        return [
+            record["data_fingerprint"],
+            record["starting_point"],
+            revisions,
+        ] == self._data_and_initial_weights
 
     def as_record(self, settings: Experiment) -> Record:
         return self.recipe.as_record(settings) | {

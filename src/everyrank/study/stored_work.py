@@ -14,6 +14,10 @@ from everyrank.utils.storage import Record
 _FIRST_UPGRADE = ["the code of everyrank"]
 
 
+def is_of_length(change: str) -> bool:
+    return change.startswith(("steps:", "epochs:"))
+
+
 @dataclass
 class StoredWork:
     """It compares recipes, and not their digests, which may differ between releases.
@@ -71,6 +75,11 @@ class StoredWork:
 
     def is_up_to_date(self, result: Record) -> bool:
         return not self.changes_since(result) or bool(self.kept_use(result))
+
+    def of_other_lengths(self) -> list[str]:
+        """Return the tags of the checkpoints whose runs differ from the study's only in length."""
+        changes = {t: self.changes_since(r, to_resume=True) for t, r in self.checkpoints.items()}
+        return [tag for tag, lines in changes.items() if lines and all(map(is_of_length, lines))]
 
     def resumable(self) -> dict[str, Record | None]:
         """Return the tags of the checkpoints to resume from, each with the `keep` that it needs."""

@@ -1,6 +1,7 @@
 """The settings of a user's task that is one `Task` class, with no settings class of its own."""
 
 import ast
+from collections.abc import Iterator
 from typing import Any
 
 from everyrank.tasks.settings import Experiment
@@ -15,11 +16,18 @@ class CustomTask(Experiment):
     def task_reference(self) -> str:
         return self.task
 
+    def _nodes(self) -> Iterator[ast.AST]:
+        """Read the source, since importing it would import torch. Base classes count too."""
+        files = (module.path for module in modules_behind([self.task]) if module.is_user_code)
+        return (node for path in files for node in ast.walk(parse(path)))
+
     def _defines(self, method: str) -> bool:
-        """Read the source, since importing it would import torch. A base class may have it."""
-        own_files = (module.path for module in modules_behind([self.task]) if module.is_user_code)
-        nodes = (node for path in own_files for node in ast.walk(parse(path)))
-        return any(isinstance(node, ast.FunctionDef) and node.name == method for node in nodes)
+        return any(isinstance(n, ast.FunctionDef) and n.name == method for n in self._nodes())
+
+    def depends_on_length(self) -> bool:
+        read = {node.attr for node in self._nodes() if isinstance(node, ast.Attribute)}
+        has_schedule = self._defines("lr_at_step") or self._defines("rate_at_step")
+        return has_schedule or bool(read & {"steps", "epochs", "model_dump"})
 
     def panels_reference(self) -> str | None:
         return f"{self.task}.panels" if self._defines("panels") else None

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from everyrank.core.seeding import seed_everything
 from everyrank.tasks.base import Loss, Task, as_loss
 
 
@@ -18,6 +19,7 @@ class WithStepGradients(NamedTuple):
     """Of that loss, with respect to this micro-batch's embeddings."""
     step_embeddings: Any
     """Only the step's first micro-batch has them, since the loss has to count once."""
+    seed: tuple[object, ...]
 
 
 class EmbeddingTask(Task):
@@ -49,5 +51,6 @@ class EmbeddingTask(Task):
         zero = surrogate - surrogate.detach()  # It adds the gradient, and nothing to the value.
         if batch.step_embeddings is None:
             return zero
+        seed_everything(*batch.seed)  # The draws that the embeddings' gradients came from.
         whole = as_loss(self.step_loss(model, batch.step_embeddings))
         return Loss(whole.total + zero, whole.metrics)

@@ -1,7 +1,7 @@
 """The settings of the optimizer, the learning-rate schedule and early stopping."""
 
 import math
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import model_validator
 
@@ -28,8 +28,24 @@ class ParameterGroup(Settings):
     """Their decay, biases included; by default the optimizer's."""
 
 
+class OptimizerSpec(NamedTuple):
+    keys: tuple[str, ...]
+    """Those of `_SPECIFIC_KEYS` that it reads."""
+    state: tuple[str, ...]
+    """torch's names for its state of each weight, which ZeRO has to create beforehand."""
+
+
+_SPECIFIC_KEYS = ("betas", "eps", "momentum")
+_ADAM = OptimizerSpec(("betas", "eps"), ("exp_avg", "exp_avg_sq", "step"))
+OPTIMIZERS = {
+    "adam": _ADAM,
+    "adamw": _ADAM,
+    "sgd": OptimizerSpec(("momentum",), ("momentum_buffer",)),
+}
+
+
 class Optimizer(Settings):
-    """The update rule."""
+    """The optimizer's settings. `strategies/optimizers.py` builds it."""
 
     name: Literal["adam", "adamw", "sgd"] = "adam"
     """`adamw` applies no weight decay to biases and normalisation weights."""
@@ -46,37 +62,57 @@ class Optimizer(Settings):
     groups: tuple[ParameterGroup, ...] = ()
     """A weight belongs to the first group that matches it."""
 
+    def unused_keys(self) -> list[str]:
+        return [key for key in _SPECIFIC_KEYS if key not in OPTIMIZERS[self.name].keys]
+
+    def state_keys(self) -> list[str]:
+        return [
+            key for key in OPTIMIZERS[self.name].state if key != "momentum_buffer" or self.momentum
+        ]
+
 
 class Schedule(Settings):
     """How the learning rate changes."""
 
-    name: Literal["constant", "cosine", "linear", "step"] = "constant"
+    name: Literal["constant", "cosine", "linear", "step", "wsd"] = "constant"
     """What follows the warm-up."""
     warmup_steps: Whole = 0
     """Steps over which the learning rate rises to its peak."""
     final_share: Share = 0.1
-    """The share of the peak at which `cosine` and `linear` end."""
+    """The share of the peak at which `cosine`, `linear` and `wsd` end."""
     every: Count | None = None
     """For `step`: steps between two drops of the learning rate; by default a third of the run."""
     factor: Share = 0.1
     """For `step`: what each drop multiplies the learning rate by."""
+    decay_steps: Count | None = None
+    """For `wsd`: the last steps, over which it falls linearly; by default a tenth of the run."""
 
     @model_validator(mode="after")
     def _drops_are_meant(self) -> Self:
         if self.every and self.name != "step":
             raise ValueError(f"every has no effect on {self.name}; add name: step")
+        if self.decay_steps and self.name != "wsd":
+            raise ValueError(f"decay_steps has no effect on {self.name}; add name: wsd")
         return self
+
+    def stable_until(self, steps: int) -> int:
+        """Return the last step up to which a longer run has the same learning rates."""
+        if self.name == "wsd":
+            decay_steps = self.decay_steps or math.ceil(steps / 10)
+            return min(steps, max(self.warmup_steps, steps - decay_steps))
+        return steps if self.name == "constant" else 0
 
     def rate(self, peak: float, step: int, steps: int) -> float:
         """Return the learning rate of a step, counted from 1."""
         if step <= self.warmup_steps:
             return peak * step / self.warmup_steps
-        if self.name == "constant":
+        if step <= (stable := self.stable_until(steps)):
             return peak
         if self.name == "step":
             return peak * self.factor ** ((step - 1) // (self.every or math.ceil(steps / 3)))
-        done = (step - self.warmup_steps) / (steps - self.warmup_steps)
-        rest = 1 - done if self.name == "linear" else (1 + math.cos(math.pi * done)) / 2
+        start = max(stable, self.warmup_steps)
+        done = (step - start) / (steps - start)
+        rest = (1 + math.cos(math.pi * done)) / 2 if self.name == "cosine" else 1 - done
         return peak * (self.final_share + (1 - self.final_share) * rest)
 
 

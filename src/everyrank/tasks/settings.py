@@ -232,17 +232,16 @@ class Experiment(Settings):
     def panels_reference(self) -> str | None:
         return self.panels and self.locate(self.panels)
 
-    def idle_keys(self) -> list[str]:
+    def unused_keys(self) -> list[str]:
         """Return the dotted keys that the others leave without effect. They rerun nothing."""
         unused = {
             "share_gpus": self.device == "cpu" or self.strategy_spec.is_exact,
             "init_partial": self.init_from is None,
         }
         if not is_user_code(self.task):  # A custom optimizer or schedule may read any of these.
-            is_sgd, schedule = self.optimizer.name == "sgd", self.schedule.name
-            unused |= {"optimizer.momentum": not is_sgd, "schedule.factor": schedule != "step"}
-            unused |= dict.fromkeys(("optimizer.betas", "optimizer.eps"), is_sgd)
-            unused["schedule.final_share"] = schedule in ("constant", "step")
+            unused |= {f"optimizer.{key}": True for key in self.optimizer.unused_keys()}
+            unused["schedule.factor"] = self.schedule.name != "step"
+            unused["schedule.final_share"] = self.schedule.name in ("constant", "step")
         return [key for key, is_idle in unused.items() if is_idle]
 
     def idle_model_keys(self) -> tuple[str, ...]:
@@ -252,6 +251,10 @@ class Experiment(Settings):
     def sizes_to_split(self) -> dict[str, int] | None:
         """Return the `model` sizes that tensor parallelism divides; None if there is no plan."""
         return None
+
+    def depends_on_length(self) -> bool:
+        """Whether anything but the built-in schedule may depend on `steps` or `epochs`."""
+        return is_user_code(self.task)
 
     def libraries(self) -> list[str]:
         """Return the packages, beyond torch and NumPy, whose versions a run records."""

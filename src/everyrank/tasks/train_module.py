@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from everyrank.core.tensors import assign
 from everyrank.core.transformers_state import dynamic_ropes, is_from_transformers, reset_ropes
 from everyrank.tasks.base import Task, as_loss
+from everyrank.tasks.embedding import EmbeddingTask
 from everyrank.tasks.patterns import matching
 from everyrank.tasks.specialized import RolloutTask
 from everyrank.utils.errors import StudyError
@@ -99,6 +100,13 @@ class TrainModule(nn.Module):
         reset_ropes(self._ropes)
         with self.autocast():
             return self.task.roll_out(self.model, batch, step)
+
+    @torch.no_grad()
+    def embed(self, batch: Any) -> Any:
+        assert isinstance(self.task, EmbeddingTask)
+        reset_ropes(self._ropes)
+        with self.autocast():
+            return self.task.embed(self.model, batch)
 
     def forward(self, batch: Any, evaluating: bool = False) -> Any:
         reset_ropes(self._ropes)

@@ -64,7 +64,7 @@ def read_rows(split: ShardDataset, rows: Rows, numbers: range) -> list[Row]:
 
 
 class BatchSampler(StepSampler):
-    """The steps of a task on its training split."""
+    """A task's steps on its training split. Unlike torch's class, it also reads the batches."""
 
     def __init__(self, task: Task, split: ShardDataset) -> None:
         self.task, self.split, settings = task, split, task.settings

@@ -28,7 +28,7 @@ from everyrank.tasks.settings import Experiment
 from everyrank.train import environment, portable, results
 from everyrank.train.batches import BatchSampler
 from everyrank.train.checkpoint import files as checkpoints
-from everyrank.train.checkpoint.resume import announce_resume, refuse_unfit
+from everyrank.train.checkpoint.resume import announce_resume, check_compatible
 from everyrank.train.checkpoint.store import CheckpointStore
 from everyrank.train.checkpoint.writer import CheckpointWriter
 from everyrank.train.checks.dry_runs import check_batch_norm_rows
@@ -137,7 +137,9 @@ class _Training:
         )
         self._origin = provenance.as_record(settings) | self._places()
         self._origin["environment"] = environment.describe(settings, ranks, self._precision)
-        self._store = CheckpointStore(RunFolder(job.run.folder), provenance, settings)
+        self._store = CheckpointStore(
+            RunFolder(job.run.folder), provenance, settings, self._sampler.steps
+        )
 
     def _places(self) -> Record:
         """Checkpoints have these too, so that an unfinished run can be replayed."""
@@ -198,7 +200,7 @@ class _Training:
             train_module = self._make_model.on_cpu() if kind.init_on_cpu else self._make_model()
             if found and resumed:
                 origin = resumed.record if self._job.is_replay else self._origin
-                refuse_unfit(found, resumed, origin, train_module, self._sampler.steps)
+                check_compatible(found, resumed, origin, train_module, self._sampler.steps)
                 train_module.restore(resumed.tensors["model"], resumed.tensors["buffers"])
             return kind(train_module, ranks, self._make_model)
 

@@ -47,7 +47,8 @@ class Loop:
         self.train_step = TrainStep(strategy, sampler, self.checks, caches)
         self.engine = self.train_step.engine
         self.best_model = BestModel(settings, self.history, self._held_out)
-        self.average = WeightEma(strategy, settings.ema) if settings.ema else None
+        self.ema = WeightEma(strategy, settings.ema) if settings.ema else None
+        self.average = self.ema
         self.best_weights: Tensors = {}
         self.trace_step: int | None = None
         self.trace_entries: list[Record] = []
@@ -65,8 +66,8 @@ class Loop:
                 for name, like in strategy.weights()
                 if name in best
             )
-        if self.average:
-            self.average.load(stored["average"])
+        if self.ema:
+            self.ema.load(stored["average"])
 
     @property
     def _has_ended(self) -> bool:
@@ -101,8 +102,8 @@ class Loop:
             step = self.sampler.step(number := history.step + 1)
             with self._tracing(step) if number == self.trace_step else nullcontext():
                 outcome = self.train_step.run(step, loader, wants_stop)
-            if self.average:
-                self.average.update(number)
+            if self.ema:
+                self.ema.update(number)
             seconds = time.perf_counter() - self.checks.seconds - started
             work.add(outcome, seconds, ranks.waited_s - waited)
             history.training_s += seconds
@@ -117,10 +118,14 @@ class Loop:
             due = step.ends_epoch if every is None else every and number % every == 0
             if due or number == steps:
                 track(number, self._evaluate(number, step.epoch))
-            if outcome.stop or self._has_ended or number % settings.checkpoint_every == 0:
+            saves = number % settings.checkpoint_every == 0 or number == writer.stable_until
+            if saves or outcome.stop or self._has_ended:
                 self.train_step.add_fingerprints()
                 history.work += work.gather_and_reset()
-                writer.write(self.strategy, self._state(), history)
+                # An evaluation that only a last step gets may have changed the best weights.
+                has_extra_best = number == steps and not due and settings.keep_best
+                is_shared = number <= writer.stable_until and not has_extra_best
+                writer.write(self.strategy, self._state(), history, is_shared)
             if outcome.stop:
                 return
 
@@ -159,16 +164,17 @@ class Loop:
         return self.engine.buffers.tracked()
 
     def averaged(self, wanted: bool = True) -> AbstractContextManager[None]:
-        return self.average.in_the_model() if self.average and wanted else nullcontext()
+        return self.ema.in_the_model() if self.ema and wanted else nullcontext()
 
     def _scores(self) -> Record:
         strategy, results = self.strategy, Record()
-        for prefix in ("", AVERAGED) if self.average else ("",):
+        for prefix in ("", AVERAGED) if self.ema else ("",):
             with self.averaged(bool(prefix)), strategy.eval_mode() as train_module:
                 for name, split in self._held_out.items():
                     most = strategy.settings.max_test_samples
                     found = evaluate(train_module, split, strategy.ranks, most).items()
                     results |= {f"{prefix}{name}_{key}": value for key, value in found}
+            self.engine.buffers.undo_changes()
         return results
 
     def _evaluate(self, step: int, epoch: int) -> Record:
@@ -199,5 +205,5 @@ class Loop:
             "optimizer": strategy.optimizer_state(),
             "ledger": self.engine.ledger.state().items(),
             "best": self.best_weights.items(),
-            "average": self.average.state() if self.average else (),
+            "average": self.ema.state() if self.ema else (),
         }

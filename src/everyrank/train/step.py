@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 
 from everyrank.core.engine import Groups, StepEngine, Totals
@@ -63,7 +62,7 @@ class TrainStep:
         strategy, engine = self._strategy, self.engine
         local = loader.micro_batches(step)
         local_count = sum(micro.count for micro in local)
-        count = self._total_count(local)
+        count = engine.total_count(local) or 1
         if isinstance(self._sampler.task, EmbeddingTask):
             attach_embedding_gradients(strategy, engine, step, local, count)
 
@@ -81,7 +80,7 @@ class TrainStep:
                 "optimizer.lr or scale the inputs. Earlier checkpoints are untouched."
             )
         batches = {micro.index: micro.batch for micro in local if micro.rows}
-        self._checks.make(step, batches, count, loss, norm)
+        self._checks.run(step, batches, count, loss, norm)
         gradient_bits = bit_sum(strategy.local_gradients_once())
         if engine.trace:
             engine.trace.add_all("gradient", reversed(strategy.full_gradients().items()))
@@ -97,14 +96,6 @@ class TrainStep:
             engine.metrics.local_total("loss"),
         )
         return Outcome(record, local_rows, local_count, loss_sum, totals.stop)
-
-    def _total_count(self, local: list[MicroBatch]) -> float:
-        """Each count has its own cell, since a sum of fractional ones depends on its order."""
-        cells = np.zeros(self.engine.most_micro_batches)
-        for micro in local:
-            cells[micro.index] += micro.count
-        count = math.fsum(self._ranks.all_reduce(torch.from_numpy(cells)).numpy())
-        return max(1, int(count)) if count.is_integer() else count
 
     def _forward_and_backward(self, step: StepRows, local: list[MicroBatch], count: float) -> None:
         for micro in self.engine.micro_batches(step, local):

@@ -27,10 +27,9 @@ def attach_embedding_gradients(
     embedded = {}
     for micro in local:
         seed_everything(seed, step.number, micro.index, "loss")  # Dropout as in the second pass.
-        with torch.no_grad(), train_module.autocast():
-            found = task.embed(model, to_device(micro.batch, ranks.device))
+        found = train_module.embed(to_device(micro.batch, ranks.device))
         embedded[micro.index] = tree_map(lambda rows: rows.to("cpu", copy=True), found)
-        engine.buffers.collect(0)
+        engine.buffers.undo_changes()
     of_ranks = all_gather_object(embedded, ranks.dp_group, ranks.waiting)
     by_index = {index: found for of_rank in of_ranks for index, found in of_rank.items()}
     parts, layouts = zip(*(tree_flatten(by_index[i]) for i in sorted(by_index)), strict=True)
@@ -38,11 +37,11 @@ def attach_embedding_gradients(
     joined = [torch.cat(column).to(ranks.device) for column in columns]
     inputs = [rows.detach().requires_grad_(rows.is_floating_point()) for rows in joined]
 
-    seed_everything(seed, step.number, "step loss")
+    seed_everything(*(loss_seed := (seed, step.number, "step loss")))
     with train_module.autocast():
         loss = as_loss(task.step_loss(model, tree_unflatten(inputs, layouts[0]))).total
     loss.backward(inputs=[rows for rows in inputs if rows.requires_grad])
-    engine.buffers.collect(0)
+    engine.buffers.undo_changes()
     split = [
         None if rows.grad is None else rows.grad.split([len(part) for part in column])
         for rows, column in zip(inputs, columns, strict=True)
@@ -50,7 +49,8 @@ def attach_embedding_gradients(
     whole = tree_unflatten(joined, layouts[0])
     for micro in local:
         gradients = [None if pieces is None else pieces[micro.index] for pieces in split]
-        micro.batch = WithStepGradients(micro.batch, gradients, None if micro.index else whole)
+        only_in_first = None if micro.index else whole
+        micro.batch = WithStepGradients(micro.batch, gradients, only_in_first, loss_seed)
         micro.on_device = None
         # The step's metrics come from its first micro-batch, and cover all of its rows.
         micro.count = count if micro.rows and not micro.index else 0

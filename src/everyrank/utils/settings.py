@@ -1,6 +1,7 @@
 """The base class and field types that every part of the schema shares."""
 
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -31,6 +32,12 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def _not_an_address(value: Any) -> Any:
+    if isinstance(value, str) and re.match(r"[A-Za-z][\w+.-]*://", value):
+        raise ValueError(f"takes a path, not the address {value}. Mount it, or use a local copy")
+    return value
+
+
 def expand_path(text: str | Path) -> Path:
     # Path.expanduser would raise on a file such as ~draft, which names no user.
     return Path(os.path.expanduser(text))  # noqa: PTH111
@@ -43,7 +50,7 @@ Positive = Annotated[float, Field(gt=0), _Number]
 NonNegative = Annotated[float, Field(ge=0), _Number]
 Share = Annotated[float, Field(ge=0, le=1), _Number]
 Probability = Annotated[float, Field(ge=0, lt=1), _Number]
-UserPath = Annotated[Path, AfterValidator(expand_path)]
+UserPath = Annotated[Path, BeforeValidator(_not_an_address), AfterValidator(expand_path)]
 Patterns = Annotated[
     tuple[str, ...], BeforeValidator(_as_list, json_schema_input_type=tuple[str, ...] | str)
 ]

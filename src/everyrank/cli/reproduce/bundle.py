@@ -88,7 +88,7 @@ def write_bundle(folder: Path, out: Path, steps: Sequence[int] | None, with_data
     read_record(folder / "result.json", "result")
     run, out = read_side(folder.resolve()), out.absolute()
     steps = sorted(run.checkpoints())[-2:] if steps is None else steps
-    with second_run.at_home(run):
+    with second_run.in_working_directory(run):
         files = [run.path / name for name in ("result.json", "steps.json", DATASET)]
         files = [*filter(Path.exists, files), *_checkpoint_files(run, steps)]
         files += [*_code_and_inputs(run), *_earlier_runs(run)]

@@ -64,7 +64,10 @@ def reproduce(
     read_record(folder / "result.json", "result")
     run, keep = read_side(folder.resolve()), keep and keep.absolute()
     to_step = None if from_step is None else next_checkpoint(run, from_step)
-    with second_run.at_home(run), tempfile.TemporaryDirectory(prefix="everyrank-") as temporary:
+    with (
+        second_run.in_working_directory(run),
+        tempfile.TemporaryDirectory(prefix="everyrank-") as temporary,
+    ):
         _refuse_before_launch(run, keep)
         target = keep or Path(temporary) / "run"
         data = data or second_run.find_data(run, Path(temporary))

@@ -47,7 +47,7 @@ class SecondRun(NamedTuple):
         return cls(*values)
 
 
-def at_home(run: Recorded) -> chdir:
+def in_working_directory(run: Recorded) -> chdir:
     """Work where the run's relative paths begin."""
     record = {"output_dir": str(run.path.resolve())} | run.record
     return chdir(home_of(run.path.resolve(), record))

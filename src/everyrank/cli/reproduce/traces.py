@@ -39,7 +39,10 @@ def replay(run: Recorded, step: int) -> list[Record]:
     echo(f"Replaying {run.path} from step {start or 0} to step {step}")
     folder, record = run.path.resolve(), run.record
     run = Recorded(folder, record, run.steps, run.is_finished)
-    with second_run.at_home(run), tempfile.TemporaryDirectory(prefix="everyrank-") as temporary:
+    with (
+        second_run.in_working_directory(run),
+        tempfile.TemporaryDirectory(prefix="everyrank-") as temporary,
+    ):
         scratch, settings = Path(temporary), second_run.settings_of(record)
         ranks = 1 if settings.tensor_slices else settings.tensor_parallel
         ranks = ranks if settings.strategy_spec.is_exact else second_run.recorded_ranks(record)

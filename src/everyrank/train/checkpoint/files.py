@@ -115,6 +115,11 @@ def verify(folder: Path) -> Record:
     return record
 
 
+def is_shared(folder: Path) -> bool:
+    """Whether a longer run of the same settings would have had just this state at this step."""
+    return bool(read_record(folder / CHECKPOINT, "checkpoint")["content"].get("is_shared"))
+
+
 def load(folder: Path) -> Loaded:
     """Open a checkpoint that `verify` has passed."""
     stored = read_record(folder / CHECKPOINT, "checkpoint")

@@ -21,7 +21,7 @@ _HARMLESS = (
 )
 
 
-def refuse_unfit(
+def check_compatible(
     folder: Path, checkpoint: Loaded, origin: Record, train_module: TrainModule, steps: int
 ) -> None:
     stored = checkpoint.tensors["model"].shapes

@@ -25,7 +25,14 @@ def _step_of(checkpoint: Path) -> int:
 class CheckpointStore:
     """Only rank 0 uses it."""
 
-    def __init__(self, folder: RunFolder, provenance: Provenance, settings: Experiment) -> None:
+    def __init__(
+        self, folder: RunFolder, provenance: Provenance, settings: Experiment, steps: int
+    ) -> None:
+        self.stable_until = (
+            0 if settings.depends_on_length() else settings.schedule.stable_until(steps)
+        )
+        """The last step that this run shares with any longer one."""
+        self._steps = steps
         self._folder, self._provenance, self._settings = folder, provenance, settings
         self._tag = tag_of(provenance.resume_digest)
         self._replaced = folder.result()
@@ -72,6 +79,8 @@ class CheckpointStore:
             reason = "this is a rerun"
         elif found := self._newest(checkpoints.verify) or self._newest_without_its_log():
             return found, self._resumable.get(found.name.rpartition("-")[2])
+        elif not self._settings.resume_from and (found := self._shared_with_another_length()):
+            return found, None
         else:
             reason = self._why_none()
         if by_hand := self._settings.resume_from:
@@ -90,8 +99,19 @@ class CheckpointStore:
         self._folder.set_published(self._tag, False)
         self._folder.set_rerun("begun" if self._folder.rerun() else "on other ranks")
 
-    def _newest(self, verify: Callable[[Path], Record]) -> Path | None:
-        for folder in reversed(self._candidates()):
+    def _shared_with_another_length(self) -> Path | None:
+        """Return the newest checkpoint that this run would have written too."""
+        tags, last = self._work.of_other_lengths(), min(self.stable_until, self._steps - 1)
+        found = (path for tag in tags for path in self._folder.checkpoints_tagged(tag))
+        for folder in sorted((p for p in found if _step_of(p) <= last), key=_step_of, reverse=True):
+            if self._newest(checkpoints.verify, [folder]) and checkpoints.is_shared(folder):
+                return folder
+        return None
+
+    def _newest(
+        self, verify: Callable[[Path], Record], among: list[Path] | None = None
+    ) -> Path | None:
+        for folder in reversed(among or self._candidates()):
             try:
                 record = verify(folder)
             except Unreadable:
@@ -126,7 +146,8 @@ class CheckpointStore:
         checkpoints.verify_own_files(path)
         own = [p for p in self._folder.checkpoints_tagged(self._tag) if _step_of(p) <= step]
         for old in own[: -self._settings.keep_checkpoints]:
-            remove_folder(old)
+            if _step_of(old) != self.stable_until:  # A longer run would resume from that one.
+                remove_folder(old)
 
     def finish(self) -> None:
         """Clear away what this run has superseded. Unfinished runs of other settings stay.

@@ -19,6 +19,7 @@ class CheckpointWriter:
 
     def __init__(self, store: CheckpointStore, origin: Record, ranks: Ranks) -> None:
         self._store, self._origin, self._ranks = store, origin, ranks
+        self.stable_until = store.stable_until
         self._thread = ThreadPoolExecutor(1)
         self._saving: Future[None] | None = None
 
@@ -30,7 +31,9 @@ class CheckpointWriter:
         """After an error, let a checkpoint that is under way be finished."""
         self._thread.shutdown()
 
-    def write(self, strategy: Strategy, groups: dict[str, Named], history: History) -> None:
+    def write(
+        self, strategy: Strategy, groups: dict[str, Named], history: History, is_shared: bool
+    ) -> None:
         self.wait()
         whole: Tensors = {}
         distributed: Tensors = {}
@@ -43,6 +46,7 @@ class CheckpointWriter:
         parts = self._write_parts(strategy, distributed) if distributed else {}
         if self._ranks.is_rank_zero:
             record = self._origin | {"strategy": strategy.state(), "time": time.time()}
+            record["is_shared"] = is_shared
             checkpoint = Checkpoint(record, whole, parts, history.snapshot())
             self._saving = self._thread.submit(self._store.save, checkpoint)
 

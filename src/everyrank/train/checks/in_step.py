@@ -1,4 +1,4 @@
-"""The checks that are made within a step, between its passes and its update."""
+"""The checks that run within a step, between its backward passes and its update."""
 
 import time
 from typing import Any
@@ -28,7 +28,7 @@ class StepChecks:
         self.seconds = 0.0
         """The time that they took, which does not count as training."""
 
-    def make(
+    def run(
         self, step: StepRows, local_batches: dict[int, Any], count: float, loss: float, norm: float
     ) -> None:
         """Every rank has to call this."""
