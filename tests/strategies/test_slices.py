@@ -4,15 +4,15 @@ import copy
 
 import pytest
 import torch
-from everyrank.strategies.slices import collectives
-from everyrank.strategies.slices.collectives import Slicing
-from everyrank.strategies.slices.layers import slice_model
 from helpers import own_task_study, result_of, steps_of, train_here
 from torch import nn
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel
 from training_lab import SLICED
 
 from everyrank import EveryrankError
+from everyrank.strategies.slices import collectives
+from everyrank.strategies.slices.collectives import Slicing
+from everyrank.strategies.slices.layers import slice_model
 
 PLAN = {"0": ColwiseParallel(), "2": RowwiseParallel()}
 
@@ -75,6 +75,27 @@ def test_each_slice_has_a_dropout_mask_of_its_own():
 def test_a_plan_that_cannot_be_sliced_is_refused(plan, cause):
     with pytest.raises(EveryrankError, match=cause):
         slice_model(nn.Sequential(nn.Linear(5, 12), nn.SiLU()), plan, Slicing(3, None), None)
+
+
+def test_slices_are_compared_and_sampled_entry_by_entry(monkeypatch):
+    model = nn.Sequential(nn.Linear(1, 128))
+    slice_model(model, {"0": ColwiseParallel()}, Slicing(2, None), None)
+    zeros = model(torch.ones(1, 1)).detach() * 0
+    assert all(part.all() for part in (zeros == 0).parts)
+    state = torch.get_rng_state()
+    second = torch.normal(zeros, 1.0).parts[1]
+    zeros.parts = zeros.parts[1:]
+    monkeypatch.setattr(Slicing, "local", range(1, 2))
+    torch.set_rng_state(state)
+    assert torch.normal(zeros, 1.0).parts[0].equal(second), "as on a rank with that slice alone"
+
+
+@pytest.mark.parametrize("read", [lambda x: x.max().item(), lambda x: bool(x.max() > 0)])
+def test_a_python_number_from_one_slice_is_refused(read):
+    model = nn.Sequential(nn.Linear(1, 4))
+    slice_model(model, {"0": ColwiseParallel()}, Slicing(2, None), None)
+    with pytest.raises(EveryrankError, match="each rank would get another value"):
+        read(model(torch.ones(1)))
 
 
 def test_writing_slices_into_a_whole_tensor_is_refused():

@@ -3,13 +3,16 @@
 from typing import Any
 
 from everyrank.tasks.base import Task
+from everyrank.tasks.language.hub_kernels import block_hub_kernels
 from everyrank.tasks.settings import Experiment
 from everyrank.tasks.specialized import FineTuningTask, PackedTask, RolloutTask
 from everyrank.utils.errors import StudyError
-from everyrank.utils.user_code import load_reference
+from everyrank.utils.user_code import is_user_code, load_reference
 
 
 def load_task(settings: Experiment, info: dict[str, Any]) -> Task:
+    if is_user_code(settings.task):
+        block_hub_kernels()
     kind = load_reference(settings.task_reference)
     if not (isinstance(kind, type) and issubclass(kind, Task)):
         raise StudyError(f"{settings.task}: is not a task. Derive the class from everyrank.Task")

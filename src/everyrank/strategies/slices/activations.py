@@ -19,7 +19,11 @@ from everyrank.core.order import derive_seed
 from everyrank.strategies.slices.collectives import CopyToSlices, Slicing
 from everyrank.utils.errors import TrainingError
 
-_MAY_DRAW = re.compile(r"dropout|attention|apply|rand|bernoulli|normal_|uniform_|rrelu|gumbel")
+_MAY_DRAW = re.compile(
+    r"dropout|attention|apply|rand|bernoulli|normal_?$|uniform_|rrelu|gumbel|poisson|nomial"
+    r"|exponential_|cauchy_|geometric_"
+)
+_READS_VALUES = ("item", "tolist", "numpy", "equal", "allclose", "is_nonzero", "__bool__")
 _IN_PLACE = re.compile(r"[a-z_]*[a-z]_|__(setitem|i(add|sub|mul|truediv))__")
 
 
@@ -48,7 +52,10 @@ def _operator(name: str) -> Callable[..., Any]:
 for _name in ("add", "sub", "mul", "truediv", "matmul", "pow"):
     for _form in (_name, f"r{_name}"):
         setattr(Sliced, f"__{_form}__", _operator(f"__{_form}__"))
-for _name in ("neg", "abs", "lt", "le", "gt", "ge", "invert", "len", "getitem", "setitem"):
+for _name in (
+    *("neg", "abs", "invert", "and", "or", "bool", "len", "getitem", "setitem"),
+    *("lt", "le", "gt", "ge", "eq", "ne"),
+):
     setattr(Sliced, f"__{_name}__", _operator(f"__{_name}__"))
 
 
@@ -109,6 +116,11 @@ def on_each_slice(function: Any, *args: Any, **kwargs: Any) -> Any:
             f"tensor_slices: the model writes a split layer's output into a whole tensor, with "
             f"{name}. End the split with a RowwiseParallel layer before that."
         )
+    if name in _READS_VALUES:
+        raise TrainingError(
+            f"tensor_slices: the model reads a split layer's output with {name}, and each rank "
+            "would get another value. End the split with a RowwiseParallel layer before that."
+        )
     columns = [for_each_slice(value, slicing) for value in (*args, *kwargs.values())]
     calls: list[Callable[[], Any]] = [
         partial(function, *row[: len(args)], **dict(zip(kwargs, row[len(args) :], strict=True)))
@@ -120,7 +132,7 @@ def on_each_slice(function: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 @cache
-def cover_autograd_functions() -> None:
+def patch_autograd_functions() -> None:
     """`Function.apply` knows no `__torch_function__`, and would lose the slices' gradients."""
     plain = vars(torch.autograd.Function)["apply"]
 

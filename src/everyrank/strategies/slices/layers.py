@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.nn import functional
 
 from everyrank.core.tensors import to_local
-from everyrank.strategies.slices.activations import Sliced, cover_autograd_functions, for_each_slice
+from everyrank.strategies.slices.activations import Sliced, for_each_slice, patch_autograd_functions
 from everyrank.strategies.slices.collectives import (
     GatherFeatures,
     Slicing,
@@ -106,7 +106,7 @@ def slice_model(
     model: nn.Module, plan: Mapping[str, Any], slicing: Slicing, mesh: DeviceMesh | None
 ) -> dict[str, int]:
     """Return the dimension along which each weight is sliced. With a mesh, they become DTensors."""
-    cover_autograd_functions()
+    patch_autograd_functions()
     uses = [id(weight) for _, weight in model.named_parameters(remove_duplicate=False)]
     dimensions = {}
     for name, layer, style in list(_linear_layers(model, plan)):

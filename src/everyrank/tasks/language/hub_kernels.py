@@ -18,13 +18,8 @@ def block_hub_kernels() -> None:
     transformers reads `USE_HUB_KERNELS` for some kernels only, and not for flash attention. All
     downloads go through `kernels.get_kernel`, which it reaches under two names.
     """
-    is_allowed = os.environ.setdefault("USE_HUB_KERNELS", "NO").upper() in (
-        "1",
-        "ON",
-        "YES",
-        "TRUE",
-    )
-    if is_allowed or find_spec("kernels") is None:
+    choice = os.environ.setdefault("USE_HUB_KERNELS", "NO").upper()
+    if choice in ("1", "ON", "YES", "TRUE") or not all(map(find_spec, ("kernels", "transformers"))):
         return
     import kernels
     from transformers.integrations import hub_kernels
