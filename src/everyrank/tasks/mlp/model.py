@@ -16,13 +16,15 @@ class TwoLayers(nn.Module):
         super().__init__()
         self.register_buffer("mean", mean)
         self.register_buffer("std", std)
+        self._takes_float64 = mean.dtype == torch.float64
         self.widen = nn.Linear(len(mean), hidden)
         self.activation = _ACTIVATIONS[activation]()
         self.narrow = nn.Linear(hidden, outputs)
 
     def forward(self, features: Tensor) -> Tensor:
-        # In float64 where the buffers are: float32 could not tell two Unix times apart.
-        standardised = ((features - self.mean) / self.std).float()
+        standardised = (features - self.mean) / self.std
+        if self._takes_float64:  # Before this, float32 could not tell two Unix times apart.
+            standardised = standardised.float()
         return self.narrow(self.activation(self.widen(standardised)))
 
 

@@ -158,7 +158,7 @@ def _warn_of_folders(reader: Reader, folders: ClassFolders, classes: list[str]) 
             f"all images are in the folder '{classes[0]}'. If a table lists their classes, "
             "name it with  labels: labels.csv"
         )
-    if len(inner := folders.below_every_class()) > 1:
+    if len(inner := folders.below_every_class()) > 1 and not reader.dataset.split.group_by:
         reader.warnings.append(
             f"each class has the folders {abridged(inner, 10)}. If those are the classes, name the "
             "folders above them train, validation and test."
