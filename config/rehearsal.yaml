@@ -11,6 +11,7 @@ experiments:
     max_test_samples: 64
 
   mlp_tp: *brief
+  mlp_one_rank: *brief
 
   piano_tp: &brief_piano
     <<: *brief

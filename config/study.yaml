@@ -21,12 +21,17 @@ experiments:
     world_size: 4
     workers: 1
 
-  mlp_tp:
+  mlp_tp: &mlp
     task: mlp
     dataset: rows
     tensor_parallel: 2
+    tensor_slices: 2
     precision: auto
     epochs: 100
+
+  mlp_one_rank:  # The same hash, which the report checks.
+    <<: *mlp
+    tensor_parallel: 1
 
   piano_tp:
     task: piano

@@ -68,7 +68,9 @@ def test_cuda_visible_devices_is_respected(machine, monkeypatch, given, expected
 def test_the_full_study_is_planned_on_one_gpu(machine, gpu_profile):
     machine(1)
     planned = planned_ranks(gpu_profile("-np", "--config", "results=elsewhere"))
-    assert planned == {"cnn": 1, "mlp_tp": 2, "piano_tp": 2, "piano": 1, "grpo": 1}
+    assert planned == {"mlp_tp": 2, "piano_tp": 2} | dict.fromkeys(
+        ("cnn", "mlp_one_rank", "piano", "grpo", "duet"), 1
+    )
 
 
 @pytest.fixture
@@ -83,7 +85,9 @@ def ranks_of(monkeypatch):
     return ranks
 
 
-@pytest.mark.parametrize(("gpus", "ranks"), [(3, [3, 2, 2, 3, 3]), (8, [4, 2, 2, 8, 8])])
+@pytest.mark.parametrize(
+    ("gpus", "ranks"), [(3, [3, 2, 1, 2, 3, 3, 3]), (8, [4, 2, 1, 2, 8, 8, 8])]
+)
 def test_the_full_study_takes_the_gpus_that_there_are(machine, ranks_of, gpus, ranks):
     machine(gpus)
     assert ranks_of("study.yaml") == ranks
@@ -92,15 +96,15 @@ def test_the_full_study_takes_the_gpus_that_there_are(machine, ranks_of, gpus, r
 def test_a_sweep_over_world_size_shares_a_card_and_others_do_on_request(machine, ranks_of):
     machine(1)
     on_gpu = {"portable": False, "device": "cuda"}
-    assert ranks_of("quickstart.yaml", cnn=on_gpu) == [1, 2, 2, 1]
+    assert ranks_of("quickstart.yaml", cnn=on_gpu) == [1, 2, 2, 1, 1]
     changed = {"cnn": on_gpu | {"share_gpus": False}, "piano": {"share_gpus": True}}
-    assert ranks_of("quickstart.yaml", **changed) == [1, 1, 2, 2]
+    assert ranks_of("quickstart.yaml", **changed) == [1, 1, 2, 1, 2]
 
 
 def test_a_divided_card_is_leased_by_its_instances(machine, ranks_of):
     machine(1, more=[f"  MIG 3g.40gb     Device  {n}: (UUID: MIG-{n})" for n in range(2)])
     assert (visible_gpus.__wrapped__(), most_for_one_job()) == (("MIG-0", "MIG-1"), 1)
-    assert ranks_of("study.yaml") == [1, 2, 2, 1, 1]
+    assert ranks_of("study.yaml") == [1, 2, 1, 2, 1, 1, 1]
 
 
 def test_numbers_mean_the_same_cards_to_cuda_as_to_nvidia_smi(machine, monkeypatch):

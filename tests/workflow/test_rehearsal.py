@@ -61,7 +61,16 @@ def test_the_rehearsal_runs_from_the_downloads_to_the_report(mirror, tmp_path):
         run(*snakemake_command(None), "--configfile", *files, cwd=tmp_path, seconds=1800)
         tables = load_tables(results)
         runs = tables["runs"].set_index("experiment")
-        assert list(runs.index) == ["cnn", "mlp_tp", "piano_tp", "piano", "grpo", "duet"]
+        assert list(runs.index) == [
+            "cnn",
+            "mlp_tp",
+            "mlp_one_rank",
+            "piano_tp",
+            "piano",
+            "grpo",
+            "duet",
+        ]
+        assert runs.loc[["mlp_tp", "mlp_one_rank"], "weights_sha256"].nunique() == 1
         assert set(runs["status"]) == {"finished"}
         assert runs.loc["piano", "parameters"] > 150e6
         assert runs.loc["duet", "test_real_consonance"] > 0
