@@ -169,6 +169,4 @@ def test_planning_imports_no_heavy_library():
 def test_the_shipped_studies_are_valid(path, monkeypatch):
     monkeypatch.chdir(ROOT)
     below = ["config/study.yaml"] if path.stem == "rehearsal" else []
-    assert load_study(
-        *below, path, will_be_made=lambda source: source.name in ("pairs", "photos")
-    ).runs
+    assert load_study(*below, path, will_be_made=lambda source: "data" in source.parts).runs

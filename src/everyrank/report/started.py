@@ -43,12 +43,12 @@ def _document(snapshot: Path) -> Record:
 
 def run_names(snapshot: Path) -> list[tuple[str, str]]:
     """Return each run's experiment and name. This needs none of the study's sources or code."""
-    problems = Problems(str(snapshot), {})
+    problems, document = Problems(str(snapshot), {}), _document(snapshot)
     names = [
         (experiment, name)
-        for experiment, given in (_document(snapshot).get("experiments") or {}).items()
+        for experiment, given in (document.get("experiments") or {}).items()
         for variant in variants_of(given, ("experiments", experiment), problems)
-        for name, _ in variant.runs()
+        for name, _ in variant.runs(given, document.get("datasets"))
     ]
     problems.raise_any()
     return names

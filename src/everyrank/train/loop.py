@@ -48,7 +48,6 @@ class Loop:
         self.engine = self.train_step.engine
         self.best_model = BestModel(settings, self.history, self._held_out)
         self.ema = WeightEma(strategy, settings.ema) if settings.ema else None
-        self.average = self.ema
         self.best_weights: Tensors = {}
         self.trace_step: int | None = None
         self.trace_entries: list[Record] = []

@@ -160,7 +160,7 @@ def publish(loop: Loop, folder: Path, facts: Record, dataset: Record) -> Record:
         _export(loop, strategy.weights(), folder / _FRESH)
         if history.best:
             _export(loop, loop.best_weights.items(), folder / _FRESH / "best")
-        if loop.average:
+        if loop.ema:
             with loop.averaged():
                 _export(loop, strategy.weights(), folder / _FRESH / "ema")
         held = ranks.all_gather_object(

@@ -122,8 +122,3 @@ def subclass_named(reference: str, base: type[T]) -> type[T] | None:
         if _is_a_users(sys.modules[name]):
             del sys.modules[name]
     return None
-
-
-def derives_from(reference: str, base: type) -> bool:
-    bases = getattr(definition_of(reference), "bases", ())
-    return base.__name__ in (ast.unparse(node).rpartition(".")[2] for node in bases)

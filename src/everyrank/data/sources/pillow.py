@@ -30,7 +30,7 @@ def suffixes() -> tuple[str, ...]:
     return tuple(end for end, name in Image.registered_extensions().items() if name in formats)
 
 
-def starts_as_a_picture(path: Path) -> bool:
+def has_image_header(path: Path) -> bool:
     if not (path.is_file() and os.access(path, os.R_OK)):
         return False
     with path.open("rb") as file:
@@ -40,7 +40,7 @@ def starts_as_a_picture(path: Path) -> bool:
 
 
 @contextmanager
-def open_picture(file: Path | IO[bytes], limits: Limits) -> Iterator[Image.Image]:
+def open_image(file: Path | IO[bytes], limits: Limits) -> Iterator[Image.Image]:
     """Refuse an image that is too large from its header, before any of it is decoded."""
     usual, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, int(limits.megapixels * 1e6)
     try:

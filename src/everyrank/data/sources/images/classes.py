@@ -16,8 +16,8 @@ class ClassFolders:
     def __init__(self, names: list[str]) -> None:
         own = NamedSplits(names)
         # `train`, full of images, beside `bus` and `car` is a class.
-        holding_pictures = {place for name in names for place in folders_of(name)[-1:]}
-        splits = own.places.keys() - (set() if own.are_paired else holding_pictures)
+        holding_images = {place for name in names for place in folders_of(name)[-1:]}
+        splits = own.places.keys() - (set() if own.are_paired else holding_images)
         self._depths_of_splits = {depth for depth, _ in splits}
         folders = {name: [p for p in folders_of(name) if p not in splits] for name in names}
         in_splits = [name for name in names if not splits.isdisjoint(folders_of(name))]

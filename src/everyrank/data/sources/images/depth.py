@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from everyrank.data.shards.limits import Limits
-from everyrank.data.sources.pillow import open_picture
+from everyrank.data.sources.pillow import open_image
 
 _BITS_PER_SAMPLE, _SAMPLE_FORMAT = 258, 339
 _UNSIGNED, _SIGNED = 1, 2
@@ -61,7 +61,7 @@ def _upright(image: Image.Image) -> np.ndarray:
 def _low_bytes(path: Path, limits: Limits) -> np.ndarray:
     """Pillow keeps the high byte of 16-bit colour. Told the other byte order, it keeps the low."""
     image: Any
-    with open_picture(path, limits) as image:
+    with open_image(path, limits) as image:
         for place, tile in enumerate(image.tile):
             mode = _raw_mode(tile)[:-4] + _OTHER_BYTE[_raw_mode(tile)[-4:]]
             args = (mode, *tile.args[1:]) if isinstance(tile.args, tuple) else mode
@@ -72,7 +72,7 @@ def _low_bytes(path: Path, limits: Limits) -> np.ndarray:
 def read(path: Path, limits: Limits) -> tuple[np.ndarray, np.ndarray | None]:
     """Return the values as the file holds them, and the 8-bit alpha channel if there is one."""
     image: Any
-    with open_picture(path, limits) as image:
+    with open_image(path, limits) as image:
         if _has_deep_grey(image):  # Its four bytes come through unchanged as four channels.
             image.tile = [image.tile[0]._replace(args="RGBA")]
             parts = _upright(image)

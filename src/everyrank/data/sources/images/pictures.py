@@ -50,7 +50,7 @@ class _Survey(NamedTuple):
 
 def _survey(path: Path, label: str, limits: Limits) -> _Survey:
     check_size(path, limits.member_bytes)
-    with pillow.open_picture(path, limits) as image:
+    with pillow.open_image(path, limits) as image:
         is_deep, grey = depth.is_deep(image), image.mode in _GREY
         turned = image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
         size = (image.height, image.width) if turned else image.size
@@ -65,7 +65,7 @@ def _survey(path: Path, label: str, limits: Limits) -> _Survey:
 
 
 def _in_bytes(path: Path, limits: Limits, scale: depth.Range | None) -> Image.Image:
-    with pillow.open_picture(path, limits) as image:
+    with pillow.open_image(path, limits) as image:
         if not (scale and depth.is_deep(image)):
             ImageOps.exif_transpose(image, in_place=True)
             return image
@@ -165,17 +165,17 @@ def _warn_of_folders(reader: Reader, folders: ClassFolders, classes: list[str]) 
         )
 
 
-def _pictures_among(files: dict[str, Path]) -> dict[str, Path]:
+def _images_among(files: dict[str, Path]) -> dict[str, Path]:
     suffixes = pillow.suffixes() + _MORE_SUFFIXES
     return {
         name: path
         for name, path in files.items()
-        if name.lower().endswith(suffixes) or pillow.starts_as_a_picture(path)
+        if name.lower().endswith(suffixes) or pillow.has_image_header(path)
     }
 
 
 def open_image_files(reader: Reader, files: dict[str, Path]) -> Source:
-    dataset, pictures = reader.dataset, _pictures_among(files)
+    dataset, pictures = reader.dataset, _images_among(files)
     listed = LabelFile(dataset, files, list(pictures), reader.texts) if dataset.labels else None
     if listed:
         pictures = {name: path for name, path in pictures.items() if listed.covers(name)}

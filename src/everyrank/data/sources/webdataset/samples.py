@@ -69,7 +69,7 @@ def _decoded(extension: str, data: bytes, dataset: WebDataset) -> Any:
     if extension == "npz":
         return _arrays(data, dataset.limits)
     if f".{extension}" in pillow.suffixes():
-        with pillow.open_picture(io.BytesIO(data), dataset.limits) as image:
+        with pillow.open_image(io.BytesIO(data), dataset.limits) as image:
             if image.format != "MPO" and getattr(image, "n_frames", 1) > 1:
                 return data  # An array would hold only the first frame.
             pixels = np.asarray(image)
