@@ -88,7 +88,7 @@ def test_a_job_without_a_lock_is_judged_by_its_signs_of_life(results, capsys, si
 
 
 def test_an_outdated_result_and_a_failed_check_do_not_pass_for_finished(results, capsys):
-    change_record(results / "runs/cnn/default/result.json", digest="of other settings")
+    change_record(results / "runs/cnn/default/result.json", data_fingerprint="of other data")
     change_record(results / "runs" / RUN / "result.json", checks=[{"check": "x", "passed": False}])
     output = status(capsys, results)
     assert line_of(output, "cnn/").startswith("not run the stored result is of other settings")

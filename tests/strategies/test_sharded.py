@@ -86,13 +86,13 @@ def test_a_model_that_cannot_go_block_by_block_is_told_the_way(tmp_path, task, c
 
 
 def test_gradients_that_come_after_their_blocks_turn_are_caught(tmp_path, monkeypatch):
-    unseal = ExactSharded._unseal
+    restore = ExactSharded._restore_arguments
 
     def forgetful(strategy, *given):
         strategy._entered.clear()
-        return unseal(strategy, *given)
+        return restore(strategy, *given)
 
-    monkeypatch.setattr(ExactSharded, "_unseal", forgetful)
+    monkeypatch.setattr(ExactSharded, "_restore_arguments", forgetful)
     with pytest.raises(EveryrankError, match="got gradients after its own had been sent"):
         train_here(
             own_task_study(tmp_path, "PartlyReentrant", "block_tasks.py", shard_weights=True)

@@ -14,7 +14,7 @@ from torchvision import models
 from torchvision.transforms import v2
 from using_lab import CLASSES, CNN, trained, write_pictures
 
-from everyrank import EveryrankError, Task, load_model
+from everyrank import EveryrankError, load_model
 from everyrank.report.evidence import Evidence
 from everyrank.report.methods import methods
 from everyrank.tasks.cnn.settings import AUGMENTATIONS, Cnn
@@ -232,7 +232,7 @@ def test_init_from_refuses_other_classes_or_starts_a_new_head(earlier):
 
 
 def test_an_own_task_has_to_name_its_class_layer(earlier, monkeypatch):
-    monkeypatch.setattr(CnnTask, "class_layer", Task.class_layer)
+    monkeypatch.setattr(CnnTask, "class_layer", lambda *_: None)
     with pytest.raises(EveryrankError, match="Give the task a method class_layer"):
         started(earlier, sorted(CLASSES)[::-1], partial=True)
 

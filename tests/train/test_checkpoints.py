@@ -199,7 +199,9 @@ def test_everything_stored_follows_the_umask(tmp_path):
 
 def test_a_slow_write_is_not_taken_for_a_stall(tmp_path, monkeypatch):
     save, stalls = checkpoints.save, []
-    monkeypatch.setattr(watchdog.Watchdog, "_give_up", lambda *_: stalls.append(time.time()))
+    monkeypatch.setattr(
+        watchdog.Watchdog, "_report_and_exit", lambda *_: stalls.append(time.time())
+    )
     monkeypatch.setattr(checkpoints, "save", lambda *given: time.sleep(4.5) or save(*given))
     train_here(study_in(tmp_path, steps=1, stall_timeout=1.9))
     assert stalls == []

@@ -101,7 +101,7 @@ def test_reproduce_does_not_blame_the_hardware_for_a_portable_run():
         {"settings": settings, "environment": {"processor": processor, "torch": version}}
         for processor, version in (("Intel", "2.13"), ("AMD", "2.14"))
     )
-    assert "should not matter under portable. Look at torch." in explain.causes(then, now, [])
+    assert "should not matter under portable. Look at torch." in explain.causes(then, now, [], [])
 
 
 def test_one_process_cannot_mix_portable_runs_with_others(tmp_path, monkeypatch):

@@ -174,7 +174,7 @@ def test_no_usable_gpu_stops_it_before_any_job(machine, gpu_profile, tmp_path, g
 def test_two_cards_that_a_scheduler_both_numbers_0_are_leased_apart(machine, monkeypatch, tmp_path):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     monkeypatch.setattr("everyrank.workflow.launch.gpus.visible_gpus", visible_gpus.__wrapped__)
-    monkeypatch.setattr("everyrank.workflow.launch.gpus.say", pytest.fail)
+    monkeypatch.setattr("everyrank.workflow.launch.gpus.echo", pytest.fail)
     machine(1, first=4)
     with lease(1) as mine:
         machine(1, first=5)

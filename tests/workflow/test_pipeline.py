@@ -305,7 +305,7 @@ def test_two_hashes_where_one_belongs_fail_the_gate(study):
     path = study.parent / "my results/runs/cnn/world_size-1/result.json"
     flip_byte(weights := path.with_name("model.safetensors"), -1)
     path.write_text(
-        json.dumps(json.loads(path.read_text()) | {"weights_sha256": sha256_of(weights)})
+        path.read_text().replace(json.loads(path.read_text())["weights_sha256"], sha256_of(weights))
     )
     done = run(sys.executable, ROOT / "scripts/verify.py", study, cwd=study.parent, check=False)
     assert done.returncode == 1

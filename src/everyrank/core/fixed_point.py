@@ -46,6 +46,18 @@ def _as_fast_integers(integers: Tensor) -> Any:
     return integers.numpy() if integers.is_cpu else integers
 
 
+def _add_and_measure(sums: Tensor, values: Tensor, offset: Tensor, is_first: bool) -> Tensor:
+    bits = (values.double() + offset).view(torch.int64)
+    sums.copy_(bits - offset.view(torch.int64) if is_first else sums + bits)
+    return values.abs().amax()
+
+
+@cache
+def _fused_add() -> Callable[[Tensor, Tensor, Tensor, bool], Tensor]:
+    """One pass over memory. The integers are exact, so the choice of a kernel changes no bit."""
+    return torch.compile(_add_and_measure, dynamic=True)
+
+
 class FixedPointSum:
     """Adds lists of tensors of these sizes, here and then across ranks, in 64-bit fixed point.
 
@@ -105,32 +117,41 @@ class FixedPointSum:
         tensors: Sequence[Tensor | None],
         fine: bool = False,
         defer_overflow_check: bool = False,
+        compiled: bool = False,
     ) -> float:
         """Add one term to each sum. Return the largest magnitude, or infinity for a NaN.
 
         With `fine`, small entries go to levels below 0, and keep all of their precision. With
         `defer_overflow_check`, this returns 0 and does not wait for the device to tell the
         magnitude: the sums are then right only if all `deferred_extremes` lie below their limits.
+        `compiled` gives the same sums in one pass, and needs a compiler.
         """
         largest, start = 0.0, 0
         for values in self._chunks(tensors):
-            place, ends = slice(start, start + len(values)), values.aminmax()
-            magnitude, start = 0.0, place.stop
+            place = slice(start, start + len(values))
+            sums, start, magnitude = self._flat[place], place.stop, 0.0
+            is_added = compiled and not fine
+            if is_added:
+                ends = [_fused_add()(sums, values.detach(), self._offset, not self._terms)]
+            else:
+                ends = list(values.aminmax())
             if defer_overflow_check:
                 self._deferred += ends
             else:
-                low, high = (end.item() for end in ends)
-                magnitude = math.inf if math.isnan(high) else max(-low, high)
+                found = [abs(end.item()) for end in ends]
+                magnitude = math.inf if math.isnan(found[-1]) else max(found)
             if fine or magnitude >= self._quick_limit:
-                bits = self._sort_into_levels(values.double(), place, fine)
-            else:
-                bits = self._with_offset(values).view(torch.int64)
-            self._accumulate(_as_fast_integers(self._flat[place]), _as_fast_integers(bits))
+                if is_added:  # The fused kernel learns the magnitude only as it adds.
+                    sums -= self._with_offset(values).view(torch.int64)
+                self._accumulate(sums, self._sort_into_levels(values.double(), place, fine))
+            elif not is_added:
+                self._accumulate(sums, self._with_offset(values).view(torch.int64))
             largest = max(largest, magnitude)
         self._terms += 1
         return largest
 
     def _accumulate(self, sums: Any, bits: Any) -> None:
+        sums, bits = _as_fast_integers(sums), _as_fast_integers(bits)
         if self._terms:
             sums += bits
         else:

@@ -48,8 +48,8 @@ class GradientSum:
 
         While it is None, the next step with a gradient decides.
         """
-        self.defer_overflow_check = False
-        """As for `FixedPointSum.add`."""
+        self.defer_overflow_check = self.compiled = False
+        """Both as for `FixedPointSum.add`."""
         self._largest = 0.0
         self._if_tiny: dict[Bucket, FixedPointSum] = {}
         self._collected: set[Bucket] = set()
@@ -62,7 +62,7 @@ class GradientSum:
             bucket.add_float64(term)
             return 0.0
         defer = self.defer_overflow_check and self.tiny is False
-        return bucket.sum.add(term, bool(self.tiny), defer)
+        return bucket.sum.add(term, bool(self.tiny), defer, self.compiled)
 
     def _note_size(self, bucket: Bucket, term: Term, largest: float) -> None:
         self._largest = max(self._largest, largest)

@@ -64,9 +64,12 @@ class StepTrace:
             label = f"{name or 'the model'} ({type(module).__name__}{again})"
             self.add("module", label, output, micro_batch)
 
+        # A hook inside a compiled block would change its kernels.
+        compiled = (m for m in self._model.modules() if getattr(m, "is_compiled", False))
+        inside = {part for block in compiled for part in block.modules() if part is not block}
         with ExitStack() as hooks:
             for name, module in self._model.named_modules():
-                if not isinstance(module, torch.jit.ScriptModule):
+                if not (module in inside or isinstance(module, torch.jit.ScriptModule)):
                     hooks.enter_context(module.register_forward_hook(partial(note, name)))
             yield
 

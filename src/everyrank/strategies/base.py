@@ -60,6 +60,10 @@ class Strategy(ABC):
         """With `tensor_slices`: the dimension along which each such weight is cut."""
         if ranks.tp_size > 1 or self.settings.tensor_slices:
             self._split_layers()
+        if self.settings.compile:
+            from everyrank.strategies.compilation import compile_blocks
+
+            compile_blocks(train_module)
         self.distribute()
         self.trainable = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
         self._updated = self._tensors_to_optimize()

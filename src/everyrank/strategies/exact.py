@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.backends.cpu import get_cpu_capability
 
 from everyrank.core.buckets import Bucket
 from everyrank.core.gradients import GradientSum
@@ -46,6 +47,9 @@ class Exact(Strategy):
             waiting=ranks.waiting,
             extra_buckets=extra_buckets,
         )
+        # Inductor widens floats one by one under AVX2, and is then no faster than NumPy.
+        is_faster = ranks.device.type == "cuda" or get_cpu_capability() == "AVX512"
+        self.gradient_sum.compiled = self.settings.compile and is_faster
         if may_have_no_signal(self.train_module.task):
             self.gradient_sum.tiny = False
 

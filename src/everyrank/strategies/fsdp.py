@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.distributed.fsdp import fully_shard
 
 from everyrank.strategies.base import Strategy
-from everyrank.strategies.fsdp_units import blocks_of
+from everyrank.strategies.blocks import blocks_of
 from everyrank.tasks.base import Loss
 from everyrank.utils.errors import StudyError
 

@@ -9,6 +9,7 @@ from everyrank.data.sources.settings import Bundled, DatasetKind
 from everyrank.study.portability import refuse_unportable
 from everyrank.study.schema import Run, Study
 from everyrank.tasks.settings import Experiment
+from everyrank.utils.compiler import compiler_version
 from everyrank.utils.errors import StudyError, require, suggest
 from everyrank.utils.user_code import definition_of, is_user_code
 from everyrank.utils.validation import Problems
@@ -40,6 +41,8 @@ def check_references(
                 _check_files(run.settings)
                 _check_packages(run.settings)
                 refuse_unportable(run.settings)
+                if run.settings.compile:
+                    compiler_version()
                 run.settings.check()
                 for reference in filter(is_user_code, run.settings.code()):
                     check_code(reference)

@@ -30,6 +30,8 @@ class EmbeddingTask(Task):
     The result is that of one large batch, in the memory of one micro-batch.
     """
 
+    has_unused_parameters = True  # Only one micro-batch reaches the weights of `step_loss`.
+
     @abstractmethod
     def embed(self, model: nn.Module, batch: Any) -> Any:
         """Return a tensor with one row for each sample, or a tuple or dict of them, labels too."""

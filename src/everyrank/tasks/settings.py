@@ -119,6 +119,8 @@ class Experiment(Settings):
     """Threads for each rank. The bits depend on it."""
     portable: bool = False
     """Pin the CPU's kernels, for one hash on any x86-64 processor with AVX2. It is slower."""
+    compile: bool = False
+    """Train the model's blocks through `torch.compile`. The hash is then another one."""
     workers: Whole = 0
     """Processes for each rank that prepare batches ahead. The bits do not depend on it."""
     global_batch: Count = 256
@@ -313,6 +315,8 @@ class Experiment(Settings):
             raise ValueError(
                 "threads would round a shard differently from a whole tensor; add ranks instead"
             )
+        if self.compile and (self.portable or self.tensor_slices or self.tensor_parallel > 1):
+            raise ValueError("compile does not go with portable or tensor parallelism; remove one")
         if self.workers and self.threads > 1:
             raise ValueError("a worker has one thread, and could round differently; remove threads")
         if not self.best_direction:
@@ -337,6 +341,7 @@ class Experiment(Settings):
             ("tensor_slices", self.tensor_slices, "is_exact"),
             ("offload", self.offload, "can_offload"),
             ("ema", self.ema, "can_ema"),
+            ("compile", self.compile, "can_compile"),
         ):
             if is_set and not getattr(self.strategy_spec, capability):
                 able = strategies_with(capability)

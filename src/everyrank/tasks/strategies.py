@@ -14,13 +14,19 @@ class StrategySpec(NamedTuple):
     can_tensor_parallel: bool = True
     can_offload: bool = False
     can_ema: bool = True
+    can_compile: bool = True
     can_be_portable: bool = True
     package: str | None = None
     """What it needs beyond torch. everyrank has an extra of the same name."""
 
 
 _DEEPSPEED = StrategySpec(
-    "", can_tensor_parallel=False, can_offload=True, can_be_portable=False, package="deepspeed"
+    "",
+    can_tensor_parallel=False,
+    can_offload=True,
+    can_compile=False,
+    can_be_portable=False,
+    package="deepspeed",
 )
 STRATEGIES = {
     "exact": StrategySpec(

@@ -13,6 +13,7 @@ from everyrank.core.seeding import enable_determinism
 from everyrank.tasks.settings import Experiment
 from everyrank.train import portable
 from everyrank.utils import installation
+from everyrank.utils.compiler import compiler_version
 from everyrank.utils.errors import StudyError
 from everyrank.utils.storage import Record
 
@@ -62,6 +63,7 @@ def _git_commit() -> str | None:
 def _versions(settings: Experiment) -> dict[str, str]:
     wanted = [*_LIBRARIES, *settings.libraries()]
     wanted += filter(None, [settings.strategy_spec.package])
+    wanted += ["triton"] if settings.compile and settings.device == "cuda" else []
     wanted += ["scikit-learn"] if settings.metrics else []
     versions = {}
     for name in wanted:
@@ -86,6 +88,7 @@ def describe(settings: Experiment, ranks: Ranks, precision: str) -> Record:
         "hash_seed": os.environ.get("PYTHONHASHSEED"),
         "threads": settings.threads,
         "precision": precision,
+        **({"compiler": compiler_version()} if settings.compile else {}),
         # Once the processor no longer matters, the C library's version is left to differ.
         **({"libc": " ".join(platform.libc_ver())} if settings.portable else {}),
     }

@@ -12,8 +12,8 @@ from everyrank.core.tensors import is_dtensor
 from everyrank.strategies import dtensor
 from everyrank.strategies.alignment import Layout
 from everyrank.strategies.base import Tensors
+from everyrank.strategies.blocks import blocks_of
 from everyrank.strategies.exact import Exact
-from everyrank.strategies.fsdp_units import blocks_of
 from everyrank.strategies.sharded.execution_order import (
     ExecutionOrderCheck,
     blockwise_sharding_error,

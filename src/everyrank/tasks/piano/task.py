@@ -46,7 +46,7 @@ class PianoTask(PackedTask):
         settings = self.settings
         if settings.model.attention != "auto":
             return str(settings.model.attention)
-        if (settings.device, settings.precision) == ("cpu", "fp32"):
+        if (settings.device, settings.precision) == ("cpu", "fp32") and not settings.compile:
             return IN_BLOCKS if settings.model.max_seq_len in ROW_LENGTHS else "sdpa"
         fits = settings.device == "cuda" and settings.precision != "fp32"
         if fits and is_flash_attn_2_available():

@@ -20,6 +20,9 @@ def trials(folder: Path, device: str) -> tuple[dict[str, Any], dict[str, Any]]:
     for kernel in ("sdpa", "eager", *(["flash_attention_2", "varlen"] if device == "cuda" else [])):
         experiments[f"piano_{kernel}"] = piano | {"model": model | {"attention": kernel}}
     changes: dict[str, Any] = {"split": {"tensor_parallel": 2}, "fsdp": {"strategy": "fsdp"}}
-    for name, change in (changes | {"sharded": {"shard_weights": True}}).items():
+    changes["sharded"] = {"shard_weights": True}
+    if device == "cuda":
+        changes["compiled"] = {"compile": True}
+    for name, change in changes.items():
         experiments[f"piano_{name}"] = experiments["piano"] | change
     return {"kind": "midi", "source": str(folder)}, experiments

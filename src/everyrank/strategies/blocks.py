@@ -1,4 +1,4 @@
-"""Hands a model to FSDP2 in units, each of which is gathered only for its own part of a pass."""
+"""Finds the blocks of a model, which FSDP2 gathers and `torch.compile` compiles one at a time."""
 
 from collections import Counter
 
@@ -21,11 +21,13 @@ def _callable_parts(module: nn.Module) -> list[nn.Module]:
     return [part for child in module.children() for part in _callable_parts(child)]
 
 
-def _blocks(module: nn.Module, sequential_too: bool) -> list[nn.Module]:
+def repeated_blocks(module: nn.Module, sequential_too: bool) -> list[nn.Module]:
     """Return the members of the outermost stacks, such as a transformer's layers."""
     if _is_a_stack(module, sequential_too):
         return [block for member in module.children() for block in _callable_parts(member)]
-    return [block for child in module.children() for block in _blocks(child, sequential_too)]
+    return [
+        block for child in module.children() for block in repeated_blocks(child, sequential_too)
+    ]
 
 
 def blocks_of(train_module: TrainModule, sequential_too: bool) -> list[nn.Module]:
@@ -33,5 +35,5 @@ def blocks_of(train_module: TrainModule, sequential_too: bool) -> list[nn.Module
     if train_module.task.has_unused_parameters or train_module.task.needs_whole_weights:
         return []  # A block that some ranks skip would leave the others waiting for its weights.
     uses = Counter(id(p) for _, p in train_module.named_parameters(remove_duplicate=False))
-    blocks = _blocks(train_module.model, sequential_too)
+    blocks = repeated_blocks(train_module.model, sequential_too)
     return [block for block in blocks if {uses[id(p)] for p in block.parameters()} == {1}]
