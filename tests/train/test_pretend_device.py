@@ -87,7 +87,7 @@ def counts_on(ranks):
 
 def test_a_step_gives_the_host_little_to_do():
     found = counts_on(1)
-    assert 0 < found["cnn"]["operations"] <= 100
+    assert 0 < found["cnn"]["operations"] <= 100 + 4, "the fingerprint takes four"
     assert 0 < found["piano"]["operations"] <= 150
     assert all(0 < work["waits"] <= 2 for work in found.values())
 

@@ -47,13 +47,20 @@ _REDUCTIONS = ("mean", "sum", *_EXTREMES)
 _STEPS_WATCHED = 2
 
 
+def _is_running_statistic(module: nn.Module, name: str) -> bool:
+    """Those of BatchNorm and of both forms of spectral norm, for which the mean is right."""
+    is_parametrization = type(module).__module__.startswith("torch.nn.utils.")
+    is_spectral = name.endswith(("_u", "_v")) and hasattr(module, f"{name[:-2]}_orig")
+    return isinstance(module, _NormBase) or is_parametrization or is_spectral
+
+
 def reductions_of(model: nn.Module, declared: Mapping[str, str]) -> dict[str, str]:
     """Return the reduction of each buffer that a pattern matches, or that torch has made."""
     found = {
         f"{prefix}.{name}".lstrip("."): "mean"
         for prefix, module in model.named_modules()
         for name, _ in module.named_buffers(recurse=False)
-        if isinstance(module, _NormBase) or type(module).__module__.startswith("torch.")
+        if _is_running_statistic(module, name)
     }
     names = [name for name, _ in model.named_buffers(remove_duplicate=False)]
     for pattern, reduction in reversed(list(declared.items())):
