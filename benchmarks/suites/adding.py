@@ -3,6 +3,7 @@
 import time
 from argparse import Namespace
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -22,7 +23,8 @@ def races(folder: Path, options: Namespace) -> list[Race]:
     total, floats = GradientSum(weights, None, 1000), list(map(torch.zeros_like, gradients))
     total.tiny, total.defer_overflow_check = False, options.device == "cuda"
 
-    def as_integers() -> None:
+    def as_integers(compiled: bool = False) -> None:
+        total.compiled = compiled
         for weight, gradient in zip(weights, gradients, strict=True):
             weight.grad = gradient
         total.collect()
@@ -38,4 +40,8 @@ def races(folder: Path, options: Namespace) -> list[Race]:
         return millions / (time.perf_counter() - started)
 
     rival = Rival("adding floats", lambda: rate(lambda: torch._foreach_add_(floats, gradients)))
-    return [Race("Adding a gradient", "million entries/s", lambda: rate(as_integers), [rival])]
+    unit, compiled = "million entries/s", partial(as_integers, compiled=True)
+    return [
+        Race("Adding a gradient", unit, partial(rate, as_integers), [rival]),
+        Race("Adding a gradient in one compiled kernel", unit, partial(rate, compiled), [rival]),
+    ]

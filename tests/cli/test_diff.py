@@ -84,7 +84,16 @@ def test_a_planted_cause_is_named(diff, cause):
 
 
 def test_a_changed_sample_is_named(diff):
-    assert "1 only in B: sample 17" in diff("base", "sample")
+    assert "1 only in B: sample 18" in diff("base", "sample")
+
+
+def test_the_same_weights_with_other_scores_are_pointed_out(study, diff, tmp_path):
+    twin = shutil.copytree(study.run("twin").folder, tmp_path / "twin")
+    result = json.loads((twin / "result.json").read_text())
+    result["metrics"]["train_loss"] += 1
+    (twin / "result.json").write_text(json.dumps(result))
+    assert "Their train_loss differs all the same" in diff("base", twin, status=0)
+    assert "all the same" not in diff("base", "twin", status=0)
 
 
 def test_equal_unfinished_and_shorter_runs(diff, tmp_path):

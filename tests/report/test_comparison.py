@@ -15,6 +15,7 @@ from everyrank.report.comparison import comparisons_of
 from everyrank.report.evidence import Evidence
 from everyrank.report.scoreboard import PaperTable
 from everyrank.report.significance import Repeat, holm, spread
+from everyrank.report.summary import summary_rows
 
 ACCURACY = {
     "base": [0.70, 0.80, 0.75, 0.72],
@@ -235,6 +236,19 @@ def test_folds_and_datasets_are_averaged_and_tested_with_nadeau_and_bengios_corr
         1.5 * np.ptp(plain.confidence_interval())
     )
     assert (other["pairs"], other["paired_by"], comparison.caveats) == (5, unit, [])
+
+
+def test_the_summary_has_each_swept_dataset_and_their_mean(tmp_path):
+    datasets = {name: {"kind": "table", "source": "demo-table"} for name in "ab"}
+    experiment = {"task": "mlp", "dataset": "a", "sweep": {"dataset": ["a", "b"], "seed": [1, 3]}}
+    study = load_study(write_study(tmp_path, datasets, {"e": experiment}))
+    results = {
+        run.label: {"metrics": {"test_loss": run.settings.seed + 4 * (run.settings.dataset == "b")}}
+        for run in study.runs
+    }
+    rows = summary_rows(Evidence(study, {}, {}, results, ""))
+    found = [(row.get("dataset"), row["n"], row["mean"]) for row in rows]
+    assert found == [("a", 2, 2), ("b", 2, 6), (None, 4, 4)]
 
 
 def test_the_latex_has_a_row_for_each_variant_with_its_name_as_text(tmp_path):

@@ -88,7 +88,7 @@ def test_keys_that_do_not_go_with_it_are_refused(tmp_path, other):
 
 def test_a_copy_of_a_compiled_block_uses_its_own_weights():
     block = torch.nn.Linear(2, 1, bias=False).eval()
-    block.__class__ = compilation._Compiler().subclass_of(torch.nn.Linear)
+    block.__class__ = compilation._Compiler(block).subclass_of(torch.nn.Linear)
     other = copy.deepcopy(block)
     torch.nn.init.zeros_(other.weight)
     assert other(torch.ones(2)) == 0 != block(torch.ones(2))

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from everyrank import ShardDataset, load_model
+from everyrank.inference.loading import _load_weights
 from everyrank.tasks.grpo import losses
 from everyrank.tasks.language import export
 from everyrank.tasks.language.models import without_router_logits
@@ -185,6 +186,11 @@ def test_an_adapter_on_a_tied_weight_merges_into_the_same_model(tmp_path, target
     assert transformers_loss(study.run("after").folder, study) == pytest.approx(
         after["metrics"]["test_loss"]
     )
+    model = load_model(study.run("after").folder)
+    as_released = {n: w.clone() for n, w in model.state_dict().items() if n != "lm_head.weight"}
+    save_file(as_released, path := tmp_path / "tied.safetensors")
+    _load_weights(lm_task({"name": str(tmp_path / "base")}), model, path)
+    assert model.lm_head.weight.equal(as_released["model.embed_tokens.weight"])
 
 
 def test_a_wrong_merge_or_export_is_caught(tmp_path, monkeypatch):

@@ -281,3 +281,13 @@ def test_refused_chats_stop_a_run_or_are_left_out_and_counted(tmp_path):
     result = train_here(sharded_study(tmp_path, {"d": dataset | {"on_bad_file": "skip"}}, run))
     assert result["warnings"][0].startswith("left out 3 of 9 train samples")
     assert checks_of(result)["exactly_once"]["detail"].startswith("6 of 6 samples")
+
+
+def test_messages_after_the_last_answer_are_counted(tmp_path):
+    turns = [said("user", "Hi"), said("assistant", "Hello"), said("user", "And then?")]
+    rows = [{"messages": turns[:length]} for length in (2, 3)]
+    (tmp_path / "train.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    dataset = {"kind": "text", "source": tmp_path / "train.jsonl", "split": {"test": 0}}
+    run = {"task": "lm", "dataset": "d", "model": lm_model(), "parity_steps": 0, "steps": 1}
+    (warning,) = train_here(sharded_study(tmp_path, {"d": dataset}, {"e": run}))["warnings"]
+    assert warning.startswith("1 of 2 train samples end with messages that no answer follows")

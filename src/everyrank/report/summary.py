@@ -1,6 +1,7 @@
 """Means, deviations and 95% intervals over seeds and folds, and the speed on more ranks."""
 
 from collections import defaultdict
+from dataclasses import replace
 from itertools import filterfalse
 
 from everyrank.report.evidence import Evidence
@@ -51,11 +52,23 @@ def _rows_of(experiment: str, group: Group, speeds: dict[str, Record]) -> list[R
     ]
 
 
+def _with_each_dataset(group: Group) -> list[Group]:
+    """A sweep over datasets gets rows for each of them, and then for their mean."""
+    parts: dict[str, Group] = {}
+    for run, result in group.finished:
+        if dataset := repeat_of(run).dataset:
+            swept = {key: value for key, value in run.swept.items() if key not in ("seed", "fold")}
+            part = parts.setdefault(dataset, replace(group, swept=swept, finished=[]))
+            part.finished.append((run, result))
+    return [*parts.values(), group] if len(parts) != 1 else list(parts.values())
+
+
 def summary_rows(evidence: Evidence) -> list[Record]:
     speeds = scaling(evidence)
     return [
         row
         for experiment in evidence.study.experiments
         for group in groups_of(evidence, experiment)
-        for row in _rows_of(experiment, group, speeds)
+        for part in _with_each_dataset(group)
+        for row in _rows_of(experiment, part, speeds)
     ]

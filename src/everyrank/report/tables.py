@@ -10,7 +10,6 @@ from everyrank.data.shards.manifest import MANIFEST
 from everyrank.report.activity import history_so_far
 from everyrank.report.comparison import comparisons_of
 from everyrank.report.evidence import Evidence
-from everyrank.report.groups import settings_of
 from everyrank.report.summary import scaling, summary_rows
 from everyrank.study.run_folder import RunFolder
 from everyrank.study.schema import Run
@@ -147,7 +146,7 @@ def build_tables(evidence: Evidence) -> dict[str, pd.DataFrame]:
     rows["summary"] = [{k: plain(v) for k, v in row.items()} for row in summary_rows(evidence)]
     rows["comparison"] = [row for found in comparisons_of(evidence).values() for row in found.rows]
     columns = {table: names.split() for table, names in COLUMNS.items()}
-    swept = [key for run in evidence.study.runs for key in settings_of(run)]
+    swept = [key for run in evidence.study.runs for key in run.swept if key not in ("seed", "fold")]
     has_variants = any(run.variant is not None for run in evidence.study.runs)
     columns["summary"][1:1] = ["variant", *swept] if has_variants else swept
     return {table: _frame(rows[table], first) for table, first in columns.items()}

@@ -52,7 +52,8 @@ def _call(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any, 
 
 
 class _Compiler:
-    def __init__(self) -> None:
+    def __init__(self, train_module: nn.Module) -> None:
+        self._train_module = train_module
         # With dynamic shapes, a rank's kernel would depend on the shapes that it met first.
         self._call = torch.compile(_call, dynamic=False, fullgraph=True)
         self._has_run = False
@@ -83,7 +84,7 @@ class _Compiler:
 
         @wraps(kind.forward)
         def forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            if not block.training:
+            if not self._train_module.training:
                 return kind.forward(block, *args, **kwargs)
             return self._run(kind.forward, block, args, kwargs)
 
@@ -101,7 +102,7 @@ class _Compiler:
 def compile_blocks(train_module: TrainModule) -> None:
     """Compile the members of the model's stacks, or the whole model if it has none."""
     _configure()
-    compiler, model = _Compiler(), train_module.model
+    compiler, model = _Compiler(train_module), train_module.model
     subclass_of = cache(compiler.subclass_of)
     for block in dict.fromkeys(repeated_blocks(model, sequential_too=True) or [model]):
         block.__class__ = subclass_of(type(block))

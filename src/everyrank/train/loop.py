@@ -136,7 +136,7 @@ class Loop:
             for row in read_rows(self.sampler.split, step.rows, numbers):
                 for sample, _, _ in row:
                     fields = {name: value for name, value in sample.items() if name != KEY}
-                    trace.add("sample", f"sample {int(sample[KEY])}", fields, index)
+                    trace.add("sample", f"sample {int(sample[KEY]) + 1}", fields, index)
         trace.add_all("start", strategy.full_state_dict().items())
         yield
         rates = sorted({group["lr"] for group in strategy.optimizer.param_groups})

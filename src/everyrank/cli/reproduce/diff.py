@@ -65,7 +65,7 @@ def _changed_samples(a: Recorded, b: Recorded) -> str | None:
     for folder in filter(None, folders):
         found.append({})
         for sample in ShardDataset(folder / "train"):
-            name = f"sample {int(sample.pop(KEY))}"
+            name = f"sample {int(sample.pop(KEY)) + 1}"
             name += f" ({sample['source']})" if "source" in sample else ""
             found[-1].setdefault(content_hash(sample), name)
     only = [
@@ -118,6 +118,10 @@ def _without_a_divergence(a: Recorded, b: Recorded) -> bool:
         )
         return False
     echo(f"The runs are the same, bit for bit, in all {len(common):,} steps.")
+    scores = [run.record.get("metrics", {}) for run in (a, b)]
+    losses = (name for name in scores[0].keys() & scores[1].keys() if name.endswith("_loss"))
+    if other := sorted(name for name in losses if repr(scores[0][name]) != repr(scores[1][name])):
+        echo(f"Their {', '.join(other)} differs all the same: look at the held-out data.")
     return True
 
 

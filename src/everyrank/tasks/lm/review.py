@@ -31,6 +31,7 @@ def review_whole_samples(
 ) -> list[str]:
     """Raise an error, or return the warnings."""
     refused, long, unscored, longest, warnings = [], [], [], 0, []
+    unanswered = []
     for sample in split:
         try:
             encoded = encoder.encode_or_refuse(sample)
@@ -42,6 +43,8 @@ def review_whole_samples(
             long.append(name_of(sample))
         if (encoded.segment(0, width).targets == NO_TARGET).all():
             unscored.append(name_of(sample))
+        elif "messages" in sample and sample["messages"][-1]["role"] != "assistant":
+            unanswered.append(name_of(sample))
 
     of_all = f"of {len(split):,} {name} samples"
     if refused and not skips_bad_samples(split):
@@ -62,6 +65,11 @@ def review_whole_samples(
         raise DataError(
             f"{settings.dataset}: all {name} samples {lack}. Give the answers the role assistant, "
             "or raise model.max_seq_len."
+        )
+    if unanswered:
+        warnings.append(
+            f"{len(unanswered):,} {of_all} end with messages that no answer follows, which the "
+            f"model never sees: {abridged(unanswered)}"
         )
     if unscored:
         warnings.append(

@@ -22,7 +22,7 @@ def trials(folder: Path, device: str) -> tuple[dict[str, Any], dict[str, Any]]:
     changes: dict[str, Any] = {"split": {"tensor_parallel": 2}, "fsdp": {"strategy": "fsdp"}}
     changes["sharded"] = {"shard_weights": True}
     if device == "cuda":
-        changes["compiled"] = {"compile": True}
+        changes["compiled"] = {"compile": True, "stall_timeout": 600}
     for name, change in changes.items():
         experiments[f"piano_{name}"] = experiments["piano"] | change
     return {"kind": "midi", "source": str(folder)}, experiments
