@@ -12,6 +12,21 @@ from packaging.requirements import Requirement
 import everyrank
 from everyrank import load_tables
 
+OWN_LOOP = """
+import torch
+from everyrank import Steps, weights_hash
+
+torch.manual_seed(0)
+model, rows = torch.nn.Linear(4, 1), torch.randn(16, 4)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for step in Steps(model, rows, global_batch=8, micro_batch=4, epochs=2, seed=1):
+    for batch in step:
+        (model(batch).square().sum() / step.rows).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+print(weights_hash(model))
+"""
+
 
 def test_every_public_name_is_in_the_api_reference():
     page = (ROOT / "docs/reference/api.md").read_text()
@@ -58,5 +73,6 @@ def test_steps_works_where_only_torch_and_numpy_are_installed(tmp_path):
     python, alone = tmp_path / "env/bin/python", {"PYTHONPATH": ""}
     run(python, "-m", "pip", "install", "--no-deps", ROOT, env=alone)
     assert run(python, "-c", "import pydantic", check=False, env=alone).returncode
-    script = [ROOT / "examples/own_loop.py"]
-    assert run(python, *script, env=alone).stdout[-65:] == run(sys.executable, *script).stdout[-65:]
+    light, full = run(python, "-c", OWN_LOOP, env=alone), run(sys.executable, "-c", OWN_LOOP)
+    assert re.fullmatch(r"[0-9a-f]{64}", light.stdout.split()[-1])
+    assert light.stdout.split()[-1] == full.stdout.split()[-1]
