@@ -48,7 +48,7 @@ class Chats:
         self._stop_texts = tuple(
             text
             for token in stop_tokens
-            if (text := tokenizer.decode([token])).strip()
+            if token >= 0 and (text := tokenizer.decode([token])).strip()
             if token in self._special_tokens
         )
 
