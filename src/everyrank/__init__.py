@@ -31,7 +31,7 @@ _PUBLIC = {
     "ShardStream": "everyrank.data.shards.stream",
     "Source": "everyrank.data.sources.base",
     "Steps": "everyrank.core.steps",
-    "Task": "everyrank.tasks.base",
+    "Task": "everyrank.tasks.specialized",
     "accompany": "everyrank.tasks.piano.accompaniment.player",
     "accuracy_reward": "everyrank.tasks.grpo.rewards",
     "collate": "everyrank.data.shards.stream",

@@ -34,6 +34,7 @@ def reproduce(folder, *arguments, fault=",,"):
     return run(*arguments, check=False, env={"FAULT": fault})
 
 
+@pytest.mark.slow
 def test_it_confirms_a_moved_run_on_another_world_size(moved):
     done = reproduce(moved, "--world-size", 2)
     recorded = json.loads((moved / "result.json").read_text())["weights_sha256"]

@@ -6,7 +6,8 @@ from helpers import ROOT, result_of, sharded_study, steps_of, train_here, write_
 from safetensors.torch import load_file
 from training_lab import task_of
 
-from everyrank import Task
+from everyrank import PackedTask, Task
+from everyrank.tasks.loading import load_task
 from everyrank.train.batches import BatchSampler, prepare, to_device
 
 TASKS = """
@@ -165,3 +166,11 @@ def test_an_expanded_tensor_is_made_contiguous_before_it_is_pinned(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "to", lambda tensor, *_, **__: tensor)
     expanded = torch.arange(3.0).expand(2, 3)
     assert to_device(expanded, torch.device("cuda")).equal(expanded)
+
+
+def test_a_released_task_finds_every_hook_that_its_base_class_had(train):
+    study = train("Plain")
+    task = load_task(study.run("e").settings, {})
+    assert (task.generates, task.unit, task.class_layer(None)) == (False, "samples", None)
+    assert Task.roll_out(task, None, "batch", 1) == "batch"
+    assert not isinstance(task, PackedTask), "it has written none of them"

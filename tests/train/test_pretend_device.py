@@ -85,6 +85,7 @@ def counts_on(ranks):
     return json.loads(output.splitlines()[-1])
 
 
+@pytest.mark.slow
 def test_a_step_gives_the_host_little_to_do():
     found = counts_on(1)
     assert 0 < found["cnn"]["operations"] <= 100 + 4, "the fingerprint takes four"

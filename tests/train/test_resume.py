@@ -123,6 +123,7 @@ def is_gone(process):
         return True
 
 
+@pytest.mark.slow
 def test_a_killed_rank_is_named_and_a_damaged_checkpoint_passed_over(tmp_path, unbroken):
     study = new_study(tmp_path)
     assert "rank 1 was killed by SIGKILL" in train(study, 2, "SIGKILL,1,14")
@@ -144,6 +145,7 @@ def test_no_rank_outlives_torchrun(tmp_path, unbroken, start):
     assert_resumed(study, unbroken, 6)
 
 
+@pytest.mark.slow
 def test_sigterm_saves_a_checkpoint_first(tmp_path, unbroken, start):
     study = new_study(tmp_path)
     job, _ = start(command(study, 2), study, "slow,0,7")

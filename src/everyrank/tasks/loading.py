@@ -5,7 +5,7 @@ from typing import Any
 from everyrank.tasks.base import Task
 from everyrank.tasks.language.hub_kernels import block_hub_kernels
 from everyrank.tasks.settings import Experiment
-from everyrank.tasks.specialized import FineTuningTask, PackedTask, RolloutTask
+from everyrank.tasks.specialized import FineTuningTask, PackedTask, RolloutTask, hooks_of
 from everyrank.utils.errors import StudyError
 from everyrank.utils.user_code import is_user_code, load_reference
 
@@ -23,12 +23,13 @@ def load_task(settings: Experiment, info: dict[str, Any]) -> Task:
 
 def _with_the_bases_it_uses(task: Task) -> Task:
     """Earlier releases had every hook in `Task`, so a task may write one without its subclass."""
-    written, kind = set(dir(task)), type(task)
+    kind = type(task)
+    written = set(vars(task)).union(*(vars(base) for base in kind.__mro__ if base is not Task))
     bases = [
         base
         for base in (PackedTask, RolloutTask, FineTuningTask)
         if not isinstance(task, base)
-        if any(name in written for name in vars(base) if not name.startswith("_"))
+        if written & hooks_of(base).keys()
     ]
     if bases:
         defaults = {"generates": False} if "generates" not in written else {}
