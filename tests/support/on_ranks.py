@@ -58,6 +58,7 @@ def drift(apply, changes, *given):
     apply(changes, *given)
     with torch.no_grad():
         list(changes.tracked().values())[-2].add_(RANK * 1e-3)
+    changes.snapshot()  # Or the next pass would undo it.
 
 
 def defer_as_on_a_gpu(make, train_step, *given):

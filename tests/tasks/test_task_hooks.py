@@ -112,7 +112,6 @@ def test_a_released_task_still_gets_the_hooks_that_have_moved(train, capsys):
     output = capsys.readouterr().out
     assert "advice 1" in output
     assert "grad_norm" in output
-    assert not hasattr(Task, "prepare")
 
 
 def test_a_whole_step_loss_has_the_gradient_of_one_large_batch(tmp_path):

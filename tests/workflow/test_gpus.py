@@ -141,6 +141,7 @@ def test_a_card_that_torch_has_no_kernels_for_is_named(monkeypatch, capability, 
 
 
 @pytest.mark.parametrize("gpu_first", [True, False])
+@pytest.mark.slow
 def test_the_gpu_choice_survives_a_profile_with_its_own_defaults(
     machine, gpu_profile, tmp_path, gpu_first
 ):
@@ -161,6 +162,7 @@ def test_the_gpu_choice_survives_another_study_and_a_dry_run_needs_no_gpu(machin
     ("gpus", "message"),
     [(0, "To run on the CPU: snakemake"), (1, "cannot use this machine's driver")],
 )
+@pytest.mark.slow
 def test_no_usable_gpu_stops_it_before_any_job(machine, gpu_profile, tmp_path, gpus, message):
     if gpus and torch.cuda.is_available():
         pytest.skip("this machine's driver works")

@@ -130,6 +130,7 @@ def test_forcing_a_rule_trains_it_again_from_zero(study):
     assert "rule train_cnn" not in output
 
 
+@pytest.mark.slow
 def test_what_is_current_does_not_depend_on_snakemakes_own_records(study):
     shutil.rmtree(study.with_name(".snakemake"))
     shutil.rmtree(study.parent / "my results/stamps")
