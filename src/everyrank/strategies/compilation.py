@@ -103,7 +103,7 @@ def compile_blocks(train_module: TrainModule) -> None:
     """Compile the members of the model's stacks, or the whole model if it has none."""
     _configure()
     compiler, model = _Compiler(train_module), train_module.model
-    subclass_of = cache(compiler.subclass_of)
+    subclass_of: Any = cache(compiler.subclass_of)  # Blocks of one class share their kernels.
     for block in dict.fromkeys(repeated_blocks(model, sequential_too=True) or [model]):
         block.__class__ = subclass_of(type(block))
     train_module.register_forward_hook(compiler.check_has_run)
