@@ -63,7 +63,7 @@ class DatasetReader:
                 return None
 
         crcs = [content_crc(sample) for sample in self.samples(step, index)[1]]
-        whole = crc_with(lambda samples: samples)
+        whole = content_crc(self._collate(self.samples(step, index)[1]), from_device=True)
 
         def is_dropped(at: int) -> bool:
             if crc_with(lambda s: s[:at] + s[at + 1 :]) == whole and crcs.count(crcs[at]) == 1:
