@@ -1,9 +1,13 @@
 """What the benchmarks share: a study on disk, and the scripts that run it."""
 
+import atexit
 import json
 import shlex
+import shutil
 import subprocess
 import sys
+import tempfile
+from functools import cache
 from pathlib import Path
 
 SCRIPTS = Path(__file__).parent.parent / "scripts"
@@ -26,6 +30,16 @@ def output_of(arguments: list[str], folder: Path | None = None) -> str:
     if done.returncode:
         raise SystemExit(f"failed: {shlex.join(arguments)}\n{done.stdout}{done.stderr}")
     return done.stdout
+
+
+@cache
+def released_checkout(commit: str) -> Path:
+    """Unpack a commit of this clone until the benchmark ends. Put its `src` on PYTHONPATH."""
+    folder = Path(tempfile.mkdtemp(prefix=f"everyrank-{commit}-"))
+    atexit.register(shutil.rmtree, folder)
+    output_of(["git", "archive", f"--output={folder / 'release.tar'}", commit], SCRIPTS.parent)
+    output_of(["tar", "--extract", "--file=release.tar"], folder)
+    return folder
 
 
 def run(script: str, *arguments: object, ranks: int | None = None) -> None:

@@ -5,9 +5,11 @@ import os
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+from everyrank.data.sources.listing import source_files
 from everyrank.data.sources.settings import Download
 from everyrank.report.table_names import TABLES
 from everyrank.study.loading import load_started
@@ -24,6 +26,8 @@ from everyrank.workflow.snakemake_internals import Snakemake
 Requests = dict[str, str | int]
 _PROCESS_MB = 800
 _MOST_SHARDING_CORES = 8
+_BYTES_OF_A_DATA_JOB = 2**30
+_MOST_DATA_JOBS = 64
 _ON_GPU = "EVERYRANK_GPU_PROFILE"
 
 
@@ -88,6 +92,22 @@ class Planner:
     def shard_threads(self, _: Any) -> int:
         """A cluster would refuse more CPUs than its nodes have, so there `--set-threads` asks."""
         return 1 if self._snakemake.on_cluster else _MOST_SHARDING_CORES
+
+    def data_jobs(self, dataset: str) -> int:
+        """How many jobs share the work on a dataset. Ask in an input function, or a param's.
+
+        While Snakemake reads the rules, it does not yet know whether it is on a cluster.
+        """
+        settings = self.study.datasets[dataset]
+        if isinstance(settings.jobs, int):
+            return settings.jobs
+        origin = settings.origin
+        if not (self._snakemake.on_cluster and isinstance(origin, Path)):
+            return 1
+        # Such a source has one size when the jobs are planned, and another when they run.
+        if self._snakemake.has_rule_for(origin):
+            return 1
+        return min(_MOST_DATA_JOBS, max(1, round(_size_of(origin) / _BYTES_OF_A_DATA_JOB)))
 
     def _resources(self, of_job: Callable[..., Requests], names: Iterable[str]) -> dict[str, Any]:
         """A rule needs the names now. The values depend on the executor, which comes later."""
@@ -201,6 +221,11 @@ class Planner:
 
     def tables(self) -> list[str]:
         return [self.table(name) for name in TABLES]
+
+
+@cache
+def _size_of(source: Path) -> int:
+    return sum(path.stat().st_size for path in source_files(source).values() if path.exists())
 
 
 def _name_of(files: list[str], overrides: dict[str, Any]) -> str:

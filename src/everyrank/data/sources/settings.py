@@ -154,6 +154,9 @@ class DatasetKind(Settings):
     """Bounds on unpacking."""
     audit: Audit = Audit()
     """The size of the audit job."""
+    # Excluded from every dump, so that it enters no digest and no record.
+    jobs: Count | Literal["auto"] = Field("auto", exclude=True)
+    """Jobs that share the sharding and tokenizing of text; `auto` is one a GiB on a cluster."""
 
     @property
     def is_url(self) -> bool:
