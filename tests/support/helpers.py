@@ -212,6 +212,15 @@ def mesh(seed=0, vertices=20):
     }
 
 
+def files_in(folder):
+    return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+def write_documents(path, count=40):
+    path.write_text("".join(f'{{"text": "document {number}"}}\n' for number in range(count)))
+    return path
+
+
 def flip_byte(path, offset):
     data = bytearray(path.read_bytes())
     data[offset] ^= 0x10

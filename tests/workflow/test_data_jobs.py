@@ -4,11 +4,15 @@ import os
 from unittest.mock import Mock
 
 import pytest
-from helpers import write_study
+from helpers import files_in, sharded_study, snakemake, write_documents, write_study
 
 from everyrank import load_study
+from everyrank.data.sources.parts import Part
 from everyrank.study.digests import Digests
+from everyrank.study.jobs import shard_dataset
+from everyrank.study.state import StudyState
 from everyrank.workflow import Planner
+from everyrank.workflow.stamps import stamps_of
 
 
 @pytest.mark.parametrize(
@@ -41,3 +45,26 @@ def test_the_number_of_jobs_makes_nothing_out_of_date(tmp_path):
         return Digests(load_study(write_study(tmp_path, datasets))).dataset("d")
 
     assert digest() == digest(jobs=4) != digest(shard_samples=4)
+
+
+def test_the_stamp_of_a_part_holds_until_the_source_changes(tmp_path):
+    source = write_documents(tmp_path / "web.jsonl")
+    study = load_study(write_study(tmp_path, {"web": {"kind": "text", "source": source}}))
+    shard_dataset(study, "web", part=Part(1, 2))
+    stamp = study.layout.stamp("parts", "web", "1-of-2")
+    stamp.parent.mkdir(parents=True)
+    stamp.touch()
+    assert dict(stamps_of(StudyState(study)))[stamp]
+    write_documents(source, 41)
+    assert dict(stamps_of(StudyState(study)))[stamp] is None
+
+
+@pytest.mark.slow
+def test_the_pipeline_joins_the_parts_and_another_number_of_jobs_runs_nothing(tmp_path):
+    web = {"kind": "text", "source": write_documents(tmp_path / "web.jsonl")}
+    alone = sharded_study(tmp_path / "alone", {"web": web})
+    study = write_study(tmp_path, {"web": web | {"jobs": 2}})
+    assert "join web, part 2-of-2" in snakemake(study, "shard_web").stdout
+    assert files_in(tmp_path / "results/data/web") == files_in(alone.layout.data("web"))
+    write_study(tmp_path, {"web": web | {"jobs": 3}})
+    assert "Nothing to be done" in snakemake(study, "shard_web", "--dry-run").stdout

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 from helpers import (
     ROOT,
+    files_in,
     result_of,
     run,
     sharded_study,
@@ -19,6 +20,7 @@ from helpers import (
     snakemake_command,
     train_here,
     wait_until,
+    write_documents,
     write_songs,
 )
 
@@ -97,7 +99,11 @@ def test_a_job_gets_its_cpus_and_memory_and_after_a_cancel_ends_with_the_local_h
     cluster, tmp_path, capsys, nodes, ranks, resources, expected
 ):
     experiment = EXPERIMENT | {"world_size": ranks, "nodes": nodes, "resources": resources}
-    local, remote = (sharded_study(tmp_path / name, ROWS, {"e": experiment}) for name in "ab")
+    web = {"kind": "text", "source": write_documents(tmp_path / "web.jsonl"), "jobs": 2} | ALONE
+    datasets = ROWS | ({"web": web} if nodes == 1 else {})
+    local, remote = (sharded_study(tmp_path / name, datasets, {"e": experiment}) for name in "ab")
+    if "web" in datasets:  # The cluster shards it again, while the run trains.
+        shutil.rmtree(remote.layout.data("web"))
     snakemake(remote.files[0], "audit_rows")
     # The pause is in step 15. The retry has only five steps left, so it never comes to it.
     with submitted(remote, "--config", "device=cpu", *SLURM, fault=f"slow,1,{15 * 4 // ranks}") as (
@@ -119,6 +125,9 @@ def test_a_job_gets_its_cpus_and_memory_and_after_a_cancel_ends_with_the_local_h
     there = result_of(remote, "e")
     assert (there["nodes"], there["resumed_from_step"]) == (nodes, 15)
     assert there["weights_sha256"] == train_here(local)["weights_sha256"]
+    if "web" in datasets:
+        assert "join web, part 2-of-2" in remote.layout.log("shard", "web").read_text()
+        assert files_in(remote.layout.data("web")) == files_in(local.layout.data("web"))
 
 
 @pytest.mark.parametrize("profiles", [GPU + SLURM, SLURM + GPU], ids=["gpu first", "slurm first"])

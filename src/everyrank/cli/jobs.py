@@ -27,9 +27,11 @@ def _download(arguments: Arguments) -> None:
 
 def _shard(arguments: Arguments) -> None:
     """write a dataset's shards and manifests"""
+    from everyrank.data.sources.parts import Part
     from everyrank.study.jobs import shard_dataset
 
-    shard_dataset(load_started(arguments.study), arguments.dataset, arguments.cores)
+    part = Part.parse(arguments.part) if arguments.part else None
+    shard_dataset(load_started(arguments.study), arguments.dataset, arguments.cores, part)
 
 
 def _audit(arguments: Arguments) -> None:
@@ -161,6 +163,7 @@ _ARGUMENTS: dict[str, dict[str, Any]] = {
     },
     "--device": {"choices": ("cpu", "cuda"), "help": "default: the run's, if this machine has it"},
     "--cores": {"type": int, "default": 1, "help": "processes that read the source"},
+    "--part": {"metavar": "2-of-4", "help": "only read this part of a text, for `shard` to join"},
     "--force": {"action": "store_true", "help": "start at step 0, whatever is stored"},
 }
 
@@ -174,7 +177,7 @@ def add_commands(commands: Any) -> None:
         return parser
 
     add("download", _download, "study", "dataset")
-    add("shard", _shard, "study", "dataset", "--cores")
+    add("shard", _shard, "study", "dataset", "--cores", "--part")
     add("audit", _audit, "study", "dataset")
     add("train", _train, "study", "experiment", "run", "--force")
     add("follow-up", _follow_up, "job", "study", "experiment", "run")

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from everyrank.data.sources.sharding import write_dataset
+from everyrank.data.sources.parts import Part
+from everyrank.data.sources.sharding import write_dataset, write_part
 from everyrank.study.digests import Digests
 from everyrank.study.schema import Run, Study
 from everyrank.study.state import FOLLOW_UP, StudyState
@@ -12,16 +13,18 @@ from everyrank.utils.storage import Record, replacing_folder, write_record
 from everyrank.utils.user_code import load_reference
 
 
-def shard_dataset(study: Study, name: str, cores: int = 1) -> None:
-    dataset = study.dataset(name)
+def shard_dataset(study: Study, name: str, cores: int = 1, part: Part | None = None) -> None:
+    dataset, folder = study.dataset(name), study.layout.data(name)
     if isinstance(dataset.origin, Path) and not dataset.origin.exists():
         raise DataError(
             f"{dataset.origin.absolute()} does not exist. Correct the source of {name}."
         )
     if dataset.is_read_in_place:
         echo(f"{name}: existing shards are read in place; there is nothing to write")
+    elif part:
+        write_part(dataset, folder, Digests(study).dataset(name), part, cores)
     else:
-        write_dataset(dataset, study.layout.data(name), Digests(study).dataset(name), cores)
+        write_dataset(dataset, folder, Digests(study).dataset(name), cores)
 
 
 def audit(study: Study, name: str) -> Record | None:

@@ -24,6 +24,7 @@ FORMAT_VERSIONS = {
     "kept": 2,
     "loop": 1,
     "manifest": 1,
+    "part": 1,
     "pins": 1,
     "progress": 1,
     "rank": 1,

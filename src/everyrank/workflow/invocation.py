@@ -70,6 +70,8 @@ class Invocation:
             outdated = stamps.outdated_conclusions(Evidence.gather(self._study, self._state))
         outdated += [stamp.path for stamp in found if stamp.record is None]
         snakemake.force_outputs(map(str, outdated))
+        # A job's inputs follow the number of data jobs, which changes no result.
+        snakemake.overlook_changed_inputs(str(stamp.path) for stamp in found if stamp.record)
         if not snakemake.is_a_module:
             snakemake.rerun_incomplete_jobs()  # A job that had finished will say so, and end.
         if snakemake.runs_jobs:

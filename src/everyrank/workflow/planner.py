@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from everyrank.data.sources.listing import source_files
+from everyrank.data.sources.parts import parts_of
 from everyrank.data.sources.settings import Download
 from everyrank.report.table_names import TABLES
 from everyrank.study.loading import load_started
@@ -108,6 +109,18 @@ class Planner:
         if self._snakemake.has_rule_for(origin):
             return 1
         return min(_MOST_DATA_JOBS, max(1, round(_size_of(origin) / _BYTES_OF_A_DATA_JOB)))
+
+    def is_read_in_parts(self, dataset: str) -> bool:
+        return self.study.datasets[dataset].is_read_in_parts
+
+    def parts_of(self, dataset: str) -> Callable[[Any], list[str]]:
+        """Return, as a rule's input, the stamps of the jobs that share the reading, if any do."""
+
+        def stamps(_: Any) -> list[str]:
+            jobs = self.data_jobs(dataset) if self.is_read_in_parts(dataset) else 1
+            return [self.stamp("parts", dataset, str(part)) for part in parts_of(jobs) if jobs > 1]
+
+        return stamps
 
     def _resources(self, of_job: Callable[..., Requests], names: Iterable[str]) -> dict[str, Any]:
         """A rule needs the names now. The values depend on the executor, which comes later."""

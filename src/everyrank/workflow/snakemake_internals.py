@@ -127,6 +127,14 @@ class Snakemake:
         """Have those of these outputs made that the targets need, whatever their age."""
         self._workflow.dag.forcefiles.update(outputs)
 
+    def overlook_changed_inputs(self, outputs: Iterable[str]) -> None:
+        """Do not have these made again merely because their job lists other inputs than it did."""
+        persistence, settled = self._workflow.persistence, set(outputs)
+        has_changed = persistence._input_changed
+        persistence._input_changed = lambda job, file=None: (
+            str(file) not in settled and has_changed(job, file=file)
+        )
+
     def rerun_incomplete_jobs(self) -> None:
         self._workflow.dag_settings.force_incomplete = True
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from everyrank.data.shards.manifest import DATASET
+from everyrank.data.sources.parts import Part
 from everyrank.report.evidence import Evidence
 from everyrank.study.run_folder import ALSO_TESTED
 from everyrank.study.state import FOLLOW_UP, StudyState
@@ -24,6 +25,9 @@ def stamps_of(state: StudyState) -> Iterator[Stamp]:
         shards = layout.data(name) / DATASET if state.dataset(name) else None
         yield Stamp(layout.stamp("download", name), shards)
         yield Stamp(layout.stamp("shard", name), shards)
+        for path in layout.stamp("parts", name, "any").parent.glob("*.done"):
+            part = Part.parse(path.stem).folder(layout.data(name), state.digests.dataset(name))
+            yield Stamp(path, shards or (part if part.exists() else None))
         audit = state.audit(name)
         passed = audit and all(check["passed"] for check in audit["checks"])
         yield Stamp(layout.stamp("audit", name), layout.audit(name) if passed else None)

@@ -1,8 +1,9 @@
 """One sample to tar members and back, named as WebDataset names them."""
 
 import io
+import itertools
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -95,6 +96,14 @@ def encode(key: int, fields: Sample) -> bytes:
         suffix, data = _member(field, value)
         parts.append(tar.pack(f"{key:0{_KEY_DIGITS}}.{field}.{suffix}", data))
     return b"".join(parts)
+
+
+def with_keys(encoded: Sequence[bytes], first: int) -> list[memoryview]:
+    """Give encoded samples the keys from `first` on, as if they had been encoded with those."""
+    joined, sizes = bytearray().join(encoded), np.fromiter(map(len, encoded), np.int64)
+    tar.rename(joined, sizes, tar.digits_of(first + np.arange(len(sizes)), 10, _KEY_DIGITS))
+    view, edges = memoryview(joined), [0, *np.cumsum(sizes).tolist()]
+    return [view[start:end] for start, end in itertools.pairwise(edges)]
 
 
 def content_hash(fields: Sample) -> int:

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import BinaryIO, NamedTuple
 
+import numpy as np
+
 from everyrank.utils.errors import ShardError
 
 BLOCK = 512
@@ -40,6 +42,29 @@ def pack(name: str, data: bytes) -> bytes:
     encoded = name.encode()
     rest = _header_after_name(len(encoded), sum(encoded), len(data))
     return b"".join((encoded, rest, data, bytes(-len(data) % BLOCK)))
+
+
+def _octal(digits: np.ndarray) -> np.ndarray:
+    return (digits.astype(np.int64) - ord("0")) @ 8 ** np.arange(digits.shape[1])[::-1]
+
+
+def digits_of(numbers: np.ndarray, base: int, width: int) -> np.ndarray:
+    """Return a row of characters for each number, padded with zeros."""
+    return (numbers[:, None] // base ** np.arange(width)[::-1] % base + ord("0")).astype(np.uint8)
+
+
+def rename(runs: bytearray, sizes: np.ndarray, prefixes: np.ndarray) -> None:
+    """Overwrite how names begin, in runs of members from `pack`: a row of characters a run."""
+    blocks, width = np.frombuffer(runs, np.uint8).reshape(-1, BLOCK), prefixes.shape[1]
+    ends = np.cumsum(sizes) // BLOCK
+    headers = ends - sizes // BLOCK
+    while len(headers):  # The first member of every run, then the second, and so on.
+        added = (prefixes.astype(np.int64) - blocks[headers, :width]).sum(1)
+        blocks[headers, 148:154] = digits_of(_octal(blocks[headers, 148:154]) + added, 8, 6)
+        blocks[headers, :width] = prefixes
+        headers = headers + 1 + (_octal(blocks[headers, 124:135]) + BLOCK - 1) // BLOCK
+        has_more = headers < ends
+        headers, ends, prefixes = headers[has_more], ends[has_more], prefixes[has_more]
 
 
 def _number(field: bytes) -> int:

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,7 +19,7 @@ def compressor() -> zstandard.ZstdCompressor:
     return zstandard.ZstdCompressor(level=3, write_checksum=True)
 
 
-def compress_each(contents: list[bytes], cores: int) -> list[bytes]:
+def compress_each(contents: Sequence[bytes | memoryview], cores: int) -> list[bytes]:
     """Return one frame for each. A frame is one thread's work, so its bytes never vary."""
     frames = compressor().multi_compress_to_buffer([*contents], threads=cores)
     return [frames[place].tobytes() for place in range(len(frames))]
@@ -27,32 +27,41 @@ def compress_each(contents: list[bytes], cores: int) -> list[bytes]:
 
 def write_split(
     folder: Path,
-    frames: Iterable[tuple[int, int, bytes]],
-    count: int,
+    keys: np.ndarray,
+    lengths: np.ndarray,
+    frames: Iterable[bytes],
     shard_samples: int,
     shard_bytes: float,
 ) -> Manifest:
-    """Write `count` samples, each given as its key, its length and its compressed frame."""
+    """Write samples, given their keys, their lengths and their compressed frames."""
     folder.mkdir(parents=True)
-    index = np.zeros(count, INDEX_ROW)
+    count, index = len(keys), np.zeros(len(keys), INDEX_ROW)
+    index["key"], index["length"] = keys, lengths
     fingerprint, unpacked_bytes = hashlib.sha256(), 0
-    decompressor = zstandard.ZstdDecompressor()
+    decompress = zstandard.ZstdDecompressor().decompress
     remaining, position = iter(frames), 0
     shards: list[Shard] = []
     while position < count:
-        path, first, offset = folder / f"shard_{len(shards):06}.tar.zst", position, 0
+        path, offset = folder / f"shard_{len(shards):06}.tar.zst", 0
+        sizes, crcs = list[int](), list[int]()
         with path.open("wb") as file:
-            while position < min(count, first + shard_samples) and offset < shard_bytes:
-                key, length, frame = next(remaining)
+            for _ in range(min(count - position, shard_samples)):
+                frame = next(remaining)
                 # Hashing the content leaves the fingerprint free of shard sizes and zstd's version.
-                content = decompressor.decompress(frame)
+                content = decompress(frame)
                 fingerprint.update(content)
                 unpacked_bytes += len(content)
-                index[position] = (key, offset, len(frame), len(shards), zlib.crc32(frame), length)
+                sizes.append(len(frame))
+                crcs.append(zlib.crc32(frame))
                 offset += file.write(frame)
-                position += 1
+                if offset >= shard_bytes:
+                    break
             offset += file.write(compressor().compress(tar.END_OF_ARCHIVE))
-        shards.append(Shard(path.name, position - first, offset, sha256_of(path)))
+        rows = index[position : position + len(sizes)]
+        rows["offset"], rows["size"] = np.cumsum(sizes) - sizes, sizes
+        rows["shard"], rows["crc32"] = len(shards), crcs
+        position += len(sizes)
+        shards.append(Shard(path.name, len(sizes), offset, sha256_of(path)))
     np.save(folder / INDEX, index)
     index_sha256 = sha256_of(folder / INDEX)
     manifest = Manifest(count, unpacked_bytes, fingerprint.hexdigest(), index_sha256, shards)

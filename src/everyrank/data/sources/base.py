@@ -1,6 +1,7 @@
 """The class that reads a kind of source, and what it yields."""
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +14,7 @@ from everyrank.data.shards.reader import ShardDataset
 from everyrank.data.shards.zstd import CompressedTar
 from everyrank.data.sources import workers
 from everyrank.data.sources.named_splits import NamedSplits
+from everyrank.data.sources.parts import Part
 from everyrank.data.sources.settings import DatasetKind
 from everyrank.utils.errors import BadFile, DataError, describe
 from everyrank.utils.panels import Panel
@@ -118,6 +120,10 @@ class Reader(ABC):
         """When reading new files for a finished run: the `dataset.json` of that run."""
         self.needs_labels = True
         """False when reading files to predict for. Any label will then do."""
+        self.part = Part()
+        """What to read of the source, if the dataset `is_read_in_parts`."""
+        self.noticed: dict[str, dict[str, None]] = defaultdict(dict)
+        """Ordered sets of names, to word `info` and warnings from. Those of parts are joined."""
 
     def map(self, function: Callable[[T], R], inputs: Iterable[T], batch: int = 8) -> Iterator[R]:
         """Like the built-in `map`, on all cores. What `function` changes in place is lost."""

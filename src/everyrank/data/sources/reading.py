@@ -1,8 +1,9 @@
 """Reads a source and accounts for every sample, for sharding and for a finished run alike."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -14,15 +15,17 @@ from everyrank.data.sources import archives, review, splits
 from everyrank.data.sources.base import Reader, Source
 from everyrank.data.sources.causes import by_cause
 from everyrank.data.sources.listing import only_shards, source_files
+from everyrank.data.sources.parts import Part
 from everyrank.data.sources.settings import Bundled, DatasetKind, Download
 from everyrank.data.sources.split_checks import check_split
 from everyrank.data.sources.split_keys import keys_of
-from everyrank.data.sources.spool import Spool, Transform
+from everyrank.data.sources.spool import FRAMES, Spool, Transform
 from everyrank.utils.errors import DataError, bullets
 from everyrank.utils.progress import echo
-from everyrank.utils.storage import Record
+from everyrank.utils.storage import Record, read_record, sha256_of, write_record
 
 UNPACKED = "unpacked"
+_PART = "part.json"
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,8 @@ class Reading:
     info: Record
     passed_over: list[str]
     """Warnings about files that were not used."""
+    encodings: dict[str, str]
+    """Of the text files that were not UTF-8."""
 
     @property
     def found(self) -> int:
@@ -66,25 +71,66 @@ class Reading:
 
     def write(self, folder: Path, keys: np.ndarray, transform: Transform | None) -> Manifest:
         frames, dataset = self.spool.frames(keys, transform, folder.name), self.dataset
-        return write_split(
-            folder, frames, len(keys), dataset.shard_samples, dataset.shard_mb * 2**20
-        )
+        lengths, shard_bytes = self.spool.rows["length"][keys], dataset.shard_mb * 2**20
+        return write_split(folder, keys, lengths, frames, dataset.shard_samples, shard_bytes)
 
 
 @contextmanager
 def read_source(
-    reader: Reader, scratch: Path, name: str, will_divide: bool = True
+    reader: Reader, scratch: Path, name: str, will_divide: bool = True, parts: Sequence[Path] = ()
 ) -> Iterator[Reading]:
-    """The samples lie in `scratch` for as long as the block lasts."""
-    dataset = reader.dataset
-    with (scratch / "frames").open("w+b") as frames:
-        source, files = _open_source(reader, scratch / UNPACKED)
-        passed_over = review.passed_over(files, source.files_read)
-        split_keys = partial(keys_of, split=dataset.split, needed=will_divide)
-        spool = Spool(source, split_keys, frames, name, reader.cores)
-        reading = Reading(dataset, spool, source.info, passed_over)
+    """The samples lie in `scratch` for as long as the block lasts.
+
+    `parts` are the folders of `read_part`, in order. No sample is then read from the source.
+    """
+    with (scratch / FRAMES).open("w+b") as frames:
+        spool, encodings = Spool(frames, reader.cores), dict[str, str]()
+        for folder in parts:
+            record = _checked_part(folder)
+            spool.append(folder, record, f"{name}, part {folder.name}")
+            encodings |= record["encodings"]
+            for topic, names in record["noticed"].items():
+                reader.noticed[topic] |= names
+            reader.part = Part(0, len(parts))
+        reading = _read(reader, spool, scratch, name, will_divide)
         _check_counts(reading)
-        yield reading
+        yield replace(reading, encodings=encodings | reading.encodings)
+
+
+def read_part(reader: Reader, scratch: Path, folder: Path, name: str) -> int:
+    """Read `reader.part` into an empty folder, and return how many samples were found."""
+    with (folder / FRAMES).open("w+b") as frames:
+        reading = _read(reader, Spool(frames, reader.cores), scratch, name, will_divide=True)
+    record = reading.spool.save(folder) | {"encodings": reading.encodings}
+    record |= {"noticed": reader.noticed, "sha256": _checksums(folder)}
+    write_record(folder / _PART, "part", record)
+    return reading.found
+
+
+def _checksums(folder: Path) -> dict[str, str]:
+    return {path.name: sha256_of(path) for path in folder.iterdir() if path.name != _PART}
+
+
+def _checked_part(folder: Path) -> Record:
+    record = read_record(folder / _PART, "part")
+    if record["sha256"] != _checksums(folder):
+        raise DataError(
+            f"{folder}: has changed since its job wrote it. Delete it, and run the pipeline again."
+        )
+    return record
+
+
+def _read(reader: Reader, spool: Spool, scratch: Path, name: str, will_divide: bool) -> Reading:
+    dataset, unpacked = reader.dataset, scratch / UNPACKED
+    source, files = _open_source(reader, unpacked)
+    passed_over = review.passed_over(files, source.files_read)
+    spool.read(source, partial(keys_of, split=dataset.split, needed=will_divide), name)
+    spool.finish()
+    encodings = {
+        os.fspath(path.relative_to(unpacked) if path.is_relative_to(unpacked) else path): encoding
+        for path, encoding in reader.texts.other_encodings.items()
+    }
+    return Reading(dataset, spool, source.info, passed_over, encodings)
 
 
 def _open_source(reader: Reader, unpacked: Path) -> tuple[Source, dict[str, Path]]:

@@ -2,11 +2,13 @@
 
 import csv
 import datetime
+import itertools
 import json
 import math
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from decimal import Decimal
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -16,6 +18,7 @@ from everyrank.data.sources.causes import abridged
 from everyrank.data.sources.delimited import DELIMITERS
 from everyrank.data.sources.listing import with_suffix
 from everyrank.data.sources.named_splits import splits_of_files, without_split_words
+from everyrank.data.sources.parts import EVERY_RECORD
 from everyrank.utils.errors import BadFile, DataError, suggest
 from everyrank.utils.text import Texts
 
@@ -102,13 +105,18 @@ def splits_of(reader: Reader, files: dict[str, Path]) -> dict[str, str | None]:
     return splits
 
 
-def _json_records(path: Path, texts: Texts, numbers_as_text: bool) -> Iterator[tuple[str, Any]]:
+def _json_records(
+    path: Path, texts: Texts, numbers_as_text: bool, wanted: range
+) -> Iterator[tuple[str, Any]]:
     """Yield each record's place and its value, or the error that it gave."""
     number = Number if numbers_as_text else None
     with texts.open(path) as file:
         lines = ((place, line.strip("\ufeff\x1a \t\n")) for place, line in enumerate(file, 1))
         for index, (place, line) in enumerate(pair for pair in lines if pair[1]):
             is_array = index == 0 and line.startswith("[")
+            if not is_array and index not in wanted:
+                yield "", None
+                continue
             try:
                 text = texts.read(path).strip("\ufeff\x1a") if is_array else line
                 value = json.loads(text, parse_int=number, parse_float=number, strict=False)
@@ -160,13 +168,18 @@ def csv_files_with(files: dict[str, Path], texts: Texts, names: Collection[str])
 
 
 def records_in(
-    path: Path, texts: Texts, numbers_as_text: bool = False
+    path: Path, texts: Texts, numbers_as_text: bool = False, wanted: range = EVERY_RECORD
 ) -> Iterator[tuple[str, Any]]:
+    """The value of a record that is not at one of the `wanted` places means nothing."""
     if parquet.is_parquet(path):
         return ((f"row {n}", row) for n, row in enumerate(parquet.rows(path), 1))
     if path.suffix.lower() in CSV_SUFFIXES:
         return _csv_records(path, texts)
-    return _json_records(path, texts, numbers_as_text)
+    return _json_records(path, texts, numbers_as_text, wanted)
+
+
+def _count_records(path: Path, texts: Texts) -> int:
+    return sum(1 for _ in records_in(path, texts, wanted=range(0)))
 
 
 def _kept(reader: Reader, record: Fields) -> dict[str, Any]:
@@ -186,10 +199,12 @@ def one_sample_a_record(
     numbers_as_text: bool = False,
 ) -> Iterator[Item | Rejected]:
     """`read` gets a record and its file's own split. The fields under `keep` are added here."""
-    seen = Fields({}, False)  # The names in all records together.
-    for name, split in splits_of(reader, files).items():
-        path, partition = files[name], parquet.partition_of(name)
-        for row, (place, values) in enumerate(records_in(path, reader.texts, numbers_as_text), 1):
+    noticed, splits = reader.noticed, splits_of(reader, files)
+    for name, stretch in reader.part.stretches(files).items():
+        path, partition, split = files[name], parquet.partition_of(name), splits[name]
+        wanted = stretch.of_records(partial(_count_records, path, reader.texts))
+        found = enumerate(records_in(path, reader.texts, numbers_as_text, wanted), 1)
+        for row, (place, values) in itertools.islice(found, wanted.start, wanted.stop):
             try:
                 if isinstance(values, BadFile):
                     raise values
@@ -201,29 +216,28 @@ def one_sample_a_record(
             except BadFile as error:
                 yield Rejected.of(f"{name}, {place}", error)
                 continue
-            seen |= {key: None for key, value in values.items() if not _is_empty(value)}
-            seen.used |= record.used
-            seen.unused_in_messages |= record.unused_in_messages
-            seen.unknown_roles |= record.unknown_roles
+            noticed["fields"] |= {key: None for key in values if not _is_empty(values[key])}
+            for topic in ("used", "unused_in_messages", "unknown_roles"):
+                noticed[topic] |= dict.fromkeys(getattr(record, topic))
             yield replace(item, fields=fields, origin=Origin(name, row), record=record)
-    reader.warnings += _warnings(reader, seen)
+    reader.warnings += _warnings(reader)
 
 
 def _quoted(names: list[str]) -> str:
     return abridged(map(repr, names), _MOST_NAMES_SHOWN)
 
 
-def _warnings(reader: Reader, seen: Fields) -> Iterator[str]:
-    to_split_by = getattr(reader.dataset.split, "columns", ())
-    used = {*seen.used, *to_split_by, *(name.partition(".")[0] for name in to_split_by)}
-    if unused := [name for name in seen if name and name not in used]:
+def _warnings(reader: Reader) -> Iterator[str]:
+    noticed, to_split_by = reader.noticed, getattr(reader.dataset.split, "columns", ())
+    used = {*noticed["used"], *to_split_by, *(name.partition(".")[0] for name in to_split_by)}
+    if unused := [name for name in noticed["fields"] if name and name not in used]:
         yield (
             f"these fields of the records were not used: {_quoted(unused)}. To pass one on to "
             "tasks and rewards, list it under the dataset's keep."
         )
-    if keys := sorted(seen.unused_in_messages):
+    if keys := sorted(noticed["unused_in_messages"]):
         yield f"these keys of the messages were not used: {_quoted(keys)}."
-    if roles := sorted(seen.unknown_roles):
+    if roles := sorted(noticed["unknown_roles"]):
         yield (
             f"messages of the unknown roles {_quoted(roles)} are context, and have no "
             "loss. If the model is to learn them, give them the role assistant."

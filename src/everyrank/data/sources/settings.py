@@ -183,6 +183,11 @@ class DatasetKind(Settings):
         """Whether those shards are audited where they lie, and not copied."""
         return False
 
+    @property
+    def is_read_in_parts(self) -> bool:
+        """Whether its reader keeps to `Reader.part`, and gives each item an identity and a file."""
+        return False
+
     @field_validator("encoding")
     @classmethod
     def _is_known(cls, name: str | None) -> str | None:

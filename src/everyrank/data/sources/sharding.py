@@ -1,6 +1,5 @@
 """One dataset of a study, from its source to its shards."""
 
-import os
 from pathlib import Path
 
 import numpy as np
@@ -18,13 +17,15 @@ from everyrank.data.shards.writer import write_view
 from everyrank.data.shards.zstd import size_and_xxh128
 from everyrank.data.sources import labels, review, splits
 from everyrank.data.sources.base import Reader, reader_of
-from everyrank.data.sources.reading import UNPACKED, Reading, read_source
+from everyrank.data.sources.parts import Part, finished_parts, parts_folder
+from everyrank.data.sources.reading import Reading, read_part, read_source
 from everyrank.data.sources.settings import ALL, SPLITS, DatasetKind
 from everyrank.utils.errors import DataError, bullets
 from everyrank.utils.progress import echo, warn
 from everyrank.utils.storage import (
     Record,
     digest_of,
+    remove_folder,
     replacing_folder,
     scratch_folder,
     write_record,
@@ -32,7 +33,10 @@ from everyrank.utils.storage import (
 
 
 def write_dataset(dataset: DatasetKind, folder: Path, digest: str = "", cores: int = 1) -> Record:
-    """Shard a source into `folder`. What is there stays until its replacement is complete."""
+    """Shard a source into `folder`. What is there stays until its replacement is complete.
+
+    If jobs have read all of its parts, those are joined. The shards are the same.
+    """
     # A lone manifest is what an audit of existing shards leaves, before `repack` is turned on.
     if not (folder / DATASET).exists() and any(p.name != MANIFEST for p in folder.glob("*")):
         raise DataError(f"{folder}: holds files that everyrank did not write. Move them away.")
@@ -42,7 +46,7 @@ def write_dataset(dataset: DatasetKind, folder: Path, digest: str = "", cores: i
     with (
         scratch_folder(folder.with_name(f".{folder.name}.scratch")) as scratch,
         replacing_folder(folder) as fresh,
-        read_source(reader, scratch, folder.name) as reading,
+        read_source(reader, scratch, folder.name, parts=finished_parts(folder, digest)) as reading,
     ):
         for line in reading.left_out:
             warn(line)
@@ -52,7 +56,7 @@ def write_dataset(dataset: DatasetKind, folder: Path, digest: str = "", cores: i
             "settings": dataset.model_dump(mode="json"),
             "corrections": [fix.name for fix in dataset.corrections],
             "found": reading.found,
-            "encodings": _other_encodings(reader, scratch / UNPACKED),
+            "encodings": _announced_encodings(reading.encodings),
             "rejected": [entry.as_record() for entry in reading.spool.rejected],
         }
         if dataset.split.folds:
@@ -63,8 +67,22 @@ def write_dataset(dataset: DatasetKind, folder: Path, digest: str = "", cores: i
             record["largest_unit"] = _largest_unit(reading)
         reading.spool.origins.write(fresh)
         write_record(fresh / DATASET, "dataset", record)
+    remove_folder(parts_folder(folder))
     _announce(folder.name, record)
     return record
+
+
+def write_part(dataset: DatasetKind, folder: Path, digest: str, part: Part, cores: int) -> None:
+    """Read a part of a source, for the job that will write its shards into `folder`."""
+    if not dataset.is_read_in_parts:
+        raise DataError(f"{dataset.source}: only files of text are read in parts. Shard it whole.")
+    reader, place = reader_of(dataset), part.folder(folder, digest)
+    reader.cores, reader.part, name = cores, part, f"{folder.name}, part {part}"
+    with (
+        scratch_folder(place.with_name(f".{part}.scratch")) as scratch,
+        replacing_folder(place) as fresh,
+    ):
+        echo(f"{name}: {read_part(reader, scratch, fresh, name):,} found")
 
 
 def _write_splits(
@@ -169,12 +187,7 @@ def _announce(name: str, record: Record) -> None:
     echo(f"{name}: {record['found']:,} found = {kept} + {len(record['rejected']):,} rejected")
 
 
-def _other_encodings(reader: Reader, unpacked: Path) -> dict[str, str]:
-    """Print and return the encodings of the text files that were not UTF-8."""
-    found = {
-        os.fspath(path.relative_to(unpacked) if path.is_relative_to(unpacked) else path): encoding
-        for path, encoding in reader.texts.other_encodings.items()
-    }
+def _announced_encodings(found: dict[str, str]) -> dict[str, str]:
     for encoding in sorted(set(found.values())):
         files = [file for file in found if found[file] == encoding]
         others = f" and {len(files) - 1:,} more" if files[1:] else ""

@@ -3,8 +3,11 @@
 import os
 import struct
 import sys
+from array import array
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import astuple
+from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
@@ -19,6 +22,7 @@ from everyrank.data.sources.settings import SPLITS
 from everyrank.data.sources.splits import UNASSIGNED
 from everyrank.utils.errors import BadFile, DataError, suggest
 from everyrank.utils.progress import Progress
+from everyrank.utils.storage import Record
 
 Transform = Callable[[codec.Sample], codec.Sample]
 SplitKeys = Callable[[Item, str | None, int], dict[str, str]]
@@ -29,6 +33,8 @@ _ROW_DTYPE = np.dtype(
     [("length", "<u8"), ("identity", "<u8"), ("content", "<u8"), ("label", "<i4"), ("split", "u1")]
 )
 _BYTES_AT_ONCE = 1 << 22
+_KEYS_AT_ONCE = 256
+FRAMES, _ROWS, _SIZES = "frames", "rows.npy", "sizes.npy"
 
 
 def _content(item: Item) -> int:
@@ -56,30 +62,32 @@ def _row(key: int, item: Item, label: int) -> bytes:
 
 
 class Spool:
-    """The splits depend on how many samples turn out readable, so all are read first."""
+    """The splits depend on how many samples turn out readable, so all are read first.
 
-    def __init__(
-        self, source: Source, split_keys: SplitKeys, frames: BinaryIO, name: str, cores: int
-    ) -> None:
+    Add samples with `read` and `append`, and then call `finish`.
+    """
+
+    rows: np.ndarray
+    origins: Origins
+
+    def __init__(self, frames: BinaryIO, cores: int) -> None:
         self.rejected: list[Rejected] = []
         self.field_counts: Counter[str] = Counter()
         self.split_keys: dict[str, list[str]] = defaultdict(list)
         self.cells: dict[int, Mapping[str, str]] = {}
         """By key, the `Origin.cells` of the samples that have any."""
         self._frames, self._cores = frames, cores
-        self._rows, self._origins, self._ends = bytearray(), bytearray(), bytearray(8)
+        self._rows, self._origins, self._sizes = bytearray(), bytearray(), array("Q")
         self._files: dict[str | None, int] = {}
+        self._waiting: list[bytes] = []
+        self._waiting_bytes = 0
         self._decompressor = zstandard.ZstdDecompressor()
-        progress = Progress(f"shard {name}", source.count, "sample")
-        self._write(self._encoded(source, split_keys, progress))
-        self.rows = np.frombuffer(self._rows, _ROW_DTYPE)
-        self.origins = Origins(np.frombuffer(self._origins, ORIGIN_ROW), list(self._files))
-        self._offsets = np.frombuffer(self._ends, "<u8")
 
-    def _encoded(
-        self, source: Source, split_keys: SplitKeys, progress: Progress
-    ) -> Iterator[bytes]:
-        key, seen = 0, Counter[str | None]()
+    def __len__(self) -> int:
+        return len(self._sizes) + len(self._waiting)
+
+    def read(self, source: Source, split_keys: SplitKeys, name: str) -> None:
+        progress, seen = Progress(f"shard {name}", source.count, "sample"), Counter[str | None]()
         for item in source.items:
             progress.advance()
             if not isinstance(item, Item):
@@ -87,67 +95,99 @@ class Spool:
                 self.rejected.append(item)
                 continue
             if (origin := item.origin) is None:
-                file = name if isinstance(name := item.fields.get("source"), str) else None
+                file = named if isinstance(named := item.fields.get("source"), str) else None
                 seen[file] += 1
                 origin = Origin(file, seen[file], is_whole_file=bool(file))
-            label = _class_of(item)
-            try:
-                keys = split_keys(item, origin.file, label)
-                content = codec.encode(key, item.fields | keys if keys else item.fields)
-            except BadFile as error:
-                self.rejected.append(Rejected.of(str(origin), error))
-                continue
-            self._rows += _row(key, item, label)
-            self._note_origin(key, origin)
-            self.field_counts.update(item.fields.keys())
-            for field, value in keys.items():
-                self.split_keys[field].append(sys.intern(value))
-            key += 1
-            yield content
+            self._add(item, origin, split_keys)
 
-    def _note_origin(self, key: int, origin: Origin) -> None:
-        file = self._files.setdefault(origin.file, len(self._files))
+    def _add(self, item: Item, origin: Origin, split_keys: SplitKeys) -> None:
+        key, label = len(self), _class_of(item)
+        try:
+            keys = split_keys(item, origin.file, label)
+            content = codec.encode(0, item.fields | keys if keys else item.fields)
+        except BadFile as error:
+            self.rejected.append(Rejected.of(str(origin), error))
+            return
+        self._rows += _row(key, item, label)
+        file = self._number_of(origin.file)
         self._origins += _ORIGIN.pack(file, origin.row or 1, origin.is_whole_file)
         if origin.cells:
             self.cells[key] = origin.cells
+        self.field_counts.update(item.fields.keys())
+        for field, value in keys.items():
+            self.split_keys[field].append(sys.intern(value))
+        self._hold([content])
 
-    def _write(self, contents: Iterator[bytes]) -> None:
-        waiting: list[bytes] = []
-        waiting_bytes = 0
-        for content in contents:
-            waiting.append(content)
-            waiting_bytes += len(content)
-            if waiting_bytes >= _BYTES_AT_ONCE:
-                self._compress(waiting)
-                waiting, waiting_bytes = [], 0
-        if waiting:
-            self._compress(waiting)
+    def _number_of(self, file: str | None) -> int:
+        return self._files.setdefault(file, len(self._files))
+
+    def _hold(self, contents: list[bytes]) -> None:
+        """Take encoded samples, whatever their keys."""
+        self._waiting += contents
+        self._waiting_bytes += sum(map(len, contents))
+        if self._waiting_bytes >= _BYTES_AT_ONCE:
+            self._compress()
+
+    def _compress(self) -> None:
+        contents = codec.with_keys(self._waiting, len(self._sizes))
+        self._waiting, self._waiting_bytes = [], 0
+        frames = compress_each(contents, self._cores)
+        self._frames.writelines(frames)
+        self._sizes.extend(map(len, frames))
+
+    def finish(self) -> None:
+        if self._waiting:
+            self._compress()
         self._frames.flush()
+        self.rows = np.frombuffer(self._rows, _ROW_DTYPE)
+        self.origins = Origins(np.frombuffer(self._origins, ORIGIN_ROW), list(self._files))
+        self._ends = np.cumsum(np.frombuffer(self._sizes, np.uint64))
 
-    def _compress(self, contents: list[bytes]) -> None:
-        for frame in compress_each(contents, self._cores):
-            self._frames.write(frame)
-            self._ends += self._frames.tell().to_bytes(8, "little")
+    def save(self, folder: Path) -> Record:
+        """Put what `append` needs beside the frames, and return the rest."""
+        np.save(folder / _ROWS, self.rows)
+        np.save(folder / _SIZES, self._sizes)
+        self.origins.write(folder)
+        return {
+            "rejected": list(map(astuple, self.rejected)),
+            "field_counts": self.field_counts,
+            "split_keys": self.split_keys,
+        }
 
-    def _frame(self, key: int) -> bytes:
-        start, end = self._offsets.item(key), self._offsets.item(key + 1)
-        return os.pread(self._frames.fileno(), end - start, start)
+    def append(self, folder: Path, saved: Record, name: str) -> None:
+        """Add the samples of another job's spool. Their keys change, and so do their frames."""
+        origins, sizes = Origins.read(folder), np.load(folder / _SIZES)
+        assert origins
+        files = np.array([self._number_of(file) for file in origins.files], np.uint32)
+        origins.rows["file"] = files[origins.rows["file"]]
+        self._origins += origins.rows.tobytes()
+        self._rows += np.load(folder / _ROWS).tobytes()
+        self.rejected += [Rejected(*entry) for entry in saved["rejected"]]
+        self.field_counts.update(saved["field_counts"])
+        for field, values in saved["split_keys"].items():
+            self.split_keys[field] += map(sys.intern, values)
+        progress = Progress(f"join {name}", len(sizes), "sample")
+        with (folder / FRAMES).open("rb") as frames:
+            for size in map(int, sizes):
+                self._hold([self._decompressor.decompress(frames.read(size))])
+                progress.advance()
 
     def sample(self, key: int) -> codec.Sample:
-        fields = codec.decode(self._decompressor.decompress(self._frame(key)))
+        size = self._sizes[key]
+        frame = os.pread(self._frames.fileno(), size, self._ends.item(key) - size)
+        fields = codec.decode(self._decompressor.decompress(frame))
         del fields[codec.KEY]
         return fields
 
-    def frames(
-        self, keys: np.ndarray, transform: Transform | None, name: str
-    ) -> Iterator[tuple[int, int, bytes]]:
-        """Yield each sample's key, length and compressed frame, as `write_split` takes them."""
-        compress, lengths = compressor().compress, self.rows["length"]
+    def frames(self, keys: np.ndarray, transform: Transform | None, name: str) -> Iterator[bytes]:
+        """Yield the compressed frames of these samples."""
+        compress, descriptor = compressor().compress, self._frames.fileno()
         progress = Progress(f"write {name}", len(keys), "sample")
-        for key in map(int, keys):
-            progress.advance()
-            if transform:
-                frame = compress(codec.encode(key, transform(self.sample(key))))
-            else:
-                frame = self._frame(key)
-            yield key, lengths.item(key), frame
+        for start in range(0, len(keys), _KEYS_AT_ONCE):
+            some = keys[start : start + _KEYS_AT_ONCE]
+            progress.advance(len(some))
+            for key, end in zip(some.tolist(), self._ends[some].tolist(), strict=True):
+                if transform:
+                    yield compress(codec.encode(key, transform(self.sample(key))))
+                else:
+                    yield os.pread(descriptor, self._sizes[key], end - self._sizes[key])

@@ -28,15 +28,18 @@ _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?", re.IGNORECASE)
 _SEPARATORS = {"paragraph": re.compile(r"\n\s*\n"), "line": re.compile(r"\n")}
 
 
-def _source(items: Iterable[Item | Rejected], files_read: Collection[str] | None = None) -> Source:
+def _source(
+    reader: Reader, items: Iterable[Item | Rejected], files_read: Collection[str] | None = None
+) -> Source:
     """Note whether there is any chat, which a task may not cut into rows as it does a document."""
-    info = {"only_documents": True}
+    info, of_chats = {"only_documents": True}, reader.noticed["chat_fields"]
 
     def noting_chats() -> Iterator[Item | Rejected]:
         for item in items:
-            if isinstance(item, Item) and not {"messages", "loss_from"}.isdisjoint(item.fields):
-                info["only_documents"] = False
+            if isinstance(item, Item):
+                of_chats.update(dict.fromkeys(item.fields.keys() & {"messages", "loss_from"}))
             yield item
+        info["only_documents"] = not of_chats
 
     return Source(noting_chats(), info=info, files_read=files_read)
 
@@ -77,7 +80,7 @@ class TextReader(Reader):
     def open_bundled(self) -> Source:
         from everyrank.data.sources.text.python_docs import documents
 
-        return _source(by_content({"text": text}, None, name) for name, text in documents())
+        return _source(self, (by_content({"text": text}, None, name) for name, text in documents()))
 
     def open_files(self, files: dict[str, Path]) -> Source:
         extensions = self.dataset.extensions
@@ -95,7 +98,7 @@ class TextReader(Reader):
         chosen = chosen or (records.csv_files_with(files, self.texts, names) if may_be_json else {})
         if chosen and not extensions:
             items = records.one_sample_a_record(self, chosen, self._from_record)
-            return _source(items, chosen)
+            return _source(self, items, chosen)
         chosen = plain if len(files) > 1 else files
         tables = {} if extensions else with_suffix(chosen, *records.CSV_SUFFIXES)
         for name in tables:
@@ -108,7 +111,7 @@ class TextReader(Reader):
                 f"{self.dataset.source}: is read as plain text, which has no fields to keep. "
                 "Remove keep, or for a CSV file, name the text's column with the dataset's field."
             )
-        return _source(self._from_files(chosen), chosen)
+        return _source(self, self._from_files(chosen), chosen)
 
     def _from_record(self, record: records.Fields, split: str | None) -> Item:
         name = self.dataset.field or _default_field(record)
@@ -132,7 +135,7 @@ class TextReader(Reader):
         def read(name: str) -> list[Item] | Rejected:
             return or_rejected(name, lambda: self._from_file(name, files[name], splits[name]))
 
-        for items in self.map(read, files):
+        for items in self.map(read, self.part.whole_files(files)):
             yield from [items] if isinstance(items, Rejected) else items
 
     def _from_file(self, name: str, path: Path, split: str | None) -> list[Item]:

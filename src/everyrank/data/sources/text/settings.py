@@ -56,3 +56,8 @@ class Text(DatasetKind):
     """Read the files with these extensions as plain text; by default txt, text, md and rst."""
     sample_per: Literal["file", "paragraph", "line"] = "file"
     """What makes one sample of plain text. Blank lines separate paragraphs."""
+
+    @property
+    def is_read_in_parts(self) -> bool:
+        has_own_reader = self.implementation != Text.implementation
+        return not has_own_reader and not isinstance(self.origin, Bundled)
