@@ -78,13 +78,13 @@ def test_a_job_opens_only_its_own_files_and_parses_only_its_own_lines(tmp_path, 
             "".join(f'{{"text": "{name}{n}"}}\n' for n in range(10))
         )
     study, parsed, opened = study_of(tmp_path, source), [], set()
-    loads, records_in = json.loads, records.records_in
-    monkeypatch.setattr(json, "loads", lambda text, **k: parsed.append(text) or loads(text, **k))
+    decode, records_in = json.JSONDecoder.decode, records.records_in
+    monkeypatch.setattr(json.JSONDecoder, "decode", lambda d, t: parsed.append(t) or decode(d, t))
     monkeypatch.setattr(
         records, "records_in", lambda p, *a, **k: opened.add(p.stem) or records_in(p, *a, **k)
     )
     read_parts(study, [Part(2, 2)])
-    lines = [loads(text)["text"] for text in parsed if str(text).startswith('{"text"')]
+    lines = [json.loads(text)["text"] for text in list(parsed) if str(text).startswith('{"text"')]
     assert lines == [f"b{n}" for n in range(5, 10)] + [f"c{n}" for n in range(10)]
     assert opened == {"b", "c"}
 

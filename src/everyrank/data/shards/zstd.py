@@ -15,9 +15,9 @@ import zstandard
 
 from everyrank.data.shards import tar
 from everyrank.data.shards.limits import Limits
+from everyrank.utils.compression import Pieces, decoded, zstd_frames
 from everyrank.utils.errors import ShardError
 
-_LARGEST_WINDOW = 1 << 31
 _CHUNK = 1 << 18
 _FEED = 1 << 14  # At zstd's highest ratio, this much unpacks to 512 MiB.
 _SKIPPABLE = b"\x2a\x4d\x18"  # Frames without content, as pzstd writes.
@@ -40,20 +40,6 @@ def size_and_xxh128(path: Path) -> tuple[int, str]:
         return file.tell(), checksum.hexdigest()
 
 
-class _Pieces(io.RawIOBase):
-    def __init__(self, pieces: Iterator[bytes]) -> None:
-        self._pieces, self._rest = filter(None, pieces), memoryview(b"")
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        self._rest = self._rest or memoryview(next(self._pieces, b""))
-        size = min(len(buffer), len(self._rest))
-        buffer[:size], self._rest = self._rest[:size], self._rest[size:]
-        return size
-
-
 class CompressedTar:
     """Iterate for the members; afterwards `xxh128` and `checksummed` describe the file."""
 
@@ -67,19 +53,16 @@ class CompressedTar:
         return self._hash.hexdigest()
 
     def _decompressed(self, file: BinaryIO) -> Iterator[bytes]:
-        """Decode frame by frame: zstandard's stream reader takes a cut frame for a whole one."""
-        decoder = zstandard.ZstdDecompressor(max_window_size=_LARGEST_WINDOW)
-        frame = None
-        while data := file.read(_FEED):
-            self._hash.update(data)
-            while data:
-                if frame is None:
-                    self._look_at_frame(file, file.tell() - len(data))
-                    frame = decoder.decompressobj()
-                yield frame.decompress(data)
-                data, frame = (frame.unused_data, None) if frame.eof else (b"", frame)
-        if frame is not None:
-            raise ShardError("is cut short inside a zstd frame")
+        new_decoder = zstd_frames()
+
+        def decoder_at(offset: int) -> Any:
+            self._look_at_frame(file, offset)
+            return new_decoder()
+
+        try:
+            yield from decoded(self._hashed(file, _FEED), decoder_at)
+        except EOFError as error:
+            raise ShardError("is cut short inside a zstd frame") from error
 
     def _look_at_frame(self, file: BinaryIO, offset: int) -> None:
         start = os.pread(file.fileno(), 5, offset)
@@ -91,12 +74,12 @@ class CompressedTar:
     def _unpacked(self, file: BinaryIO) -> BinaryIO:
         for suffix, opener in _OTHER_OPENERS.items():
             if self._path.name.lower().endswith(suffix):
-                stored = io.BufferedReader(_Pieces(self._hashed(file)), _CHUNK)
+                stored = io.BufferedReader(Pieces(self._hashed(file)), _CHUNK)
                 return stored if opener is open else opener(stored, "rb")
-        return io.BufferedReader(_Pieces(self._decompressed(file)), _CHUNK)
+        return io.BufferedReader(Pieces(self._decompressed(file)), _CHUNK)
 
-    def _hashed(self, file: BinaryIO) -> Iterator[bytes]:
-        while data := file.read(_CHUNK):
+    def _hashed(self, file: BinaryIO, size: int = _CHUNK) -> Iterator[bytes]:
+        while data := file.read(size):
             self._hash.update(data)
             yield data
 

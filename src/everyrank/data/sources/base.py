@@ -109,8 +109,8 @@ class Reader(ABC):
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
         """The dataset's settings."""
-        self.texts = Texts(dataset.encoding)
-        """Open text files through this, so that their encodings are recorded."""
+        self.texts = Texts(dataset.encoding, dataset.limits.unpacked_bytes)
+        """Open text files through this: it unpacks them, and records their encodings."""
         self.cores = 1
         self.warnings: list[str] = []
         """Sentences to print after sharding, and to show in the report."""

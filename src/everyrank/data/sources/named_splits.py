@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import PurePosixPath
 
+from everyrank.utils.compression import plain_name
+
 _EVALUATION = "evaluation"  # The test split, unless there is another.
 _WORDS = {
     "train": "train",
@@ -101,11 +103,11 @@ class NamedSplits:
 
 def splits_of_files(names: Iterable[str]) -> dict[str, str | None]:
     """For files of many samples each. Beside `test.csv` alone, `data.csv` is for training."""
-    names = list(names)
-    own = NamedSplits(names, by_file_name=True)
-    splits = {name: own.of(name) for name in names}
+    plain = {name: plain_name(name) for name in names}
+    own = NamedSplits(plain.values(), by_file_name=True)
+    splits = {name: own.of(plain[name]) for name in plain}
     named = set(splits.values()) - {None}
-    held_out_by_name = {own.of(name) for name in names if _is_bare(name)} - {None, "train"}
+    held_out_by_name = {splits[name] for name in plain if _is_bare(plain[name])} - {None, "train"}
     if held_out_by_name and "train" not in named:
         return {name: split or "train" for name, split in splits.items()}
     return splits

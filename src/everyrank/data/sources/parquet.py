@@ -14,6 +14,7 @@ from everyrank.utils.errors import DataError, describe, require
 SUFFIXES = (".parquet", ".parq", ".pq")
 ColumnType = Literal["string", "float", "list"]
 _ROWS_AT_ONCE = 1024
+_BYTES_AT_ONCE = 1 << 23
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 
@@ -28,7 +29,10 @@ def _opened(path: Path) -> Iterator[Any]:
     from pyarrow import ArrowException, parquet
 
     try:
-        with parquet.ParquetFile(path, page_checksum_verification=True) as file:
+        # Unless it is given a buffer, pyarrow holds a whole group of rows, which can be the file.
+        with parquet.ParquetFile(
+            path, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+        ) as file:
             yield file
     except (ArrowException, OSError, ValueError) as error:
         # Not a matter for on_bad_file: nobody can say how many rows it has lost.
@@ -112,9 +116,15 @@ def _values(column: Any) -> list[Any]:
         return [_value(cell) for cell in column]
 
 
+def _rows_at_once(metadata: Any) -> int:
+    size = sum(metadata.row_group(n).total_byte_size for n in range(metadata.num_row_groups))
+    return max(1, min(_ROWS_AT_ONCE, _BYTES_AT_ONCE * metadata.num_rows // max(1, size)))
+
+
 def rows(path: Path, columns: list[str] | None = None) -> Iterator[dict[str, Any]]:
     with _opened(path) as file:
-        for batch in file.iter_batches(_ROWS_AT_ONCE, columns=columns, use_threads=False):
+        at_once = _rows_at_once(file.metadata)
+        for batch in file.iter_batches(at_once, columns=columns, use_threads=False):
             names, values = batch.schema.names, list(map(_values, batch.columns))
             for row in range(batch.num_rows):
                 yield {name: column[row] for name, column in zip(names, values, strict=True)}

@@ -10,16 +10,18 @@ from dataclasses import replace
 from decimal import Decimal
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, TextIO
 
-from everyrank.data.sources import parquet
+from everyrank.data.sources import json_array, parquet
 from everyrank.data.sources.base import BadCell, Item, Origin, Reader, Rejected
 from everyrank.data.sources.causes import abridged
 from everyrank.data.sources.delimited import DELIMITERS
 from everyrank.data.sources.listing import with_suffix
 from everyrank.data.sources.named_splits import splits_of_files, without_split_words
 from everyrank.data.sources.parts import EVERY_RECORD
+from everyrank.utils.compression import compression_of, plain_name
 from everyrank.utils.errors import BadFile, DataError, suggest
+from everyrank.utils.progress import warn
 from everyrank.utils.text import Texts
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
@@ -84,9 +86,35 @@ def record_files(files: dict[str, Path], *suffixes: str) -> dict[str, Path]:
     found = {
         name: path
         for name, path in with_suffix(files, *suffixes).items()
-        if path.name not in _HUB_METADATA
+        if PurePosixPath(name).name not in _HUB_METADATA
     }
     return found or with_suffix(files, *parquet.SUFFIXES)
+
+
+def chosen_files(
+    reader: Reader, files: dict[str, Path], choose: Callable[[dict[str, Path]], dict[str, Path]]
+) -> dict[str, Path]:
+    """Return the files to read, or the only one. `choose` sees `a.jsonl.gz` as `a.jsonl`."""
+    if len(files) == 1:
+        return files
+    plain = {name: path for name, path in files.items() if not compression_of(name)}
+    names = {name: name for name in plain}
+    for name in files:
+        if not plain_name(name).lower().endswith(parquet.SUFFIXES):
+            names.setdefault(plain_name(name), name)  # Two forms of one file count once.
+    found = choose({name: files[names[name]] for name in sorted(names)})
+    found = {names[name]: path for name, path in found.items()}
+    more = [name for name in found if name not in plain]
+    # The first releases read only the plain ones, and their studies must keep their samples.
+    if more and not reader.dataset.read_compressed and (found_plain := choose(plain)):
+        advice = (
+            f"{abridged(more)}: passed over, since plain files lie beside them "
+            f"({abridged(found_plain, 1)}). To read them, add  read_compressed: true"
+        )
+        warn(advice)  # Now too, in case the plain files are no data, and fail.
+        reader.warnings.append(advice)
+        return found_plain
+    return found
 
 
 def splits_of(reader: Reader, files: dict[str, Path]) -> dict[str, str | None]:
@@ -110,24 +138,37 @@ def _json_records(
 ) -> Iterator[tuple[str, Any]]:
     """Yield each record's place and its value, or the error that it gave."""
     number = Number if numbers_as_text else None
+    decoder = json.JSONDecoder(parse_int=number, parse_float=number, strict=False)
     with texts.open(path) as file:
-        lines = ((place, line.strip("\ufeff\x1a \t\n")) for place, line in enumerate(file, 1))
-        for index, (place, line) in enumerate(pair for pair in lines if pair[1]):
-            is_array = index == 0 and line.startswith("[")
-            if not is_array and index not in wanted:
-                yield "", None
-                continue
-            try:
-                text = texts.read(path).strip("\ufeff\x1a") if is_array else line
-                value = json.loads(text, parse_int=number, parse_float=number, strict=False)
-            except (ValueError, RecursionError) as error:
-                value = BadFile(f"is not JSON ({error}); write one whole object on each line")
-                if is_array:  # Not a matter for on_bad_file: it may hold any number of records.
-                    raise DataError(f"{path}: {value}, or one whole array.") from error
-            if is_array:
-                yield from ((f"entry {n}", entry) for n, entry in enumerate(value, 1))
-                return
-            yield f"line {place}", value
+        is_array = json_array.first_text(file).startswith("[")
+    with texts.open(path) as file:
+        yield from _entries(path, file, decoder) if is_array else _lines(file, decoder, wanted)
+
+
+def _not_json(error: Exception) -> BadFile:
+    return BadFile(f"is not JSON ({error}); write one whole object on each line")
+
+
+def _lines(file: TextIO, decoder: json.JSONDecoder, wanted: range) -> Iterator[tuple[str, Any]]:
+    lines = ((place, line.strip(json_array.AROUND)) for place, line in enumerate(file, 1))
+    for index, (place, line) in enumerate(pair for pair in lines if pair[1]):
+        try:
+            value = decoder.decode(line) if index in wanted else None
+        except (ValueError, RecursionError) as error:
+            value = _not_json(error)
+        yield f"line {place}", value
+
+
+def _entries(path: Path, file: TextIO, decoder: json.JSONDecoder) -> Iterator[tuple[str, Any]]:
+    place = 0
+    try:
+        for place, value in enumerate(json_array.entries(file, decoder), 1):
+            yield f"entry {place}", value
+    except (ValueError, RecursionError) as error:
+        # Not a matter for on_bad_file: it may hold any number of records.
+        raise DataError(
+            f"{path}: entry {place + 1:,} {_not_json(error)}, or one whole array."
+        ) from error
 
 
 def _csv_delimiter(path: Path, texts: Texts) -> str:
@@ -173,7 +214,7 @@ def records_in(
     """The value of a record that is not at one of the `wanted` places means nothing."""
     if parquet.is_parquet(path):
         return ((f"row {n}", row) for n, row in enumerate(parquet.rows(path), 1))
-    if path.suffix.lower() in CSV_SUFFIXES:
+    if plain_name(path.name).lower().endswith(CSV_SUFFIXES):
         return _csv_records(path, texts)
     return _json_records(path, texts, numbers_as_text, wanted)
 
@@ -202,6 +243,7 @@ def one_sample_a_record(
     noticed, splits = reader.noticed, splits_of(reader, files)
     for name, stretch in reader.part.stretches(files).items():
         path, partition, split = files[name], parquet.partition_of(name), splits[name]
+        is_from_parquet = parquet.is_parquet(path)
         wanted = stretch.of_records(partial(_count_records, path, reader.texts))
         found = enumerate(records_in(path, reader.texts, numbers_as_text, wanted), 1)
         for row, (place, values) in itertools.islice(found, wanted.start, wanted.stop):
@@ -210,7 +252,7 @@ def one_sample_a_record(
                     raise values
                 if not isinstance(values, dict):
                     raise BadFile("is not a JSON object")
-                record = Fields(partition | values, parquet.is_parquet(path))
+                record = Fields(partition | values, is_from_parquet)
                 item = read(record, split)
                 fields = item.fields | _kept(reader, record)
             except BadFile as error:

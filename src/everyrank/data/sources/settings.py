@@ -138,6 +138,8 @@ class DatasetKind(Settings):
     """Addresses of folders that hold a download's files, tried before the usual ones."""
     encoding: str | None = None
     """Of its text files, such as `latin-1`; by default UTF-8, UTF-16, UTF-32 or Windows-1252."""
+    read_compressed: bool = False
+    """Read compressed text files also where there are plain ones; by default only if not."""
     split: Split = Split()
     """How the samples are divided."""
     on_bad_file: Literal["fail", "skip"] = "fail"

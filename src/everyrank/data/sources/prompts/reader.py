@@ -59,6 +59,11 @@ def _chat(record: records.Fields, name: str) -> Sample:
     return {"question": asked[-1]} | chat
 
 
+def _with_records(files: dict[str, Path]) -> dict[str, Path]:
+    found = records.record_files(files, *records.JSON_SUFFIXES)
+    return found or with_suffix(files, *records.CSV_SUFFIXES)
+
+
 class PromptsReader(Reader):
     dataset: Prompts
 
@@ -70,8 +75,7 @@ class PromptsReader(Reader):
         )
 
     def open_files(self, files: dict[str, Path]) -> Source:
-        chosen = records.record_files(files, *records.JSON_SUFFIXES) if len(files) > 1 else files
-        self._files = chosen or with_suffix(files, *records.CSV_SUFFIXES)
+        self._files = records.chosen_files(self, files, _with_records)
         # Numbers stay as they were written: 1.50 is an answer, not a float.
         items = records.one_sample_a_record(self, self._files, self._read, numbers_as_text=True)
         return Source(items, files_read=self._files)

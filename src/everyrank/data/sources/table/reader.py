@@ -50,7 +50,9 @@ class TableReader(Reader):
         if self.trained_on:
             self.dataset = as_trained.settings_as_trained(self.dataset, self.trained_on)
         dataset = self.dataset
-        tables = records.record_files(files, ".csv", ".tsv") if len(files) > 1 else files
+        tables = records.chosen_files(
+            self, files, lambda f: records.record_files(f, ".csv", ".tsv")
+        )
         splits = records.splits_of(self, tables)
         self._files = {name: self._open(name, path) for name, path in tables.items()}
         if not self._files:

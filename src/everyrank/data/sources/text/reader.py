@@ -1,7 +1,9 @@
 """Reads `kind: text`."""
 
 import re
+import sys
 from collections.abc import Collection, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
 from everyrank.data.shards.codec import Sample
@@ -17,15 +19,16 @@ from everyrank.data.sources.base import (
 )
 from everyrank.data.sources.listing import with_suffix
 from everyrank.data.sources.named_splits import NamedSplits, splits_of_files
+from everyrank.data.sources.text import plain
 from everyrank.data.sources.text.chats import chat_of, is_chat, messages_of
 from everyrank.data.sources.text.settings import Text
+from everyrank.utils.compression import plain_name
 from everyrank.utils.errors import BadFile, DataError
 
 _EXTENSIONS = ("txt", "text", "md", "rst")
 _CHAT_FIELDS = ("messages", "conversations", "conversation")
 _FIELDS = ("text", *_CHAT_FIELDS, "completion")
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?", re.IGNORECASE)
-_SEPARATORS = {"paragraph": re.compile(r"\n\s*\n"), "line": re.compile(r"\n")}
 
 
 def _source(
@@ -82,29 +85,38 @@ class TextReader(Reader):
 
         return _source(self, (by_content({"text": text}, None, name) for name, text in documents()))
 
-    def open_files(self, files: dict[str, Path]) -> Source:
-        extensions = self.dataset.extensions
-        suffixes = (f".{name.lower().lstrip('.')}" for name in extensions or _EXTENSIONS)
-        plain = {
-            name: path
-            for name, path in with_suffix(files, *suffixes).items()
-            if not _ABOUT_THE_DATA.fullmatch(name)
-        }
+    @property
+    def _field_names(self) -> tuple[str, ...]:
+        return (self.dataset.field,) if self.dataset.field else _FIELDS
+
+    def _plain_files(self, files: dict[str, Path]) -> dict[str, Path]:
+        extensions = self.dataset.extensions or _EXTENSIONS
+        found = with_suffix(files, *(f".{name.lower().lstrip('.')}" for name in extensions))
+        return {name: path for name, path in found.items() if not _ABOUT_THE_DATA.fullmatch(name)}
+
+    def _record_files(self, files: dict[str, Path]) -> dict[str, Path]:
+        if self.dataset.extensions:
+            return {}
+        found = records.record_files(files, ".jsonl", ".ndjson")
         # A .json file beside text files is far more often about them than the data itself.
-        may_be_json = self.dataset.field or not plain
-        chosen = records.record_files(files, ".jsonl", ".ndjson")
-        chosen = chosen or (records.record_files(files, ".json") if may_be_json else {})
-        names = (self.dataset.field,) if self.dataset.field else _FIELDS
-        chosen = chosen or (records.csv_files_with(files, self.texts, names) if may_be_json else {})
-        if chosen and not extensions:
+        if not found and (self.dataset.field or not self._plain_files(files)):
+            found = records.record_files(files, ".json")
+            return found or records.csv_files_with(files, self.texts, self._field_names)
+        return found
+
+    def open_files(self, files: dict[str, Path]) -> Source:
+        chosen = records.chosen_files(
+            self, files, lambda among: self._record_files(among) or self._plain_files(among)
+        )
+        unpacked = {plain_name(name): path for name, path in chosen.items()}
+        if self._record_files(unpacked):
             items = records.one_sample_a_record(self, chosen, self._from_record)
             return _source(self, items, chosen)
-        chosen = plain if len(files) > 1 else files
-        tables = {} if extensions else with_suffix(chosen, *records.CSV_SUFFIXES)
-        for name in tables:
+        for name in () if self.dataset.extensions else with_suffix(unpacked, *records.CSV_SUFFIXES):
             self.warnings.append(
                 f"{name} is read as plain text, since its first line names no column "
-                f"'{names[0]}'. To make each row a sample, name the column in the dataset's field."
+                f"'{self._field_names[0]}'. To make each row a sample, name the column in the "
+                "dataset's field."
             )
         if self.dataset.keep:
             raise DataError(
@@ -128,23 +140,33 @@ class TextReader(Reader):
 
     def _from_files(self, files: dict[str, Path]) -> Iterator[Item | Rejected]:
         splits = splits_of_files(files)
+        if self.dataset.sample_per != "file":
+            return self._cut_up(files, splits)
         # Among many documents, one called test.txt is no split.
-        if self.dataset.sample_per == "file" and not all(map(NamedSplits(files, True).of, files)):
-            splits = dict(zip(files, map(NamedSplits(files).of, files), strict=True))
+        names = list(map(plain_name, files))
+        if not all(map(NamedSplits(names, True).of, names)):
+            splits = dict(zip(files, map(NamedSplits(names).of, names), strict=True))
 
-        def read(name: str) -> list[Item] | Rejected:
-            return or_rejected(name, lambda: self._from_file(name, files[name], splits[name]))
+        def read(name: str) -> Item:
+            check_size(files[name], sys.maxsize)
+            text = plain.whole(files[name], self.texts, self.dataset.limits.member_bytes)
+            return by_content({"text": text}, splits[name], plain_name(name))
 
-        for items in self.map(read, self.part.whole_files(files)):
-            yield from [items] if isinstance(items, Rejected) else items
+        return self.map(
+            lambda name: or_rejected(name, partial(read, name)), self.part.whole_files(files)
+        )
 
-    def _from_file(self, name: str, path: Path, split: str | None) -> list[Item]:
-        check_size(path, self.dataset.limits.member_bytes)
-        text = self.texts.read(path).strip("\ufeff\x1a")
-        if "\0" in text:
-            raise BadFile("holds zero bytes, so it is not text; remove it, or set encoding:")
-        if not text.strip():
-            raise BadFile("holds only white space")
-        separator = _SEPARATORS.get(self.dataset.sample_per)
-        parts = [part.strip("\n") for part in separator.split(text)] if separator else [text]
-        return [by_content({"text": part}, split, name) for part in parts if part.strip()]
+    def _cut_up(
+        self, files: dict[str, Path], splits: dict[str, str | None]
+    ) -> Iterator[Item | Rejected]:
+        def texts_of(path: Path) -> Iterator[str]:
+            check_size(path, sys.maxsize)
+            return plain.cut_up(path, self.texts, self.dataset.sample_per)
+
+        for name in self.part.whole_files(files):
+            found = or_rejected(name, partial(texts_of, files[name]))
+            if isinstance(found, Rejected):
+                yield found
+            else:
+                source = plain_name(name)
+                yield from (by_content({"text": text}, splits[name], source) for text in found)
