@@ -54,6 +54,20 @@ def column_types(path: Path) -> dict[str, ColumnType]:
     return {name: kind for name, kind in found.items() if kind}
 
 
+def byte_columns(path: Path) -> list[str]:
+    """Return the columns that hold files: as bytes, or as Hugging Face's `{bytes, path}`."""
+    with _opened(path) as file:
+        return [column.name for column in file.schema_arrow if _holds_bytes(column.type)]
+
+
+def _holds_bytes(kind: Any) -> bool:
+    from pyarrow import types
+
+    if types.is_struct(kind):
+        return kind.get_field_index("bytes") >= 0
+    return str(kind) in ("binary", "large_binary", "binary_view")
+
+
 def _type_of(kind: Any) -> ColumnType | None:
     from pyarrow import types
 

@@ -1,5 +1,6 @@
 """Opens images with Pillow, within the dataset's limits and without running other programs."""
 
+import io
 import os
 import warnings
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from PIL import Image, UnidentifiedImageError
 from everyrank.data.shards.limits import Limits
 from everyrank.utils.errors import BadFile
 
+File = Path | IO[bytes] | bytes
 # EPS is handed to Ghostscript, and IPTC may hold EPS. Of the others Pillow reads only the header.
 _NOT_READ = {"EPS", "IPTC", "WMF", "BUFR", "GRIB", "HDF5", "MPEG"}
 _WITH_A_SIGNATURE = ("PNG", "JPEG", "GIF", "WEBP", "TIFF", "JPEG2000")
@@ -40,13 +42,14 @@ def has_image_header(path: Path) -> bool:
 
 
 @contextmanager
-def open_image(file: Path | IO[bytes], limits: Limits) -> Iterator[Image.Image]:
+def open_image(file: File, limits: Limits) -> Iterator[Image.Image]:
     """Refuse an image that is too large from its header, before any of it is decoded."""
+    source = io.BytesIO(file) if isinstance(file, bytes) else file
     usual, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, int(limits.megapixels * 1e6)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("error", Image.DecompressionBombWarning)
-            with Image.open(file, formats=_formats()) as image:
+            with Image.open(source, formats=_formats()) as image:
                 yield image
     except (Image.DecompressionBombWarning, Image.DecompressionBombError) as error:
         raise BadFile(

@@ -1,14 +1,13 @@
 """Images of more than 8 bits, or of signed or floating-point values, and how they are scaled."""
 
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from everyrank.data.shards.limits import Limits
-from everyrank.data.sources.pillow import open_image
+from everyrank.data.sources.pillow import File, open_image
 
 _BITS_PER_SAMPLE, _SAMPLE_FORMAT = 258, 339
 _UNSIGNED, _SIGNED = 1, 2
@@ -58,10 +57,10 @@ def _upright(image: Image.Image) -> np.ndarray:
     return np.asarray(image)
 
 
-def _low_bytes(path: Path, limits: Limits) -> np.ndarray:
+def _low_bytes(file: File, limits: Limits) -> np.ndarray:
     """Pillow keeps the high byte of 16-bit colour. Told the other byte order, it keeps the low."""
     image: Any
-    with open_image(path, limits) as image:
+    with open_image(file, limits) as image:
         for place, tile in enumerate(image.tile):
             mode = _raw_mode(tile)[:-4] + _OTHER_BYTE[_raw_mode(tile)[-4:]]
             args = (mode, *tile.args[1:]) if isinstance(tile.args, tuple) else mode
@@ -69,10 +68,10 @@ def _low_bytes(path: Path, limits: Limits) -> np.ndarray:
         return _upright(image)
 
 
-def read(path: Path, limits: Limits) -> tuple[np.ndarray, np.ndarray | None]:
+def read(file: File, limits: Limits) -> tuple[np.ndarray, np.ndarray | None]:
     """Return the values as the file holds them, and the 8-bit alpha channel if there is one."""
     image: Any
-    with open_image(path, limits) as image:
+    with open_image(file, limits) as image:
         if _has_deep_grey(image):  # Its four bytes come through unchanged as four channels.
             image.tile = [image.tile[0]._replace(args="RGBA")]
             parts = _upright(image)
@@ -81,7 +80,7 @@ def read(path: Path, limits: Limits) -> tuple[np.ndarray, np.ndarray | None]:
         is_uint32 = _tag(image, _BITS_PER_SAMPLE, 0) == 32 and signed == _UNSIGNED
         values, mode = _upright(image), image.mode
     if in_colour:
-        colour = values[..., :3].astype(np.uint16) << 8 | _low_bytes(path, limits)[..., :3]
+        colour = values[..., :3].astype(np.uint16) << 8 | _low_bytes(file, limits)[..., :3]
         return colour, values[..., 3] if mode == "RGBA" else None
     if mode == "L":
         return values.view(np.int8), None

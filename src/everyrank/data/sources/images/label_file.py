@@ -14,7 +14,7 @@ from everyrank.data.sources.named_splits import NamedSplits, split_named
 from everyrank.utils.errors import BadFile, DataError, suggest
 from everyrank.utils.text import Texts
 
-_LABEL_COLUMNS = ("label", "labels", "class", "category", "target")
+LABEL_COLUMNS = ("label", "labels", "class", "category", "target")
 _MISSING = {"", *(marker.casefold() for marker in MISSING_MARKERS)}
 
 
@@ -118,7 +118,7 @@ class LabelFile:
         if wanted := self._dataset.label_column:
             found = [name for name in others if name == wanted.casefold()]
         else:
-            found = others if len(others) == 1 else [n for n in others if n in _LABEL_COLUMNS]
+            found = others if len(others) == 1 else [n for n in others if n in LABEL_COLUMNS]
         if len(found) != 1:
             raise DataError(
                 f"{path}: it is not clear which column holds the labels. Add  label_column:  to "

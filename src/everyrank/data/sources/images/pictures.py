@@ -1,7 +1,7 @@
 """Images with their classes, brought to one size and one number of channels."""
 
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -38,7 +38,7 @@ _GREY = ("1", "L", "LA", "I", "F", "I;16", "I;16B", "I;16L", "I;16N")
 _QUARTER_TURNS = (5, 6, 7, 8)
 
 
-class _Survey(NamedTuple):
+class Survey(NamedTuple):
     label: str
     size: tuple[int, int]
     grey: bool
@@ -48,28 +48,27 @@ class _Survey(NamedTuple):
     has_nan: bool
 
 
-def _survey(path: Path, label: str, limits: Limits) -> _Survey:
-    check_size(path, limits.member_bytes)
-    with pillow.open_image(path, limits) as image:
+def survey_of(file: pillow.File, label: str, limits: Limits) -> Survey:
+    with pillow.open_image(file, limits) as image:
         is_deep, grey = depth.is_deep(image), image.mode in _GREY
         turned = image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
         size = (image.height, image.width) if turned else image.size
         # A camera's MPO has a preview as its second frame, and a PSD's frames are its layers.
         pages = 1 if image.format in ("MPO", "PSD") else getattr(image, "n_frames", 1)
     if not is_deep:
-        return _Survey(label, size, grey, pages, None, False)
-    values = depth.read(path, limits)[0]
+        return Survey(label, size, grey, pages, None, False)
+    values = depth.read(file, limits)[0]
     if (found := depth.range_of(values)) is None:
         raise BadFile("has no finite value")
-    return _Survey(label, size, grey, pages, found, not np.isfinite(values).all())
+    return Survey(label, size, grey, pages, found, not np.isfinite(values).all())
 
 
-def _in_bytes(path: Path, limits: Limits, scale: depth.Range | None) -> Image.Image:
-    with pillow.open_image(path, limits) as image:
+def _in_bytes(file: pillow.File, limits: Limits, scale: depth.Range | None) -> Image.Image:
+    with pillow.open_image(file, limits) as image:
         if not (scale and depth.is_deep(image)):
             ImageOps.exif_transpose(image, in_place=True)
             return image
-    values, alpha = depth.read(path, limits)
+    values, alpha = depth.read(file, limits)
     scaled = depth.to_bytes(values, scale)
     return Image.fromarray(scaled if alpha is None else np.dstack([scaled, alpha]))
 
@@ -111,7 +110,7 @@ def _scale_as_trained(reader: Reader, record: Record, ranges: list[depth.Range])
     return scale._replace(of_integers=record.get("pixel_range_of_integers", scale.of_integers))
 
 
-def _scale(reader: Reader, surveys: dict[str, _Survey]) -> depth.Range | None:
+def _scale(reader: Reader, surveys: dict[str, Survey]) -> depth.Range | None:
     ranges, record = (
         [survey.range for survey in surveys.values() if survey.range],
         reader.trained_on,
@@ -144,7 +143,7 @@ def _scale(reader: Reader, surveys: dict[str, _Survey]) -> depth.Range | None:
     return scale
 
 
-def _warn_of_pages(reader: Reader, surveys: dict[str, _Survey]) -> None:
+def _warn_of_pages(reader: Reader, surveys: dict[str, Survey]) -> None:
     if stacks := {name: survey.pages - 1 for name, survey in surveys.items() if survey.pages > 1}:
         reader.warnings.append(
             f"{sum(stacks.values()):,} pages are unused: only the first page or frame is read of "
@@ -165,7 +164,19 @@ def _warn_of_folders(reader: Reader, folders: ClassFolders, classes: list[str]) 
         )
 
 
-def _images_among(files: dict[str, Path]) -> dict[str, Path]:
+def converter(reader: Reader, surveys: dict[str, Survey]) -> Callable[[pillow.File], np.ndarray]:
+    """Return what brings each of these images to their common size, channels and 8 bits."""
+    dataset = reader.dataset
+    _warn_of_pages(reader, surveys)
+    scale = _scale(reader, surveys)
+    size = _size(dataset, [survey.size for survey in surveys.values()])
+    channels = dataset.channels or (1 if all(survey.grey for survey in surveys.values()) else 3)
+    if resized := sum(survey.size != size for survey in surveys.values()):
+        echo(f"scaling and cropping {resized:,} images to {size[1]} x {size[0]} (image_size)")
+    return lambda file: fitted(_in_bytes(file, dataset.limits, scale), size, channels)
+
+
+def images_among(files: dict[str, Path]) -> dict[str, Path]:
     suffixes = pillow.suffixes() + _MORE_SUFFIXES
     return {
         name: path
@@ -175,19 +186,19 @@ def _images_among(files: dict[str, Path]) -> dict[str, Path]:
 
 
 def open_image_files(reader: Reader, files: dict[str, Path]) -> Source:
-    dataset, pictures = reader.dataset, _images_among(files)
+    dataset, pictures = reader.dataset, images_among(files)
     listed = LabelFile(dataset, files, list(pictures), reader.texts) if dataset.labels else None
     if listed:
         pictures = {name: path for name, path in pictures.items() if listed.covers(name)}
     labels = listed or ClassFolders(list(pictures))
 
-    def survey(name: str) -> _Survey:
-        return _survey(
-            pictures[name], labels.of(name) if reader.needs_labels else "", dataset.limits
-        )
+    def survey(name: str) -> Survey:
+        label = labels.of(name) if reader.needs_labels else ""
+        check_size(pictures[name], dataset.limits.member_bytes)
+        return survey_of(pictures[name], label, dataset.limits)
 
     results = list(reader.map(lambda name: or_rejected(name, partial(survey, name)), pictures))
-    surveys = {n: s for n, s in zip(pictures, results, strict=True) if isinstance(s, _Survey)}
+    surveys = {n: s for n, s in zip(pictures, results, strict=True) if isinstance(s, Survey)}
     rejected = [result for result in results if isinstance(result, Rejected)]
     rejected += listed.rejected if listed else []
     found = {survey.label for survey in surveys.values()}
@@ -199,16 +210,11 @@ def open_image_files(reader: Reader, files: dict[str, Path]) -> Source:
             f"{len(listed.by_folder):,} images are not in the labels file, and take their class "
             f"from their folder: {abridged(listed.by_folder)}."
         )
-    _warn_of_pages(reader, surveys)
-    places, scale = {name: place for place, name in enumerate(classes)}, _scale(reader, surveys)
-    size = _size(dataset, [survey.size for survey in surveys.values()])
-    channels = dataset.channels or (1 if all(survey.grey for survey in surveys.values()) else 3)
-    if resized := sum(survey.size != size for survey in surveys.values()):
-        echo(f"scaling and cropping {resized:,} images to {size[1]} x {size[0]} (image_size)")
+    places = {name: place for place, name in enumerate(classes)}
+    pixels_of = converter(reader, surveys)
 
     def read(name: str, path: Path) -> Sample:
-        image = fitted(_in_bytes(path, dataset.limits, scale), size, channels)
-        return {"image": image, "label": places[surveys[name].label]}
+        return {"image": pixels_of(path), "label": places[surveys[name].label]}
 
     def items() -> Iterator[Item | Rejected]:
         yield from rejected

@@ -12,7 +12,7 @@ from PIL import Image
 from everyrank.data.shards.codec import Sample
 from everyrank.data.shards.reader import ShardDataset
 from everyrank.data.sources.base import Item, Reader, Source
-from everyrank.data.sources.images import binary, pictures
+from everyrank.data.sources.images import binary, parquet_rows, pictures
 from everyrank.data.sources.images.label_file import files_called
 from everyrank.data.sources.images.settings import Images
 from everyrank.utils.errors import DataError
@@ -38,6 +38,8 @@ class ImagesReader(Reader):
         if self.dataset.labels:
             return pictures.open_image_files(self, files)
         records = binary.open_records(self.dataset, files, self.texts, self.needs_labels)
+        if not records and (rows := parquet_rows.holding_images(files, self.dataset.image_column)):
+            return parquet_rows.open_rows(self, rows)
         return records or pictures.open_image_files(self, files)
 
     def _as_trained(self, record: dict[str, Any], files: dict[str, Path]) -> Images:

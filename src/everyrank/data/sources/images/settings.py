@@ -54,7 +54,7 @@ _BUILT_IN: dict[str, Bundled | Download] = {
 
 
 class Images(DatasetKind):
-    """`kind: images`: IDX files, CIFAR-10 batches, or images in class folders or with labels."""
+    """`kind: images`: images in class folders, with labels or in Parquet; IDX; CIFAR-10 batches."""
 
     implementation = "everyrank.data.sources.images.reader:ImagesReader"
     built_in = _BUILT_IN
@@ -62,7 +62,9 @@ class Images(DatasetKind):
     labels: str | tuple[str, ...] | None = None
     """A CSV file inside the source, or several, that lists each image with its class."""
     label_column: str | None = None
-    """That file's column of classes, if it is not plain which; its number if there is no header."""
+    """The column of classes there or in Parquet, if in doubt; its number if there is no header."""
+    image_column: str | None = None
+    """The column of images in Parquet files, if there are several."""
     pixel_range: tuple[float, float] | None = None
     """The values that become 0 and 255 in images not of 8 bits; by default their range."""
     image_size: Count | tuple[Count, Count] | None = None
