@@ -23,7 +23,8 @@ from everyrank.tasks.piano.accompaniment import metrics, player, tokens
 from everyrank.tasks.piano.accompaniment.task import AccompanimentTask
 from everyrank.tasks.piano.panels import panels
 from everyrank.tasks.piano.settings import Piano, Sampling
-from everyrank.train.batches import build_rows, read_rows
+from everyrank.train.batches import read_rows
+from everyrank.train.epochs import build_rows
 from everyrank.utils.errors import DataError
 
 MODEL = {"width": 32, "layers": 1, "heads": 2, "feed_forward": 48, "max_seq_len": 48}

@@ -5,8 +5,9 @@ for experiment in pipeline.study.experiments:
             f"train_{experiment}"
         input:
             pipeline.made_from,
-            # The audit has to pass first, but repeating it is no reason to train again.
+            # These have to come first, but repeating them is no reason to train again.
             ancient(pipeline.audit_of),
+            ancient(pipeline.tokens_of),
         output:
             # Only a stamp: Snakemake deletes outputs, and a run outlives a failed rerun.
             touch(pipeline.stamp("train", "{experiment}", "{run}")),

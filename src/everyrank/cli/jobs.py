@@ -10,6 +10,7 @@ import yaml
 
 from everyrank.study.loading import load_started
 from everyrank.study.schema import Study
+from everyrank.utils.errors import StudyError
 from everyrank.utils.progress import echo
 from everyrank.workflow.launch.rank import restart_pinned, run_as_rank
 
@@ -32,6 +33,21 @@ def _shard(arguments: Arguments) -> None:
 
     part = Part.parse(arguments.part) if arguments.part else None
     shard_dataset(load_started(arguments.study), arguments.dataset, arguments.cores, part)
+
+
+def _tokenize(arguments: Arguments) -> None:
+    """tokenize the documents that a run trains on, for all runs with its tokenizer"""
+    from everyrank.study.tokenizing import job_names, token_jobs
+    from everyrank.train.tokenizing import tokenize
+
+    study, name = load_started(arguments.study), arguments.experiment
+    run = study.run(name, arguments.run) if arguments.run else study.runs_of(name)[0]
+    keys = [key for key in job_names(study, run).items() if arguments.dataset in (None, key[0])]
+    if not keys:
+        raise StudyError(f"{run.label} has no text to tokenize. That is for task lm on kind: text.")
+    part, jobs = Part.parse(arguments.part) if arguments.part else None, token_jobs(study)
+    for key in keys:
+        tokenize(study, jobs[key], arguments.cores, part)
 
 
 def _audit(arguments: Arguments) -> None:
@@ -162,8 +178,9 @@ _ARGUMENTS: dict[str, dict[str, Any]] = {
         "help": "default: test for the run's own source or one with a test split, else all",
     },
     "--device": {"choices": ("cpu", "cuda"), "help": "default: the run's, if this machine has it"},
-    "--cores": {"type": int, "default": 1, "help": "processes that read the source"},
-    "--part": {"metavar": "2-of-4", "help": "only read this part of a text, for `shard` to join"},
+    "--cores": {"type": int, "default": 1, "help": "processes to work with"},
+    "--part": {"metavar": "2-of-4", "help": "do only this part, for a call without it to join"},
+    "--dataset": {"metavar": "NAME", "help": "only this one of a mixture's datasets"},
     "--force": {"action": "store_true", "help": "start at step 0, whatever is stored"},
 }
 
@@ -178,6 +195,7 @@ def add_commands(commands: Any) -> None:
 
     add("download", _download, "study", "dataset")
     add("shard", _shard, "study", "dataset", "--cores", "--part")
+    add("tokenize", _tokenize, "study", "experiment", "run", "--dataset", "--cores", "--part")
     add("audit", _audit, "study", "dataset")
     add("train", _train, "study", "experiment", "run", "--force")
     add("follow-up", _follow_up, "job", "study", "experiment", "run")

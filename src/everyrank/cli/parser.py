@@ -11,6 +11,7 @@ from everyrank.cli.reproduce import arguments as reproduce_arguments
 from everyrank.study import reference
 from everyrank.study.keeping import keep
 from everyrank.study.loading import load_study
+from everyrank.study.mixture_plans import mixture_plans
 from everyrank.study.state import StudyState
 from everyrank.tasks.registry import TASKS, task_named
 from everyrank.utils.errors import reported
@@ -22,6 +23,8 @@ from everyrank.utils.user_code import load_reference
 def _check(arguments: argparse.Namespace) -> None:
     study = load_study(*arguments.study)
     echo(f"The study can run: {len(study.datasets)} datasets, {len(study.runs)} runs.")
+    for plan in mixture_plans(StudyState(study), study.runs):
+        echo(plan)
 
 
 def _init(arguments: argparse.Namespace) -> None:

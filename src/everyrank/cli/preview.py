@@ -5,9 +5,7 @@ import re
 from typing import Any
 
 from everyrank.study.loading import load_started
-from everyrank.study.state import StudyState
 from everyrank.utils.progress import echo
-from everyrank.utils.storage import read_record
 
 # A terminal would act on these, and they come from the data.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -18,25 +16,23 @@ def _preview(arguments: argparse.Namespace) -> None:
     runs = study.runs_of(arguments.experiment)
     run = study.run(arguments.experiment, arguments.run) if arguments.run else runs[0]
 
-    from everyrank.core.seeding import seed_everything
-    from everyrank.data.shards.manifest import DATASET
-    from everyrank.data.shards.reader import ShardDataset
-    from everyrank.study.jobs import shard_dataset
-    from everyrank.tasks.loading import load_task
+    from everyrank.data.mixtures import read_dataset
+    from everyrank.study.jobs import shard_if_needed
     from everyrank.train.batches import BatchSampler
     from everyrank.train.job import Job
     from everyrank.train.preview import preview
+    from everyrank.train.splits import open_splits, review_splits
 
-    if StudyState(study).dataset(run.settings.dataset) is None:
-        shard_dataset(study, run.settings.dataset)
+    shard_if_needed(study, run)
     job = Job.from_study(study, run)
-    revisions, dataset = job.find_provenance().revisions, read_record(job.data / DATASET, "dataset")
-    seed_everything(run.settings.seed, "task")
-    task = load_task(run.settings, dataset["info"])
-    task.revisions, task.starting_weights = revisions, job.starting_weights
-    splits = {name: ShardDataset(job.data / name) for name in dataset["splits"]}
-    task.review_data(splits)
-    rows = preview(task, BatchSampler(task, splits["train"]), max(0, arguments.rows))
+    revisions = job.find_provenance().revisions
+    task = job.make_task(read_dataset(job.data, run.settings.dataset)["info"], revisions)
+    splits = open_splits(task, job.data)
+    review_splits(task, splits)
+    sampler = BatchSampler(task, splits["train"])
+    if sampler.mixture:
+        echo(f"{run.label}: {sampler.mixture.describe(sampler.steps)}")
+    rows = preview(task, sampler, max(0, arguments.rows))
     legend = " Scored tokens are in [[ ]]." if any("tokens" in row for row in rows) else ""
     echo(f"{run.label}: the first {len(rows)} rows of training.{legend}")
     for number, row in enumerate(rows, 1):

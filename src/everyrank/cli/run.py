@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from everyrank.cli.jobs import key_and_value
-from everyrank.study.jobs import shard_dataset
+from everyrank.study.jobs import shard_if_needed
 from everyrank.study.loading import load_study
 from everyrank.study.run_folder import RunFolder
 from everyrank.study.schema import Run, Study
-from everyrank.study.state import StudyState
 from everyrank.study.sweeps import with_values
 from everyrank.utils.errors import EveryrankError
 from everyrank.utils.progress import echo
@@ -34,6 +33,9 @@ def _with_changes(study: Study, run: Run, changes: dict[str, Any]) -> Run:
     if "steps" in changes or "epochs" in changes:
         values |= {"steps": None, "epochs": None}
     values = with_values(values, changes) | {"sweep": None, "variants": None}
+    if isinstance(values["dataset"], dict) and isinstance(given.get("dataset"), dict):
+        # The overrides are laid over the file, where a dataset that they leave out has a share.
+        values["dataset"] = dict.fromkeys(given["dataset"], 0) | values["dataset"]
     changed = load_study(*study.files, overrides={"experiments": {run.experiment: values}})
     folder = study.layout.root / "trials" / run.experiment / run.name
     return replace(changed.runs_of(run.experiment)[0], name=run.name, folder=folder)
@@ -66,8 +68,7 @@ def _run(given: Namespace) -> int:
     run = _with_changes(study, run, changes) if changes else run
     if run.settings.portable:
         rank.restart_pinned()
-    if StudyState(study).dataset(run.settings.dataset) is None:
-        shard_dataset(study, run.settings.dataset)
+    shard_if_needed(study, run)
     try:
         _train_here(study, run, bool(changes))
     except EveryrankError:

@@ -21,7 +21,7 @@ from torch import nn
 from everyrank.core.buffers import BufferChanges
 from everyrank.core.distributed import CommTimer, Counts, Group, all_reduce, all_reduce_counts
 from everyrank.core.gradients import GradientSum
-from everyrank.core.ledger import Ledger
+from everyrank.core.ledger import Ledger, Spans
 from everyrank.core.metrics import Mean, MetricSums
 from everyrank.core.order import derive_seed
 from everyrank.core.overlap import Overlap
@@ -55,7 +55,7 @@ class StepEngine:
         self,
         model: nn.Module,
         sampler: StepSampler,
-        keys: NDArray[Any],
+        keys: NDArray[Any] | list[NDArray[Any]],
         groups: Groups,
         seed: int,
         caches: Collection[str],
@@ -153,6 +153,17 @@ class StepEngine:
         self.buffers.apply(step.number, totals.buffer_counts)
         seed_everything(self._seed, step.number, "update")
 
+    def _expected_spans(self, last: StepRows, first_row: int) -> Spans:
+        checked = self.ledger.checked_rows
+        return self._sampler.source.spans(last.epoch, first_row, last.rows_so_far, checked)
+
+    def ledger_state(self, last: StepRows) -> dict[str, torch.Tensor]:
+        """For a checkpoint, after `close_epoch` if the step ends one. Every rank calls this."""
+        if not last.ends_epoch:
+            self.ledger.check(self._expected_spans(last, 0))
+            self.ledger.checked_rows = last.rows_so_far
+        return self.ledger.state()
+
     def close_epoch(self, last: StepRows, first_row: int = 0) -> dict[str, Any]:
         """Compare the samples that were used with those that were due. Every rank calls this."""
-        return self.ledger.close_epoch(self._sampler.expected_spans(last, first_row))
+        return self.ledger.close_epoch(self._expected_spans(last, first_row))

@@ -27,6 +27,17 @@ def permutation(count: int, *seed_parts: object) -> NDArray[np.int64]:
     return np.argsort(scramble(np.arange(count, dtype=np.uint64) + seed))
 
 
+def first_of_permutation(count: int, most: int, *seed_parts: object) -> NDArray[np.int64]:
+    """Return `permutation(count, ...)[:most]`, with memory for little more than that."""
+    seed, kept = np.uint64(derive_seed(*seed_parts)), np.zeros(0, np.uint64)
+    at_once = max(most, 1 << 16)
+    for first in range(0, count, at_once):
+        kept = np.append(kept, np.arange(first, min(first + at_once, count), dtype=np.uint64))
+        if len(kept) > most:
+            kept = kept[np.argpartition(scramble(kept + seed), most)[:most]]
+    return kept[np.argsort(scramble(kept + seed))].astype(np.int64)
+
+
 def share(count: int, part: int, parts: int) -> slice:
     """Return one of `parts` consecutive slices of `count` items, as even as can be."""
     return slice(count * part // parts, count * (part + 1) // parts)

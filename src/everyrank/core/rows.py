@@ -4,6 +4,7 @@ A row is what a batch counts: one whole sample, or tokens from one sample or sev
 Any row can be looked up directly, which is why resuming needs no loader state.
 """
 
+from bisect import bisect_right
 from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
@@ -29,6 +30,14 @@ class Rows(Protocol):
     def __getitem__(self, row: int) -> list[Span]: ...
 
 
+class Numbers(Protocol):
+    """An array of integers, in memory or on disk."""
+
+    def __len__(self) -> int: ...
+
+    def item(self, place: int, /) -> int: ...
+
+
 class WholeSamples:
     """One sample a row. `lengths` holds the length of each sample of `order`, here and below."""
 
@@ -50,20 +59,27 @@ class Packed:
     """Samples laid end to end and cut every `width` tokens. Only the last row can be short."""
 
     def __init__(self, order: Positions, lengths: Positions, width: int) -> None:
-        self._order, self._width = order, width
-        self._starts = np.concatenate([[0], np.cumsum(lengths)])
+        self.order: Numbers = order
+        self.starts: Numbers = np.concatenate([[0], np.cumsum(lengths)])
+        self._width = width
+
+    @classmethod
+    def from_arrays(cls, order: Numbers, starts: Numbers, width: int) -> "Packed":
+        rows = cls.__new__(cls)
+        rows.order, rows.starts, rows._width = order, starts, width
+        return rows
 
     def __len__(self) -> int:
-        return -(-int(self._starts[-1]) // self._width)
+        return -(-self.starts.item(len(self.order)) // self._width)
 
     def __getitem__(self, row: int) -> list[Span]:
-        at = row * self._width
-        end = min(at + self._width, int(self._starts[-1]))
-        piece = int(np.searchsorted(self._starts, at, side="right")) - 1
+        at, start_of, count = row * self._width, self.starts.item, len(self.order)
+        end = min(at + self._width, start_of(count))
+        piece = bisect_right(range(count), at, key=start_of) - 1
         spans = []
         while at < end:
-            first, stop = self._starts.item(piece), min(end, self._starts.item(piece + 1))
-            spans.append(Span(self._order.item(piece), at - first, stop - first))
+            first, stop = start_of(piece), min(end, start_of(piece + 1))
+            spans.append(Span(self.order.item(piece), at - first, stop - first))
             at, piece = stop, piece + 1
         return spans
 
@@ -89,13 +105,20 @@ class Shuffled:
     """The same rows in a seeded order, so that a step sees many samples and not one long one."""
 
     def __init__(self, rows: Rows, *seed_parts: object) -> None:
-        self._rows, self._places = rows, permutation(len(rows), *seed_parts)
+        self.rows = rows
+        self.places: Numbers = permutation(len(rows), *seed_parts)
+
+    @classmethod
+    def from_arrays(cls, rows: Rows, places: Numbers) -> "Shuffled":
+        shuffled = cls.__new__(cls)
+        shuffled.rows, shuffled.places = rows, places
+        return shuffled
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self.rows)
 
     def __getitem__(self, row: int) -> list[Span]:
-        return self._rows[self._places.item(row)]
+        return self.rows[self.places.item(row)]
 
 
 def first_spans(rows: Rows, count: int, skipped: int = 0) -> Iterator[Positions]:

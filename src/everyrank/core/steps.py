@@ -4,6 +4,7 @@ import gc
 import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ from everyrank.core.engine import Groups, StepEngine
 from everyrank.core.gradients import GradientSum
 from everyrank.core.prefetch import MicroBatch, Prefetcher
 from everyrank.core.recorder import Recorder
-from everyrank.core.sampler import StepRows, StepSampler
+from everyrank.core.sampler import SampleEpochs, StepRows, StepSampler
 from everyrank.core.seeding import enable_determinism, seed_everything
 from everyrank.core.transformers_state import reset_ropes
 from everyrank.utils.errors import TrainingError
@@ -155,8 +156,8 @@ class Steps:
         loop_checks.refuse_wrapped(model)
         sizes = {"global_batch": global_batch, "micro_batch": micro_batch}
         loop_checks.validate_arguments(dataset, epochs, steps, **sizes)
-        samples, shuffle_key = np.arange(len(dataset)), (seed,) if shuffle else None
-        self._sampler = StepSampler(samples, shuffle_key, global_batch, micro_batch, epochs, steps)
+        source = SampleEpochs(partial(np.arange, len(dataset)), (seed,) if shuffle else None)
+        self._sampler = StepSampler(source, global_batch, micro_batch, epochs, steps)
         self.plan, self.seed = self._sampler.plan, seed
         if not 0 <= start <= len(self):
             raise TrainingError(f"start is {start}, and the run has {len(self)} steps.")
@@ -182,7 +183,7 @@ class Steps:
         replicas.broadcast_model(model, group)
         buffers = (known_caches(model), buffer_reductions or {})
         self._engine = StepEngine(
-            model, self._sampler, samples, Groups(group, group), seed, *buffers
+            model, self._sampler, source.samples, Groups(group, group), seed, *buffers
         )
         self._watch, self._has_begun = loop_checks.LoopWatch(model, check_repeatable), False
         self._trained: list[int] | None = None

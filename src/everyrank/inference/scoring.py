@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from everyrank.core.ranks import Ranks
+from everyrank.data.mixtures import dataset_folders
 from everyrank.data.shards.codec import GROUP, KEY, ORDER, STRATUM, Sample, content_hash
 from everyrank.data.shards.reader import ShardDataset
 from everyrank.data.sources.new_data import NewData
@@ -16,7 +17,7 @@ from everyrank.study.schema import Run, Study
 from everyrank.study.state import StudyState, split_to_test_on
 from everyrank.tasks.settings import WEIGHTS
 from everyrank.train import scorers
-from everyrank.train.batches import chosen_samples
+from everyrank.train.epochs import chosen_samples
 from everyrank.train.evaluation import evaluate as evaluate_split
 from everyrank.train.history import numbers_of
 from everyrank.utils.errors import DataError, StudyError
@@ -62,7 +63,10 @@ def _trained_on(run: StoredRun) -> set[int] | None:
     """None if the run's shards are gone."""
     if (shards := RunFolder(run.folder).shards_of(run.result)) is None:
         return None
-    return set(_input_hashes(ShardDataset(shards / "train"), run.settings.max_samples))
+    folders, most = dataset_folders(shards, run.settings.dataset).values(), run.settings.max_samples
+    return {
+        found for folder in folders for found in _input_hashes(ShardDataset(folder / "train"), most)
+    }
 
 
 def _is_the_runs_source(
@@ -71,6 +75,10 @@ def _is_the_runs_source(
     if trained is None:
         own = run.dataset["settings"]["source"]
         return own == source or expand_path(own).resolve() == expand_path(source).resolve()
+    if run.settings.is_mixture:
+        hashes = _input_hashes(data.samples, None)
+        sources = [settings["source"] for settings in run.dataset["datasets"].values()]
+        return source in map(setup.from_here, sources) and not trained.isdisjoint(hashes)
     has_as_many = len(data.samples) == sum(run.dataset["splits"].values())
     return has_as_many and trained <= set(_input_hashes(data.samples, None))
 

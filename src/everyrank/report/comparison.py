@@ -109,7 +109,7 @@ def _caveats(evidence: Evidence, experiment: str, choices: list[Choice]) -> list
     if missing := len(runs) - len(finished):
         count = f"{missing} of {len(runs)} runs have no result"
         found.append(Caveat(f"{count}.", f"{count}, so the comparison is provisional"))
-    subjects = {run.label for run in runs} | {run.settings.dataset for run in runs}
+    subjects = {run.label for run in runs} | {n for run in runs for n in run.settings.dataset_names}
     failed = (check["subject"].split(" = ") for check in evidence.checks() if not check["passed"])
     if any(subjects.intersection(named) for named in failed):
         found.append(Caveat("A check failed.", "a check failed, so do not trust the comparison"))

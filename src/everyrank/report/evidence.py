@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from everyrank.data.shards.manifest import DATASET
+from everyrank.data.mixtures import read_dataset
 from everyrank.data.sources.causes import abridged
 from everyrank.report.activity import Activity, activity_of
 from everyrank.study import divergence
@@ -81,7 +81,7 @@ class Evidence:
 
     def dataset_of(self, run: Run) -> Record:
         """Return the record of the data that a finished run trained on, which may be a fold."""
-        return read_record(self.study.data_of(run) / DATASET, "dataset")
+        return read_dataset(self.study.data_of(run), run.settings.dataset)
 
     @property
     def finished(self) -> list[tuple[Run, Record]]:
@@ -200,7 +200,7 @@ def _closing_line(run: Run, result: Record) -> str:
 
     shown = ["train_loss", "test_loss", "test_accuracy", "test_perplexity"]
     shown += [f"test_{name}" for name in run.settings.metrics if f"test_{name}" not in shown]
-    for prefix in ("best_test", "ema_test", *(f"test_{n}" for n in run.settings.also_test_on)):
+    for prefix in ("best_test", "ema_test", *(f"test_{n}" for n in run.settings.scored_by_name)):
         shown += first_of(prefix)
     numbers = [f"{key} {metrics[key]:.4f}" for key in shown if key in metrics]
     if metrics.get("stopped_early"):

@@ -30,11 +30,13 @@ def _of_any_weights(metric: str) -> str:
 
 def settings_of(run: Run) -> Record:
     """Return the swept values, without those that are averaged over and never chosen among."""
-    return {key: value for key, value in run.swept.items() if key not in Repeat._fields}
+    averaged = {*Repeat._fields} - ({"dataset"} if run.settings.is_mixture else set())
+    return {key: value for key, value in run.swept.items() if key not in averaged}
 
 
 def repeat_of(run: Run) -> Repeat:
-    dataset = as_written(run.swept["dataset"]) if "dataset" in run.swept else None
+    is_swept = "dataset" in run.swept and not run.settings.is_mixture
+    dataset = as_written(run.swept["dataset"]) if is_swept else None
     return Repeat(run.settings.seed, run.settings.fold, dataset)
 
 

@@ -78,6 +78,9 @@ def _training(results: list[Record], subject: str, idle: set[str]) -> str:
     optional += ("freeze", "ema", "best_by", "early_stopping")
     others = _shared([{key: s.get(key) for key in optional} for s in settings])
     others |= {"portable": True} if all(s.get("portable") for s in settings) else {}
+    others |= {"balance": True} if all(s.get("balance") for s in settings) else {}
+    shares = ("dataset", "shares_from_step")
+    others |= _shared([{k: s[k] for k in shares if isinstance(s.get(k), dict)} for s in settings])
     warms_up = any(schedule["warmup_steps"] for schedule in schedules)
     warm_up = f" after {_either(schedules, 'warmup_steps')} steps of warm-up" if warms_up else ""
     stopped = any(score.get("stopped_early") for score in scores)
@@ -156,7 +159,7 @@ def methods(evidence: Evidence, experiment: str, comparison: Comparison | None) 
     if not finished:
         return ""
     runs, results = [run for run, _ in finished], [result for _, result in finished]
-    datasets = dict.fromkeys(run.settings.dataset for run in runs)
+    datasets = dict.fromkeys(name for run in runs for name in run.settings.dataset_names)
     sentences = [_data(name, evidence.datasets[name]) for name in datasets]
     baseline = [result for _, result in comparison.choices[0].group.finished] if comparison else []
     described = [run for run, result in finished if result in (baseline or results)]

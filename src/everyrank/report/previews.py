@@ -42,14 +42,17 @@ def _preview_panels(result: Record) -> list[Panel]:
 
 
 def panels_of_run(evidence: Evidence, run: Run) -> list[Panel]:
-    return [*_task_panels(evidence, run), *_preview_panels(evidence.results[run.label])]
+    result = evidence.results[run.label]
+    drawn = [Panel("What the run has drawn", rows=result["mixture"])] if "mixture" in result else []
+    return [*drawn, *_task_panels(evidence, run), *_preview_panels(result)]
 
 
 def _task_panels(evidence: Evidence, run: Run) -> list[Panel]:
-    reference, dataset = run.settings.panels_reference(), run.settings.dataset
-    if reference is None or dataset not in evidence.datasets:
+    reference, datasets = run.settings.panels_reference(), run.settings.dataset_names
+    if reference is None or not evidence.datasets.keys() >= set(datasets):
         return []
-    data = evidence.study.data_of(run) if is_readable(evidence, dataset) else None
+    has_data = not run.settings.is_mixture and is_readable(evidence, datasets[0])
+    data = evidence.study.data_of(run) if has_data else None
     info = evidence.dataset_of(run)["info"]
     return load_reference(reference)(
         FinishedRun(run.folder, evidence.results[run.label], info, data)

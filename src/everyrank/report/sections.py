@@ -24,7 +24,7 @@ def _paired_scores(groups: list[Group]) -> list[str]:
     The same on further test sets follow, and then those of the best and the averaged weights.
     """
     scores, runs = scores_of(groups), [run for group in groups for run in group.runs]
-    datasets = list(dict.fromkeys(name for run in runs for name in run.settings.also_test_on))
+    datasets = dict.fromkeys(name for run in runs for name in run.settings.scored_by_name)
     further = [name for dataset in datasets for name in metrics.of_split(scores, f"test_{dataset}")]
     held_out = metrics.of_split(scores, "test") + metrics.of_split(scores, "validation")
     held_out = [name for name in held_out if name not in further]

@@ -7,6 +7,7 @@ TABLES = (
     "runs",
     "steps",
     "evaluations",
+    "ledger",
     "ranks",
     "parameters",
     "checks",

@@ -25,6 +25,7 @@ COLUMNS = {
     "trainable_parameters weights_sha256 variant steps_done fold",
     "steps": "experiment run step epoch loss grad_norm lr",
     "evaluations": "experiment run step epoch",
+    "ledger": "experiment run dataset epoch complete expected used missing repeated misplaced",
     "ranks": "experiment run rank epoch samples loss compute_s wait_s peak_memory_mb",
     "parameters": "experiment run rank name global_shape local_shape placement",
     "checks": "subject check passed applies value limit detail",
@@ -112,6 +113,10 @@ def _add_run(rows: Rows, evidence: Evidence, run: Run) -> None:
             if not (isinstance(value, list) or key.endswith("_has_predictions"))
         }
         rows["evaluations"].append(named | numbers)
+    for epoch in result.get("ledger", ()):
+        each = epoch.get("datasets") or {settings.dataset_names[0]: epoch}
+        when = {key: epoch[key] for key in ("epoch", "complete")}
+        rows["ledger"] += [named | {"dataset": name} | when | own for name, own in each.items()]
     records = [read_record(path, "rank") for path in run.folder.glob("rank*.json")]
     for record in sorted(records, key=lambda record: record["rank"]):
         for work in record["epochs"]:

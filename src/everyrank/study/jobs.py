@@ -24,7 +24,16 @@ def shard_dataset(study: Study, name: str, cores: int = 1, part: Part | None = N
     elif part:
         write_part(dataset, folder, Digests(study).dataset(name), part, cores)
     else:
-        write_dataset(dataset, folder, Digests(study).dataset(name), cores)
+        digests = Digests(study)
+        write_dataset(dataset, folder, digests.dataset(name), cores)
+        digests.save()  # Or a run outside the pipeline would hash the whole source again.
+
+
+def shard_if_needed(study: Study, run: Run) -> None:
+    state = StudyState(study)
+    for name in run.settings.dataset_names:
+        if state.dataset(name) is None:
+            shard_dataset(study, name)
 
 
 def audit(study: Study, name: str) -> Record | None:

@@ -19,11 +19,12 @@ _OPERATIONAL = {"resources", "nodes", "stall_timeout", "cache_mb", "workers", "t
 _OPERATIONAL |= {"checkpoint_every", "keep_checkpoints", "check_repeatable", "parity_steps"}
 _OPERATIONAL |= {"also_test_on"}
 # Settings that only name something, whose content counts instead.
-_NAMES = {"dataset", "init_from", "inputs", "sweep", "variants"}
+_NAMES = {"init_from", "inputs", "sweep", "variants"}
 # Settings that an unfinished run may change and still resume. A finished one is trained again,
 # since its tables report on its ranks, and its hash is evidence about them.
 _RESUMABLE = {"world_size", "share_gpus", "shard_weights"}
-_FIXED_FOR_A_RUN = ("task", "seed", "global_batch", "max_samples", "optimizer.name")
+_FIXED_FOR_A_RUN = ("task", "seed", "global_batch", "max_samples", "balance", "optimizer.name")
+_SHARES = ("dataset.", "shares_from_step.")
 
 
 def starting_point(
@@ -50,7 +51,11 @@ def _deciding(values: Record, settings: Experiment) -> Record:
     of_model = (*settings.follow_up_keys, *settings.idle_model_keys())
     ignored = {*_OPERATIONAL, *_NAMES, *settings.unused_keys(), *(f"model.{k}" for k in of_model)}
     prefixes = tuple(f"{key}." for key in ignored)
-    return {k: v for k, v in flattened(values).items() if not f"{k}.".startswith(prefixes)}
+    flat = flattened(values)
+    flat.pop(
+        "dataset", None
+    )  # That is only a name. A mixture's shares, such as dataset.web, count.
+    return {key: value for key, value in flat.items() if not f"{key}.".startswith(prefixes)}
 
 
 @dataclass(frozen=True)
@@ -97,6 +102,7 @@ class Recipe:
     def bars_resuming(self, then: "Recipe", settings: Experiment) -> list[str]:
         """Return the changed keys that fix the order of samples or the optimizer's state."""
         keys = [*_FIXED_FOR_A_RUN, *(f"model.{key}" for key in settings.keys_that_lay_out_rows)]
+        keys += sorted(key for key in self.settings | then.settings if key.startswith(_SHARES))
         return [key for key in keys if self.settings.get(key) != then.settings.get(key)]
 
     def edits_since(self, then: "Recipe") -> list[str]:

@@ -14,6 +14,8 @@ from everyrank.utils.errors import StudyError, require, suggest
 from everyrank.utils.user_code import definition_of, is_user_code
 from everyrank.utils.validation import Problems
 
+_WITHOUT_CLASSES = ("text", "prompts", "midi", "piano_roll")
+
 
 def check_references(
     study: Study, problems: Problems, will_be_made: Callable[[Path], bool]
@@ -28,7 +30,9 @@ def check_references(
         at = ("experiments", run.experiment)
         with problems.in_variant(run.variant):
             with problems.noting((*at, "dataset")):
-                _check_dataset(run.settings, study, in_place)
+                for name in run.settings.dataset_names:
+                    _check_dataset(name, run.settings, study, in_place)
+                _check_mixture(run.settings, study)
             with problems.noting((*at, "fold")):
                 _check_fold(run.settings, study)
             with problems.noting((*at, "metrics")):
@@ -70,8 +74,7 @@ def _check_source(
         raise StudyError(f"{origin} and the results folder {results} overlap. Keep them apart")
 
 
-def _check_dataset(settings: Experiment, study: Study, in_place: set[str]) -> None:
-    name = settings.dataset
+def _check_dataset(name: str, settings: Experiment, study: Study, in_place: set[str]) -> None:
     if name not in study.datasets:
         raise StudyError(f"there is no dataset '{name}'; {suggest(name, study.datasets)}")
     kind = study.datasets[name].kind
@@ -87,6 +90,22 @@ def _check_dataset(settings: Experiment, study: Study, in_place: set[str]) -> No
             "repack: true to the dataset"
         )
     settings.check_dataset(study.datasets[name])
+
+
+def _check_mixture(settings: Experiment, study: Study) -> None:
+    kinds = {name: study.datasets[name].kind for name in settings.dataset_names}
+    built_in = {kind: name for name, kind in kinds.items() if kind in KINDS}
+    if len(built_in) > 1 and built_in.keys() != {"midi", "piano_roll"}:
+        found = " and ".join(f"{name} is {kind}" for kind, name in built_in.items())
+        raise StudyError(f"{found}, so their fields differ. Mix datasets of one kind")
+    for name in kinds if settings.is_mixture else ():
+        if study.datasets[name].split.folds:
+            raise StudyError(f"{name} has folds, which a mixture cannot use. Remove split.folds")
+    unlabelled = [name for name, kind in kinds.items() if kind in _WITHOUT_CLASSES]
+    if settings.balance and unlabelled:
+        raise StudyError(
+            f"{unlabelled[0]} is {kinds[unlabelled[0]]}, which has no classes. Remove balance"
+        )
 
 
 def _check_fold(settings: Experiment, study: Study) -> None:
@@ -111,10 +130,10 @@ def _check_metrics(names: tuple[str, ...]) -> None:
 
 
 def _check_further_tests(settings: Experiment, study: Study, in_place: set[str]) -> None:
-    own = study.datasets.get(settings.dataset)
+    own = study.datasets.get(settings.dataset_names[0])
     for name in settings.also_test_on:
-        _check_dataset(settings.model_copy(update={"dataset": name}), study, in_place)
-        if name == settings.dataset:
+        _check_dataset(name, settings, study, in_place)
+        if name in settings.dataset_names:
             raise StudyError(f"{name} is what the run trains on, and is tested already. Remove it")
         if study.datasets[name].split.folds:
             raise StudyError(f"{name} has folds, so it has no one test split. Remove split.folds")
@@ -131,7 +150,7 @@ def _check_starting_weights(run: Run, study: Study) -> None:
         key = {"best": "keep_best", "ema": "ema"}[other]
         if not getattr(earlier.settings, key):
             raise StudyError(f"{earlier.label} writes no {other}/. Set {key} there")
-    same_data = earlier and earlier.settings.dataset == run.settings.dataset
+    same_data = earlier and earlier.settings.dataset_names == run.settings.dataset_names
     if earlier and same_data and earlier.settings.fold != run.settings.fold:
         raise StudyError(
             f"{earlier.label} is of another fold, so it has trained on this run's test samples. "

@@ -1,11 +1,12 @@
 """The files by which a run's folder says how far the run has come."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from everyrank.data.mixtures import read_dataset, stored_fingerprint
 from everyrank.data.shards.manifest import DATASET, fold_folder
 from everyrank.tasks.settings import WEIGHTS
 from everyrank.utils.errors import DataError, Unreadable
@@ -51,24 +52,26 @@ class RunFolder:
 
     def dataset_of(self, record: Record) -> Record | None:
         """The same for a result or a checkpoint. Only a finished run has a copy of its own."""
-        folder = next(self._with_fingerprint(record, self.path), None)
-        return read_record(folder / DATASET, "dataset") if folder else None
+        own = record_if_any(self.path / DATASET, "dataset")
+        if own and own["fingerprint"] == record["data_fingerprint"]:
+            return own
+        folder = self.shards_of(record)
+        return read_dataset(folder, record["settings"]["dataset"]) if folder else None
 
     def shards_of(self, record: Record) -> Path | None:
-        """Return the folder of the shards that a result or checkpoint was trained on, if any."""
-        return next(self._with_fingerprint(record), None)
+        """Return the folder of the shards that a result or checkpoint was trained on, if any.
 
-    def _with_fingerprint(self, record: Record, *first: Path) -> Iterator[Path]:
-        """Look where the data is if the results folder has moved, and where it was."""
-        results = self.path.resolve().parent.parent.parent
-        settings = record["settings"]
-        places = [*first, fold_folder(results / "data" / settings["dataset"], settings.get("fold"))]
+        Look where it is if the results folder has moved, and where it was.
+        """
+        data, settings = self.path.resolve().parent.parent.parent / "data", record["settings"]
+        dataset = settings["dataset"]
+        places = [
+            fold_folder(data / dataset, settings.get("fold")) if isinstance(dataset, str) else data
+        ]
         if "data" in record:
             places += self.places_of(record["data"], record)
-        for folder in places:
-            found = record_if_any(folder / DATASET, "dataset")
-            if found and found["fingerprint"] == record["data_fingerprint"]:
-                yield folder
+        wanted = record["data_fingerprint"]
+        return next((p for p in places if stored_fingerprint(p, dataset) == wanted), None)
 
     def places_of(self, recorded: str, result: Record) -> list[Path]:
         """Return where a recorded path is if it has moved along with the run, and where it was."""

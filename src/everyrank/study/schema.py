@@ -62,7 +62,12 @@ class Study:
         return _pick(self.datasets, name, "the study has no dataset")
 
     def data_of(self, run: Run) -> Path:
-        """Return the folder with the `dataset.json` and the splits that a run trains on."""
+        """Return the folder with the `dataset.json` and the splits that a run trains on.
+
+        For a mixture, it is the folder that holds one such for each dataset.
+        """
+        if not isinstance(run.settings.dataset, str):
+            return self.layout.data("")
         return fold_folder(self.layout.data(run.settings.dataset), run.settings.fold)
 
     def runs_of(self, experiment: str) -> list[Run]:

@@ -3,6 +3,7 @@
 from functools import cache
 from pathlib import Path
 
+from everyrank.data.mixtures import fingerprint_of
 from everyrank.data.shards.manifest import (
     DATASET,
     INDEX,
@@ -101,15 +102,19 @@ class StudyState:
 
     def provenance(self, run: Run) -> Provenance | None:
         """None while the shards, or the run that this one starts from, have yet to be made."""
-        stored, earlier = self.dataset(run.settings.dataset), self.study.starting_run(run)
-        if stored is None or (earlier and self.result(earlier) is None):
+        settings, earlier = run.settings, self.study.starting_run(run)
+        stored = {name: found for name in settings.dataset_names if (found := self.dataset(name))}
+        if len(stored) < len(settings.dataset_names) or (earlier and self.result(earlier) is None):
             return None
         start = starting_point(
             run.settings, self.study.starting_weights(run), self.digests.checksum
         )
         revisions = pins.pinned(self.study.layout.pins, run.settings)
-        own = stored["folds"][run.settings.fold - 1] if run.settings.fold else stored
-        return Provenance(self.recipe(run), own["fingerprint"], start, revisions)
+        if settings.fold:
+            stored = {name: own["folds"][settings.fold - 1] for name, own in stored.items()}
+        return Provenance(
+            self.recipe(run), fingerprint_of(settings.dataset, stored), start, revisions
+        )
 
     def result(self, run: Run) -> Record | None:
         if run.label not in self._results:

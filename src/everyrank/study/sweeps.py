@@ -118,6 +118,8 @@ def _overlap(key: str, other: str) -> bool:
 
 def with_values(settings: Record, values: Record) -> Record:
     for path, value in values.items():
+        if path == "dataset":  # A mixture is replaced whole; `dataset.web` changes one share.
+            settings = settings | {path: None}
         for key in reversed(path.split(".")):
             value = {key: value}
         settings = merged(settings, value)

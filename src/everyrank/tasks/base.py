@@ -83,8 +83,12 @@ class Task(ABC):
         """Return tensors, in any nest of dicts, lists and tuples. Leave the samples unchanged."""
         return collate(samples)
 
+    def open_split(self, folder: Path) -> ShardDataset:
+        """Open one split of a dataset, for training or its evaluations."""
+        return ShardDataset(folder, self.settings.cache_mb)
+
     def review_data(self, splits: dict[str, ShardDataset]) -> None:  # noqa: B027
-        """Before training, on one rank: warn of data that will not do, or raise an error."""
+        """Before training, on one rank, for each dataset: warn of unfit data, or raise an error."""
 
     def review_result(self, evaluations: list[dict[str, Any]]) -> list[str]:
         """Return warnings about a finished run, for its record and the report."""

@@ -15,7 +15,7 @@ class FinishedRun:
     info: Record
     """Facts about the dataset, as the task had them."""
     data: Path | None
-    """The dataset's folder, or None if its shards have not passed their audit."""
+    """The dataset's folder, or None for a mixture, or shards that have not passed their audit."""
 
     @property
     def evaluation(self) -> Record:

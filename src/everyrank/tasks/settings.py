@@ -3,11 +3,12 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from everyrank.data.sources.settings import DatasetKind
+from everyrank.tasks.mixture import NameOrShares, Shares, shares_of, with_later_datasets
 from everyrank.tasks.optimization import EarlyStopping, Optimizer, Schedule
 from everyrank.tasks.strategies import STRATEGIES, StrategySpec, strategies_with
 from everyrank.utils.corrections import Correction
@@ -91,8 +92,12 @@ class Experiment(Settings):
 
     task: str
     """One of the tasks below, or your own as `file.py:ClassName`."""
-    dataset: str
-    """The name of one of the study's datasets."""
+    dataset: NameOrShares
+    """One of the study's datasets, or several with their shares of the rows: `{a: 0.7, b: 0.3}`."""
+    shares_from_step: dict[Annotated[int, Field(ge=2)], Shares] = {}
+    """Other shares from these steps on, as in `{9000: {a: 0.2, b: 0.8}}`."""
+    balance: bool = False
+    """Draw the classes equally often. A rare one repeats."""
     fold: Count | None = None
     """Train on only this fold, from 1, of a dataset with `split.folds`; by default on each."""
     world_size: Count | Literal["auto"] = 1
@@ -200,6 +205,19 @@ class Experiment(Settings):
         return merged(cls.before_it_was_a_key, stored)
 
     @property
+    def dataset_names(self) -> list[str]:
+        return list(shares_of(self.dataset))
+
+    @property
+    def is_mixture(self) -> bool:
+        return not isinstance(self.dataset, str)
+
+    @property
+    def scored_by_name(self) -> list[str]:
+        """The datasets that have metrics of their own, such as `test_web_loss`."""
+        return [*(self.dataset_names if self.is_mixture else ()), *self.also_test_on]
+
+    @property
     def best_direction(self) -> int:
         """1 if a higher `best_by` is better, -1 if a lower one is, and 0 if nothing says."""
         given = {"highest": 1, "lowest": -1, None: 0}[self.best_is]
@@ -275,6 +293,14 @@ class Experiment(Settings):
         """Return the Hugging Face models that the task loads, each with its revision if given."""
         return {}
 
+    def tokenizer_keys(self) -> dict[str, Any] | None:
+        """Return the keys that choose the tokenizer, if the task tokenizes text before training."""
+        return None
+
+    def rows_of(self, samples: int, tokens: int | None, info: dict[str, Any]) -> int | None:
+        """Return the rows that a training split makes, or None if only the task can tell."""
+        return None if self.keys_that_lay_out_rows else samples
+
     def footprint(self) -> Footprint:
         """Return the model's size on one rank."""
         return Footprint()
@@ -301,7 +327,7 @@ class Experiment(Settings):
             implied["parity_steps"] = 0
         if given.get("best_by") or given.get("early_stopping") is not None:
             implied["keep_best"] = True
-        return merged(cls.task_defaults | implied, given)
+        return merged(cls.task_defaults | implied, with_later_datasets(given))
 
     @model_validator(mode="after")
     def _can_run(self) -> Self:
@@ -311,6 +337,8 @@ class Experiment(Settings):
             choices = ", ".join(self.strategies)
             raise ValueError(f"{self.task} cannot run under {self.strategy}; choose {choices}")
         self._check_strategy()
+        if self.steps and max(self.shares_from_step, default=0) > self.steps:
+            raise ValueError(f"shares_from_step names a step after the last, {self.steps:,}")
         if (self.shard_weights or self.tensor_slices) and self.threads > 1 and self.device == "cpu":
             raise ValueError(
                 "threads would round a shard differently from a whole tensor; add ranks instead"

@@ -3,18 +3,20 @@
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 
-from everyrank.core.order import permutation
+from everyrank.core.ledger import DATASET_BITS
 from everyrank.core.prefetch import MicroBatch
-from everyrank.core.rows import Positions, Rows, WholeSamples
-from everyrank.core.sampler import StepRows, StepSampler
+from everyrank.core.rows import Rows, Span
+from everyrank.core.sampler import Epochs, StepRows, StepSampler
 from everyrank.core.seeding import seed_everything
+from everyrank.data.mixtures import MixedSplit, Split
 from everyrank.data.shards.codec import KEY
-from everyrank.data.shards.reader import ShardDataset
+from everyrank.data.tokens.reader import TokenDataset
 from everyrank.tasks.base import Row, SampleSpan, Task
-from everyrank.tasks.specialized import PackedTask, collate_rows
+from everyrank.tasks.mixture import MixturePlan
+from everyrank.tasks.specialized import collate_rows
+from everyrank.train.epochs import SplitEpochs, mixture_of
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:
@@ -37,59 +39,51 @@ def to_device(batch: Any, device: torch.device) -> Any:
     return batch
 
 
-def chosen_samples(split: ShardDataset, most: int | None) -> Positions:
-    if most is None:
-        return np.arange(len(split))
-    return np.sort(permutation(len(split), split.manifest.fingerprint, "subset")[:most])
+def _read(split: Split, span: Span) -> SampleSpan:
+    position, start, stop = span
+    if isinstance(split, MixedSplit):
+        split, position = split.locate(position)
+    if isinstance(split, TokenDataset):
+        return SampleSpan(split.tokens_of(position, start, stop), start, stop)
+    return SampleSpan(split[position], start, stop)
 
 
-def sample_lengths(task: Task, split: ShardDataset, positions: Positions) -> Positions:
-    if isinstance(task, PackedTask):
-        return task.sample_lengths(split, positions)
-    return split.index["length"][positions].astype("int64")
-
-
-def build_rows(task: Task, split: ShardDataset, order: Positions, training: bool) -> Rows:
-    lengths = sample_lengths(task, split, order)
-    if isinstance(task, PackedTask):
-        return task.rows(order, lengths, training)
-    return WholeSamples(order, lengths)
-
-
-def read_rows(split: ShardDataset, rows: Rows, numbers: range) -> list[Row]:
-    return [
-        [SampleSpan(split[position], start, stop) for position, start, stop in rows[number]]
-        for number in numbers
-    ]
+def read_rows(split: Split, rows: Rows, numbers: range) -> list[Row]:
+    return [[_read(split, span) for span in rows[number]] for number in numbers]
 
 
 class BatchSampler(StepSampler):
     """A task's steps on its training split. Unlike torch's class, it also reads the batches."""
 
-    def __init__(self, task: Task, split: ShardDataset) -> None:
+    def __init__(self, task: Task, split: Split) -> None:
         self.task, self.split, settings = task, split, task.settings
-        super().__init__(
-            chosen_samples(split, settings.max_samples),
-            (split.manifest.fingerprint, settings.seed),
-            settings.global_batch,
-            settings.micro_batch,
-            settings.epochs,
-            settings.steps,
-        )
+        self.mixture: MixturePlan | None = None
+        source: Epochs
+        if isinstance(split, MixedSplit) or settings.balance:
+            source, self.mixture = mixture_of(task, split)
+        else:
+            source = SplitEpochs(task, split)
+        sizes = (settings.global_batch, settings.micro_batch, settings.epochs, settings.steps)
+        super().__init__(source, *sizes)
 
-    def lengths(self, samples: Positions) -> Positions:
-        return sample_lengths(self.task, self.split, samples)
-
-    def build_rows(self, order: Positions) -> Rows:
-        return build_rows(self.task, self.split, order, training=True)
+    def datasets_of(self, step: StepRows, index: int) -> list[int]:
+        """Return the number in the mixture of each row's dataset."""
+        split, numbers = self.split, step.micro_batches[index]
+        if not isinstance(split, MixedSplit):
+            return [0] * len(numbers)
+        return [split.dataset_at(step.rows[number][0].position) for number in numbers]
 
     def read(self, step: StepRows, index: int) -> MicroBatch:
         rows, batch = prepare(self.task, self.split, step, index)
-        spans = [(int(sample[KEY]), start, stop) for row in rows for sample, start, stop in row]
+        spans = [
+            (dataset << DATASET_BITS | int(sample[KEY]), start, stop)
+            for dataset, row in zip(self.datasets_of(step, index), rows, strict=True)
+            for sample, start, stop in row
+        ]
         return MicroBatch(index, len(rows), spans, batch)
 
 
-def prepare(task: Task, split: ShardDataset, step: StepRows, index: int) -> tuple[list[Row], Any]:
+def prepare(task: Task, split: Split, step: StepRows, index: int) -> tuple[list[Row], Any]:
     """Read one micro-batch of a step, and return its rows and the batch made of them."""
     rows = read_rows(split, step.rows, step.micro_batches[index])
     seed_everything(task.settings.seed, step.number, index, "prepare")

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,13 +16,15 @@ from everyrank.core.metrics import Mean, MetricSums, averages
 from everyrank.core.ranks import Ranks
 from everyrank.core.sampler import cut
 from everyrank.core.seeding import seed_everything
+from everyrank.data.mixtures import MixedSplit, Split, parts_of
 from everyrank.data.shards.reader import ShardDataset
 from everyrank.tasks.base import Row, Task
 from everyrank.tasks.predictions import Predictions
 from everyrank.tasks.specialized import collate_rows, generates
 from everyrank.tasks.train_module import TrainModule
-from everyrank.train import batches, scorers
-from everyrank.train.held_out import BatchPredictions, HeldOut, checked
+from everyrank.train import batches, epochs, scorers
+from everyrank.train.held_out import BatchPredictions, HeldOut, checked, places_of
+from everyrank.train.history import numbers_of
 from everyrank.utils.errors import StudyError
 from everyrank.utils.progress import Progress
 from everyrank.utils.storage import Record
@@ -40,6 +42,12 @@ class _Batch:
     tensors: dict[str, np.ndarray] = field(default_factory=dict)
     has_predictions: bool = False
     predictions: BatchPredictions | None = None
+
+
+class _Scored(NamedTuple):
+    sums: dict[str, Mean]
+    samples: int
+    batches: list[_Batch]
 
 
 def _is_number(value: Any) -> bool:
@@ -135,8 +143,13 @@ def _summarised(task: Task, combined: Record) -> Record:
     return plain
 
 
-def _combine(task: Task, means: Record, parts: list[_Batch]) -> tuple[Record, HeldOut | None]:
-    combined, totals = dict(means), dict[str, np.ndarray]()
+def _combine(task: Task, scored: list[_Scored]) -> tuple[Record, HeldOut | None]:
+    sums: dict[str, Mean] = {}
+    for name, mean in (entry for own in scored for entry in own.sums.items()):
+        so_far = sums.get(name)
+        sums[name] = Mean(so_far.total + mean.total, so_far.terms + mean.terms) if so_far else mean
+    combined: Record = averages(sums) | {"samples": sum(own.samples for own in scored)}
+    parts, totals = [batch for own in scored for batch in own.batches], dict[str, np.ndarray]()
     for part in parts:
         for name, entries in part.lists.items():
             combined.setdefault(name, []).extend(entries)
@@ -153,22 +166,15 @@ def _combine(task: Task, means: Record, parts: list[_Batch]) -> tuple[Record, He
     return results | {HAS_PREDICTIONS: "yes"}, held_out
 
 
-@torch.no_grad()
-def evaluate(
-    train_module: TrainModule,
-    split: ShardDataset,
-    ranks: Ranks,
-    max_samples: int | None = None,
-    with_intervals: bool = False,
-    predictions_file: Path | None = None,
-) -> dict[str, Any]:
-    """Take a model in evaluation mode. Every rank has to call this, and gets the same scores."""
+def _score(
+    train_module: TrainModule, split: ShardDataset, ranks: Ranks, most: int | None, predicts: bool
+) -> _Scored:
     task, settings = train_module.task, train_module.task.settings
-    samples = batches.chosen_samples(split, max_samples)
-    rows = batches.build_rows(task, split, samples, training=False)
+    samples = epochs.chosen_samples(split, most)
+    rows = epochs.build_rows(task, split, samples, training=False)
     all_batches = cut(range(len(rows)), settings.test_batch or settings.micro_batch)
     sums = MetricSums(len(all_batches), ranks.world_group, ranks.waiting, ranks.tp_rank == 0)
-    collector = _Collector(task, sums, bool(settings.metrics or with_intervals or predictions_file))
+    collector = _Collector(task, sums, predicts)
     rounds = range(ranks.dp_rank, len(all_batches) + ranks.dp_rank, ranks.dp_size)
     progress = Progress(
         "evaluate", len(rounds), "batch", shown=ranks.is_rank_zero, only_if_slow=True
@@ -186,13 +192,38 @@ def evaluate(
         if not is_padding:
             collector.add(index, results, read, train_module.count(batch, len(read)))
         progress.advance()
-    means = averages(sums.finish()) | {"samples": len(samples)}
-    parts = ranks.gather_in_order(collector.batches)
+    return _Scored(sums.finish(), len(samples), ranks.gather_in_order(collector.batches))
+
+
+@torch.no_grad()
+def evaluate(
+    train_module: TrainModule,
+    split: Split,
+    ranks: Ranks,
+    max_samples: int | None = None,
+    with_intervals: bool = False,
+    predictions_file: Path | None = None,
+) -> dict[str, Any]:
+    """Take a model in evaluation mode. Every rank has to call this, and gets the same scores.
+
+    A mixture's are those of all its samples together, and those of each dataset under its name.
+    """
+    task, settings, parts = train_module.task, train_module.task.settings, parts_of(split)
+    predicts = bool(settings.metrics or with_intervals or predictions_file)
+    scored = {
+        n: _score(train_module, part, ranks, max_samples, predicts) for n, part in parts.items()
+    }
 
     def finish() -> Record:
-        results, held_out = _combine(task, means, parts)
+        results, held_out = _combine(task, list(scored.values()))
+        for name, own in scored.items() if isinstance(split, MixedSplit) else ():
+            results |= {f"{name}_{k}": v for k, v in numbers_of(_combine(task, [own])[0]).items()}
         if held_out and predictions_file:
-            held_out.write(predictions_file, split)
+            keys = {
+                name: [key for b in own.batches if b.predictions for key in b.predictions.keys]
+                for name, own in scored.items()
+            }
+            held_out.write(predictions_file, places_of(parts, keys))
         if held_out and with_intervals:
             results |= scorers.intervals(settings.metrics, held_out, results)
         return results

@@ -61,6 +61,17 @@ def checked(task: Task, given: Predictions, rows: list[Row]) -> BatchPredictions
     return BatchPredictions(keys, groups, labels.numpy().copy(), outputs.numpy().copy())
 
 
+def places_of(splits: dict[str, ShardDataset], keys: dict[str, list[int]]) -> list[Record]:
+    """Say where the samples with these keys are in their sources. All rows get the same columns."""
+    places: list[Record] = []
+    for name, split in splits.items():
+        origins = Origins.read(split.dataset_folder)
+        own = origins.columns(keys[name]) if origins else [{"sample": key} for key in keys[name]]
+        places += [{"dataset": name} | place for place in own] if name else own
+    columns = dict.fromkeys(column for place in places for column in place)
+    return [columns | place for place in places]
+
+
 @dataclass(frozen=True)
 class HeldOut:
     keys: list[int]
@@ -90,9 +101,7 @@ class HeldOut:
     def probabilities(self) -> np.ndarray:
         return torch.from_numpy(self.outputs).double().softmax(1).numpy()
 
-    def _rows(self, split: ShardDataset) -> Iterator[Record]:
-        origins = Origins.read(split.dataset_folder)
-        places = origins.columns(self.keys) if origins else [{"sample": key} for key in self.keys]
+    def _rows(self, places: list[Record]) -> Iterator[Record]:
         has_groups = any(self.groups)
         has_room = self.outputs.size <= _MOST_PROBABILITIES_WRITTEN
         columns = [f"probability_{name}" for name in self.classes]
@@ -107,8 +116,8 @@ class HeldOut:
                 row |= {"label": label, "prediction": predicted}
             yield row | {"group": self.groups[number]} if has_groups else row
 
-    def write(self, path: Path, split: ShardDataset) -> None:
-        rows = self._rows(split)
+    def write(self, path: Path, places: list[Record]) -> None:
+        rows = self._rows(places)
         first = next(rows)
         with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
             write_csv(file, list(first), itertools.chain([first], rows))

@@ -14,8 +14,7 @@ import torch
 from everyrank.core.ranks import Ranks
 from everyrank.core.seeding import seed_everything
 from everyrank.core.trace import write_trace
-from everyrank.data.shards.manifest import DATASET
-from everyrank.data.shards.reader import ShardDataset
+from everyrank.data.mixtures import read_dataset
 from everyrank.strategies.base import Strategy
 from everyrank.study import pins
 from everyrank.study.provenance import Provenance
@@ -23,6 +22,7 @@ from everyrank.study.run_folder import RunFolder
 from everyrank.study.schema import Run, Study
 from everyrank.study.state import StudyState
 from everyrank.study.stored_work import StoredWork
+from everyrank.tasks.base import Task
 from everyrank.tasks.loading import load_task
 from everyrank.tasks.settings import Experiment
 from everyrank.train import environment, portable, results
@@ -37,10 +37,11 @@ from everyrank.train.init_from import summarise
 from everyrank.train.loop import Loop
 from everyrank.train.model_factory import ModelFactory
 from everyrank.train.preview import preview
+from everyrank.train.splits import open_splits, review_splits
 from everyrank.train.trackers import forget_finished, tracking
 from everyrank.utils.errors import DataError, TrainingError, bullets
 from everyrank.utils.progress import echo, warn
-from everyrank.utils.storage import Record, read_record, sha256_of
+from everyrank.utils.storage import Record, sha256_of
 from everyrank.utils.user_code import load_reference
 
 _LOCK_WAIT_S = 45
@@ -50,6 +51,7 @@ _LOCK_WAIT_S = 45
 class Job:
     run: Run
     data: Path
+    """The dataset's folder, or the one that holds those of a mixture."""
     starting_weights: Path | None
     find_provenance: Callable[[], Provenance]
     """It reads the source and the code, so only rank 0 calls it."""
@@ -75,12 +77,25 @@ class Job:
             state = StudyState(study)
             if provenance := state.provenance(run):
                 return provenance
-            if (earlier := study.starting_run(run)) and state.dataset(run.settings.dataset):
-                raise DataError(f"{run.label} starts from {earlier.label}. Train that first.")
-            raise DataError(f"{data}: is older than its source or settings. Shard it again.")
+            for name in run.settings.dataset_names:
+                if state.dataset(name) is None:
+                    folder = study.layout.data(name)
+                    raise DataError(
+                        f"{folder}: is older than its source or settings. Shard it again."
+                    )
+            earlier = study.starting_run(run)
+            raise DataError(
+                f"{run.label} starts from {earlier and earlier.label}. Train that first."
+            )
 
         weights = study.starting_weights(run)
         return cls(run, data, weights, find_provenance, force, pins=study.layout.pins)
+
+    def make_task(self, info: Record, revisions: dict[str, str]) -> Task:
+        seed_everything(self.run.settings.seed, "task")
+        task = load_task(self.run.settings, info)
+        task.revisions, task.starting_weights = revisions, self.starting_weights
+        return task
 
 
 def train(job: Job) -> Record:
@@ -121,16 +136,10 @@ class _Training:
     def __init__(self, job: Job, provenance: Provenance, ranks: Ranks) -> None:
         self._job, self._provenance, self._ranks = job, provenance, ranks
         settings = job.run.settings
-        self._dataset = read_record(job.data / DATASET, "dataset")
-        seed_everything(settings.seed, "task")
-        self._task = load_task(settings, self._dataset["info"])
-        self._task.revisions = provenance.revisions
-        self._task.starting_weights = job.starting_weights
+        self._dataset = read_dataset(job.data, settings.dataset)
+        self._task = job.make_task(self._dataset["info"], provenance.revisions)
         self._precision = environment.set_up(settings, ranks)  # Last, over a task's own choices.
-        self._splits = {
-            name: ShardDataset(job.data / name, settings.cache_mb)
-            for name in self._dataset["splits"]
-        }
+        self._splits = open_splits(self._task, job.data)
         self._sampler = BatchSampler(self._task, self._splits["train"])
         self._make_model = ModelFactory(
             self._task, self._sampler, ranks.device, self._precision, job.starting_weights
@@ -151,6 +160,7 @@ class _Training:
             "working_directory": str(Path.cwd()),
             "data": str(job.data.absolute()),
             "dataset": self._dataset["settings"],
+            **({"datasets": self._dataset["datasets"]} if job.run.settings.is_mixture else {}),
             "starting_weights": job.starting_weights and str(job.starting_weights.absolute()),
             "hub_commits": job.hub_commits,
         }
@@ -159,7 +169,7 @@ class _Training:
         run, ranks = self._job.run, self._ranks
         if ranks.is_rank_zero:
             _announce(run, self._sampler, ranks, self._precision)
-        ranks.on_rank_zero(lambda: self._task.review_data(self._splits))
+        ranks.on_rank_zero(lambda: review_splits(self._task, self._splits))
         loop = self._set_up_loop()
         first_step, steps = loop.history.step, self._sampler.steps
         # Only from here: imports and model downloads may rightly take longer than any step.
@@ -241,6 +251,10 @@ def _announce(run: Run, sampler: BatchSampler, ranks: Ranks, precision: str) -> 
         + (", sharded" if settings.shard_weights else "")
         + (", sharing a GPU" if ranks.share_a_gpu else "")
     )
+    if sampler.mixture:
+        echo(f"{run.label}: {sampler.mixture.describe(sampler.steps)}")
+        if (late := max(settings.shares_from_step, default=0)) > sampler.steps:
+            warn(f"{run.label} ends before step {late:,}, which shares_from_step names.")
     if (busy := len(sampler.step(1).micro_batches)) < ranks.dp_size:
         warn(
             f"a step has {busy} micro-batches, so {ranks.dp_size - busy} of the "

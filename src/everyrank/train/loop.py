@@ -7,8 +7,8 @@ from contextlib import AbstractContextManager, closing, contextmanager, nullcont
 from everyrank.core.buffers import averaging_notice, saved_buffers
 from everyrank.core.sampler import StepRows
 from everyrank.core.trace import StepTrace
+from everyrank.data.mixtures import Split
 from everyrank.data.shards.codec import KEY
-from everyrank.data.shards.reader import ShardDataset
 from everyrank.strategies.base import Named, Strategy, Tensors
 from everyrank.tasks.specialized import FineTuningTask, RolloutTask
 from everyrank.train.batches import BatchSampler, read_rows
@@ -33,20 +33,20 @@ class Loop:
         self,
         label: str,
         strategy: Strategy,
-        splits: dict[str, ShardDataset],
+        splits: dict[str, Split],
         sampler: BatchSampler,
         precision: str,
         resumed: Loaded | None,
     ) -> None:
         self.label, self.strategy, self.sampler = label, strategy, sampler
-        self._held_out = {name: split for name, split in splits.items() if name != "train"}
+        self.held_out = {name: split for name, split in splits.items() if name != "train"}
         settings = strategy.settings
         self.history = resumed.history if resumed else History()
         caches = cache_buffers(strategy, sampler)
         self.checks = StepChecks(strategy, sampler.split, precision, self.history, caches)
         self.train_step = TrainStep(strategy, sampler, self.checks, caches)
         self.engine = self.train_step.engine
-        self.best_model = BestModel(settings, self.history, self._held_out)
+        self.best_model = BestModel(settings, self.history, self.held_out)
         self.ema = WeightEma(strategy, settings.ema) if settings.ema else None
         self.best_weights: Tensors = {}
         self.trace_step: int | None = None
@@ -124,7 +124,7 @@ class Loop:
                 # An evaluation that only a last step gets may have changed the best weights.
                 has_extra_best = number == steps and not due and settings.keep_best
                 is_shared = number <= writer.stable_until and not has_extra_best
-                writer.write(self.strategy, self._state(), history, is_shared)
+                writer.write(self.strategy, self._state(step), history, is_shared)
             if outcome.stop:
                 return
 
@@ -157,7 +157,11 @@ class Loop:
             averaged.clear()
 
     def close_epoch(self, last: StepRows) -> Record:
-        return {"epoch": last.epoch, "complete": last.ends_epoch} | self.engine.close_epoch(last)
+        found, settings = self.engine.close_epoch(last), self.strategy.settings
+        if settings.is_mixture:
+            each = found.pop("datasets", [dict(found)])
+            found["datasets"] = dict(zip(settings.dataset_names, each, strict=True))
+        return {"epoch": last.epoch, "complete": last.ends_epoch} | found
 
     def buffers(self) -> Tensors:
         return self.engine.buffers.tracked()
@@ -169,7 +173,7 @@ class Loop:
         strategy, results = self.strategy, Record()
         for prefix in ("", AVERAGED) if self.ema else ("",):
             with self.averaged(bool(prefix)), strategy.eval_mode() as train_module:
-                for name, split in self._held_out.items():
+                for name, split in self.held_out.items():
                     most = strategy.settings.max_test_samples
                     found = evaluate(train_module, split, strategy.ranks, most).items()
                     results |= {f"{prefix}{name}_{key}": value for key, value in found}
@@ -195,14 +199,14 @@ class Loop:
                 echo(f"{self.label}: stopping early, as {best_model.metric} has stopped improving")
         return numbers_of(results)
 
-    def _state(self) -> dict[str, Named]:
+    def _state(self, last: StepRows) -> dict[str, Named]:
         strategy, saved = self.strategy, saved_buffers(self.strategy.model)
         buffers = self.engine.buffers.tracked().items()
         return {
             "model": strategy.weights(),
             "buffers": ((f"model.{name}", b) for name, b in buffers if name not in saved),
             "optimizer": strategy.optimizer_state(),
-            "ledger": self.engine.ledger.state().items(),
+            "ledger": self.engine.ledger_state(last).items(),
             "best": self.best_weights.items(),
             "average": self.ema.state() if self.ema else (),
         }

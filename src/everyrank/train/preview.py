@@ -75,8 +75,11 @@ def _all_rows(task: Task, sampler: BatchSampler) -> Iterator[dict[str, str]]:
         step = sampler.step(number)
         for index in range(len(step.micro_batches)):
             rows, batch = prepare(task, sampler.split, step, index)
-            for place, row in enumerate(rows):
+            for place, (row, dataset) in enumerate(
+                zip(rows, sampler.datasets_of(step, index), strict=True)
+            ):
                 numbers = ", ".join(str(int(span.sample[KEY]) + 1) for span in row)
+                numbers += f" of {task.settings.dataset_names[dataset]}" * task.settings.is_mixture
                 yield {"samples": numbers} | _described(task, batch, place, len(rows))
 
 

@@ -7,7 +7,6 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from everyrank.data.shards.manifest import DATASET
-from everyrank.data.shards.reader import ShardDataset
 from everyrank.strategies.base import Named
 from everyrank.strategies.tensor_files import spilled
 from everyrank.study.run_folder import TEST_PREDICTIONS
@@ -60,7 +59,7 @@ def _metrics(loop: Loop) -> Record:
     return metrics | {f"best_{key}": value for key, value in (history.best or {}).items()}
 
 
-def _keep_test_predictions(loop: Loop, test: Path, folder: Path) -> Record:
+def _keep_test_predictions(loop: Loop, folder: Path) -> Record:
     """Every rank has to call this. Return the test metrics' intervals, and what is undefined.
 
     It evaluates once more, so that no checkpoint has to carry the predictions.
@@ -70,7 +69,7 @@ def _keep_test_predictions(loop: Loop, test: Path, folder: Path) -> Record:
         return {}
     with strategy.eval_mode() as train_module:
         most, file = strategy.settings.max_test_samples, folder / TEST_PREDICTIONS
-        results = evaluate(train_module, ShardDataset(test), strategy.ranks, most, True, file)
+        results = evaluate(train_module, loop.held_out["test"], strategy.ranks, most, True, file)
     wanted = ("_ci_low", "_ci_high", "undefined_metrics")
     return {f"test_{key}": value for key, value in results.items() if key.endswith(wanted)}
 
@@ -166,9 +165,10 @@ def publish(loop: Loop, folder: Path, facts: Record, dataset: Record) -> Record:
         held = ranks.all_gather_object(
             (strategy.describe_parameters(), peak_memory_mb(ranks.device))
         )
-        test = loop.sampler.split.folder.with_name("test")
-        intervals = _keep_test_predictions(loop, test, folder / _FRESH)
+        intervals = _keep_test_predictions(loop, folder / _FRESH)
         found = {"checks": checks, **facts, "kept": history.kept, "ledger": epochs}
+        if mixture := loop.sampler.mixture:
+            found["mixture"] = mixture.drawn(history.step)
         return ranks.on_rank_zero(lambda: _store(loop, folder, found, held, dataset, intervals))
 
 

@@ -11,6 +11,7 @@ from everyrank.core.fingerprints import as_integers, bit_sum, fingerprint
 from everyrank.core.metrics import averages
 from everyrank.core.prefetch import MicroBatch
 from everyrank.core.sampler import StepRows
+from everyrank.data.mixtures import parts_of
 from everyrank.strategies.base import Strategy
 from everyrank.tasks.embedding import EmbeddingTask
 from everyrank.train.batches import BatchSampler, to_device
@@ -44,7 +45,7 @@ class TrainStep:
         self.engine = StepEngine(
             strategy.model,
             sampler,
-            sampler.split.index["key"],
+            [part.index["key"] for part in parts_of(sampler.split).values()],
             Groups(ranks.world_group, ranks.dp_group, ranks.tp_rank == 0, ranks.waiting),
             settings.seed,
             caches,

@@ -17,7 +17,7 @@ Record = dict[str, Any]
 FORMAT_VERSIONS = {
     "audit": 1,
     "bundle": 1,
-    "checkpoint": 2,
+    "checkpoint": 3,
     "dataset": 1,
     "existing-shards": 1,
     "follow-up": 1,
@@ -31,6 +31,9 @@ FORMAT_VERSIONS = {
     "report": 1,
     "result": 1,
     "steps": 1,
+    "tokens": 1,
+    "tokens-audit": 1,
+    "tokens-part": 1,
     "trace": 1,
 }
 

@@ -14,6 +14,7 @@ from everyrank.report.evidence import Evidence
 from everyrank.study.keeping import keep_command, outdated_work
 from everyrank.study.layout import STARTED_IN, Layout
 from everyrank.study.loading import load_study
+from everyrank.study.mixture_plans import mixture_plans
 from everyrank.study.run_folder import RunFolder
 from everyrank.study.schema import Run, Study
 from everyrank.study.state import StudyState
@@ -94,6 +95,8 @@ class Invocation:
         if self._snakemake.runs_jobs or self._snakemake.is_dry_run:
             with refusing():
                 self._say_what_has_changed()
+                for plan in mixture_plans(self._state, self._runs_to_train()):
+                    echo(plan)
 
     def _say_what_has_changed(self) -> None:
         by_changes: dict[tuple[str, ...], list[Run]] = defaultdict(list)

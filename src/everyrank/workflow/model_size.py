@@ -8,22 +8,23 @@ import subprocess
 import sys
 from pathlib import Path
 
-from everyrank.data.shards.manifest import DATASET
+from everyrank.data.mixtures import read_dataset, stored_fingerprint
 from everyrank.study.code import code_digests
 from everyrank.study.loading import load_started
 from everyrank.study.schema import Run, Study
 from everyrank.tasks.settings import Footprint
 from everyrank.utils.progress import warn
-from everyrank.utils.storage import digest_of, read_record, write_text
+from everyrank.utils.storage import digest_of, write_text
 
 
 def footprint_of(study: Study, run: Run, snapshot: Path) -> Footprint:
     """Until the data is sharded, this is the task's own estimate. Snakemake then asks again."""
-    settings, record = run.settings, study.data_of(run) / DATASET
-    if settings.footprint() != Footprint() or not (record.exists() and snapshot.exists()):
+    settings = run.settings
+    is_estimated = settings.footprint() != Footprint() or not snapshot.exists()
+    if is_estimated or not (data := stored_fingerprint(study.data_of(run), settings.dataset)):
         return settings.footprint()
     made_from = [settings.model_dump(mode="json")["model"], code_digests(*settings.code())]
-    key = digest_of([settings.task, made_from, read_record(record, "dataset")["fingerprint"]])
+    key = digest_of([settings.task, made_from, data])
     known = study.layout.root / "stamps" / "sizes" / f"{key[:16]}.json"
     if not known.exists():
         command = [sys.executable, "-P", "-m", __name__, str(snapshot), run.experiment, run.name]
@@ -45,7 +46,7 @@ def _count(snapshot: str, experiment: str, name: str) -> list[float]:
 
     study = load_started(snapshot)
     run = study.run(experiment, name)
-    task = load_task(run.settings, read_record(study.data_of(run) / DATASET, "dataset")["info"])
+    task = load_task(run.settings, read_dataset(study.data_of(run), run.settings.dataset)["info"])
     task.revisions, task.is_restoring = pinned(study.layout.pins, run.settings), True
     with torch.device("meta"):
         weights = list(task.build_model().parameters())

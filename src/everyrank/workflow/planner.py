@@ -15,6 +15,7 @@ from everyrank.data.sources.settings import Download
 from everyrank.report.table_names import TABLES
 from everyrank.study.loading import load_started
 from everyrank.study.schema import Run
+from everyrank.study.tokenizing import TokenJob, job_names, token_jobs
 from everyrank.tasks.settings import WEIGHTS
 from everyrank.utils.errors import StudyError
 from everyrank.utils.installation import SCRIPTS
@@ -61,6 +62,7 @@ class Planner:
                 raise StudyError(
                     f"results: {study.layout.root}: Snakemake needs a path without braces"
                 )
+        self._token_jobs = token_jobs(study)
         self.layout = replace(study.layout, study_name=_name_of(files, overrides))
         if snakemake.is_main_process:
             invocation = Invocation(snakemake, study, self.layout, overrides)
@@ -89,6 +91,9 @@ class Planner:
 
     def threads(self, wildcards: Any) -> int:
         return self.placement.threads(self.run(wildcards))
+
+    def tokenize_threads(self, _: Any) -> int:
+        return 1 if self._snakemake.on_cluster else self._snakemake.cores or 1
 
     def shard_threads(self, _: Any) -> int:
         """A cluster would refuse more CPUs than its nodes have, so there `--set-threads` asks."""
@@ -121,6 +126,33 @@ class Planner:
             return [self.stamp("parts", dataset, str(part)) for part in parts_of(jobs) if jobs > 1]
 
         return stamps
+
+    @property
+    def tokenized(self) -> list[str]:
+        """The datasets that a rule tokenizes."""
+        return list(dict.fromkeys(dataset for dataset, _ in self._token_jobs))
+
+    def tokenize_rule(self, dataset: str) -> str:
+        """An experiment of that name is older than the rule, and keeps it."""
+        name = f"tokenize_{dataset}"
+        return f"{name}.rule" if name in self.study.experiments else name
+
+    def token_job(self, wildcards: Any) -> TokenJob:
+        return self._token_jobs[wildcards.dataset, wildcards.tokenizer]
+
+    def tokens_made_from(self, wildcards: Any) -> list[str]:
+        job = self.token_job(wildcards)
+        earlier = self.study.starting_run(job.runs[0])
+        stamps = [self.stamp("train", earlier.experiment, earlier.name)] if earlier else []
+        return [self.stamp("shard", job.dataset), *stamps]
+
+    def token_parts(self, wildcards: Any) -> list[str]:
+        jobs, names = self.data_jobs(wildcards.dataset), (wildcards.dataset, wildcards.tokenizer)
+        return [self.stamp("token_parts", *names, str(part)) for part in parts_of(jobs) if jobs > 1]
+
+    def tokens_of(self, wildcards: Any) -> list[str]:
+        names = job_names(self.study, self.run(wildcards))
+        return [self.stamp("tokenize", *key) for key in names.items()]
 
     def _resources(self, of_job: Callable[..., Requests], names: Iterable[str]) -> dict[str, Any]:
         """A rule needs the names now. The values depend on the executor, which comes later."""
@@ -170,10 +202,10 @@ class Planner:
         run = self.run(wildcards)
         earlier = self.study.starting_run(run)
         stamps = [self.stamp("train", earlier.experiment, earlier.name)] if earlier else []
-        return [self.stamp("shard", run.settings.dataset), *stamps]
+        return [*(self.stamp("shard", name) for name in run.settings.dataset_names), *stamps]
 
-    def audit_of(self, wildcards: Any) -> str:
-        return self.stamp("audit", self.run(wildcards).settings.dataset)
+    def audit_of(self, wildcards: Any) -> list[str]:
+        return [self.stamp("audit", name) for name in self.run(wildcards).settings.dataset_names]
 
     def source_of(self, dataset: str) -> Callable[[Any], list[str]]:
         """Return, as a rule's input, the dataset's source if one of the user's rules makes it."""
@@ -222,7 +254,8 @@ class Planner:
             for run in runs
             if run.settings.also_test_on
         ]
-        return stamps + sorted({self.stamp("audit", run.settings.dataset) for run in runs})
+        datasets = {name for run in runs for name in run.settings.dataset_names}
+        return stamps + [self.stamp("audit", name) for name in sorted(datasets)]
 
     def all_stamps(self) -> list[str]:
         stamps = [

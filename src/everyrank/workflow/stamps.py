@@ -10,6 +10,7 @@ from everyrank.data.sources.parts import Part
 from everyrank.report.evidence import Evidence
 from everyrank.study.run_folder import ALSO_TESTED
 from everyrank.study.state import FOLLOW_UP, StudyState
+from everyrank.study.tokenizing import current_record, token_jobs
 from everyrank.utils.storage import record_if_any
 
 
@@ -31,6 +32,11 @@ def stamps_of(state: StudyState) -> Iterator[Stamp]:
         audit = state.audit(name)
         passed = audit and all(check["passed"] for check in audit["checks"])
         yield Stamp(layout.stamp("audit", name), layout.audit(name) if passed else None)
+    for key, job in token_jobs(study).items():
+        record = job.record(study) if current_record(state, job) else None
+        if record is None and all(map(state.result, job.runs)):  # No run needs the tokens.
+            record = job.runs[0].folder / "result.json"
+        yield Stamp(layout.stamp("tokenize", *key), record)
     for run in study.runs:
         result = run.folder / "result.json" if state.result(run) else None
         yield Stamp(layout.stamp("train", run.experiment, run.name), result)

@@ -17,9 +17,11 @@ from typing import Any
 from everyrank.cli.reproduce import second_run
 from everyrank.cli.reproduce.command import reproduce
 from everyrank.cli.reproduce.recorded import Recorded, read_side
+from everyrank.data.mixtures import dataset_folders, stored_fingerprint
 from everyrank.data.shards.manifest import DATASET, fold_folder
 from everyrank.data.shards.reader import ShardDataset
 from everyrank.data.sources.listing import source_files
+from everyrank.data.tokens.files import TOKENS
 from everyrank.study.code import code_digests
 from everyrank.study.digests import content_digest
 from everyrank.study.run_folder import RunFolder, tag_of
@@ -38,7 +40,8 @@ def _files_below(path: Path) -> list[Path]:
 
 
 def _code_and_inputs(run: Recorded) -> Iterator[Path]:
-    settings, kind = second_run.settings_of(run.record), run.record["dataset"]["kind"]
+    settings = second_run.settings_of(run.record)
+    kinds = [dataset["kind"] for dataset in second_run.dataset_settings(run.record)]
     references = list(filter(is_user_code, settings.code()))
     then = run.record.get("code", {}) | run.record.get("inputs", {})
     now = {name: found for name, found in code_digests(*references).items() if name in then}
@@ -48,7 +51,7 @@ def _code_and_inputs(run: Recorded) -> Iterator[Path]:
             f"{run.path}: these have changed since it was trained:{bullets(changed)}\n"
             "Restore them, or train the run again."
         )
-    modules = modules_behind([*references, *filter(is_user_code, [kind])])
+    modules = modules_behind([*references, *filter(is_user_code, kinds)])
     yield from (module.path for module in modules if module.is_user_code)
     yield from (file for path in settings.inputs for file in _files_below(path))
     yield from settings.starting_files()
@@ -79,6 +82,13 @@ def _checkpoint_files(run: Recorded, steps: Sequence[int]) -> Iterator[Path]:
     yield from RunFolder(run.path).checkpoints.glob(log) if steps else ()
 
 
+def _shard_files(data: Path, record: Record) -> Iterator[Path]:
+    """Tokens are left out, since they are made again from the shards."""
+    for folder in dataset_folders(data, record["settings"]["dataset"]).values():
+        whole = ShardDataset(folder / "train").dataset_folder
+        yield from (p for p in _files_below(whole) if TOKENS not in p.relative_to(whole).parts)
+
+
 def _in_bundle(path: Path | str) -> str:
     return f"files{os.path.abspath(path)}"  # noqa: PTH100
 
@@ -95,7 +105,7 @@ def write_bundle(folder: Path, out: Path, steps: Sequence[int] | None, with_data
         shards = RunFolder(run.path).shards_of(run.record) if with_data else None
         if with_data and shards is None:
             raise DataError(f"{folder}: its shards are gone. Shard its dataset again.")
-        files += _files_below(ShardDataset(shards / "train").dataset_folder) if shards else []
+        files += _shard_files(shards, run.record) if shards else []
         named = {_in_bundle(path): path.absolute() for path in files if path.name != ".lock"}
         roots = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
         weights = second_run.find_starting_weights(run, second_run.settings_of(run.record))
@@ -160,7 +170,9 @@ def _moved(value: Any, root: Path, user_home: str) -> Any:
 
 def _refuse_untrusted(path: Path, manifest: Record, result: Record, trust: bool) -> None:
     code = [name.removeprefix("files") for name in manifest["files"] if name.endswith(_IMPORTABLE)]
-    if not code and is_user_code(json.dumps([result["settings"], result["dataset"]])):
+    if not code and is_user_code(
+        json.dumps([result["settings"], second_run.dataset_settings(result)])
+    ):
         code = ["files that its settings name"]
     if code:
         echo(f"{path}: reproducing it runs this code of its author's:{bullets(code)}")
@@ -170,12 +182,13 @@ def _refuse_untrusted(path: Path, manifest: Record, result: Record, trust: bool)
 
 def _checked_data(result: Record, given: Path | None, scratch: Path) -> Path:
     """`given` is a dataset's folder of shards, or its source."""
-    if given and (given / DATASET).exists():
+    dataset = result["settings"]["dataset"]
+    if given and stored_fingerprint(given, dataset):
         data = fold_folder(given, result["settings"].get("fold"))
         data = data if data.exists() else given
     else:
-        data = second_run.shard_again(result, str(given or result["dataset"]["source"]), scratch)
-    if read_record(data / DATASET, "dataset")["fingerprint"] != result["data_fingerprint"]:
+        data = second_run.shard_again(result, str(given) if given else None, scratch)
+    if stored_fingerprint(data, dataset) != result["data_fingerprint"]:
         raise DataError(
             f"{given or result['dataset']['source']}: is other data than the run was trained on. "
             "Name that with --data, or ask for a bundle made --with-data."
@@ -194,10 +207,11 @@ def reproduce_bundle(path: Path, trust: bool, data: Path | None, **options: Any)
         for name, then in result["environment"].items():
             if name != "everyrank" and installed.get(name, then) != then:
                 warn(f"the run used {name} {then}, not {installed[name]}: the bits may differ.")
-        for key in ("settings", "dataset"):
+        for key in {"settings", "dataset", "datasets"} & result.keys():
             result[key] = _moved(result[key], root, manifest["user_home"])
-        if is_user_code(kind := result["dataset"]["kind"]):
-            result["dataset"]["kind"] = str(home / kind)
+        for dataset in second_run.dataset_settings(result):
+            if is_user_code(dataset["kind"]):
+                dataset["kind"] = str(home / dataset["kind"])
         result |= {"output_dir": str(folder), "working_directory": str(home)}
         if manifest["starting_weights"]:
             result["starting_weights"] = str(root / manifest["starting_weights"])

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from everyrank.cli.reproduce import traces
 from everyrank.cli.reproduce.recorded import Recorded, read_side
+from everyrank.data.mixtures import dataset_folders
 from everyrank.data.shards.codec import KEY, content_hash
 from everyrank.data.shards.reader import ShardDataset
 from everyrank.data.sources.causes import abridged
@@ -62,12 +63,13 @@ def _changed_samples(a: Recorded, b: Recorded) -> str | None:
     if None in folders or a.record["data_fingerprint"] == b.record["data_fingerprint"]:
         return None
     found: list[dict[int, str]] = []
-    for folder in filter(None, folders):
+    for run, data in zip((a, b), filter(None, folders), strict=True):
         found.append({})
-        for sample in ShardDataset(folder / "train"):
-            name = f"sample {int(sample.pop(KEY)) + 1}"
-            name += f" ({sample['source']})" if "source" in sample else ""
-            found[-1].setdefault(content_hash(sample), name)
+        for dataset, folder in dataset_folders(data, run.record["settings"]["dataset"]).items():
+            for sample in ShardDataset(folder / "train"):
+                name = f"sample {int(sample.pop(KEY)) + 1}" + f" of {dataset}" * (folder != data)
+                name += f" ({sample['source']})" if "source" in sample else ""
+                found[-1].setdefault(content_hash(sample), name)
     only = [
         [name for key, name in own.items() if key not in other]
         for own, other in (found, found[::-1])

@@ -8,7 +8,8 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from everyrank.cli.reproduce.recorded import Recorded, read_side
-from everyrank.data.shards.manifest import DATASET, fold_folder
+from everyrank.data.mixtures import dataset_folders, read_dataset
+from everyrank.data.shards.manifest import fold_folder
 from everyrank.data.sources.registry import kind_named
 from everyrank.inference.stored import home_of
 from everyrank.study.code import code_digests
@@ -21,7 +22,7 @@ from everyrank.tasks.registry import task_named
 from everyrank.tasks.settings import WEIGHTS, Experiment
 from everyrank.utils.errors import DataError, TrainingError
 from everyrank.utils.installation import SCRIPTS
-from everyrank.utils.storage import Record, read_record, sha256_of
+from everyrank.utils.storage import Record, sha256_of
 from everyrank.workflow.launch.gpus import most_for_one_job, ranks_that_fit
 from everyrank.workflow.launch.launcher import launch
 from everyrank.workflow.launch.rank import restart_pinned
@@ -58,18 +59,26 @@ def settings_of(record: Record) -> Experiment:
     return schema.model_validate(schema.as_recorded(record["settings"]))
 
 
-def shard_again(record: Record, source: str, scratch: Path) -> Path:
+def dataset_settings(record: Record) -> list[Record]:
+    """Return those of the run's dataset, or of each one in its mixture."""
+    return list(record["datasets"].values()) if "datasets" in record else [record["dataset"]]
+
+
+def shard_again(record: Record, source: str | None, scratch: Path) -> Path:
+    """Without `source`, each dataset's is where it was. A mixture's have their names in it."""
     from everyrank.data.sources.sharding import write_dataset
 
-    dataset = kind_named(record["dataset"]["kind"]).model_validate(
-        record["dataset"] | {"source": source}
-    )
-    if isinstance(dataset.origin, Path) and not dataset.origin.exists():
-        raise DataError(
-            f"neither the run's shards ({record['data']}) nor their source ({source}) are here. "
-            "Restore one of them, or name it with --data."
-        )
-    write_dataset(dataset, scratch / "data")
+    folders = dataset_folders(scratch / "data", record["settings"]["dataset"])
+    for (name, folder), settings in zip(folders.items(), dataset_settings(record), strict=True):
+        given = f"{source}/{name}" if source and "datasets" in record else source
+        values = settings | {"source": given or settings["source"]}
+        dataset = kind_named(settings["kind"]).model_validate(values)
+        if isinstance(dataset.origin, Path) and not dataset.origin.exists():
+            raise DataError(
+                f"neither the run's shards ({record['data']}) nor their source ({dataset.source}) "
+                "are here. Restore one of them, or name it with --data."
+            )
+        write_dataset(dataset, folder)
     return fold_folder(scratch / "data", record["settings"].get("fold"))
 
 
@@ -79,7 +88,7 @@ def find_data(run: Recorded, scratch: Path) -> Path:
         return data.absolute()
     if "dataset" not in run.record:  # A checkpoint of one of the first two releases.
         raise DataError(f"{run.path}: its shards are gone. Shard its dataset again.")
-    return shard_again(run.record, run.record["dataset"]["source"], scratch)
+    return shard_again(run.record, None, scratch)
 
 
 def find_starting_weights(run: Recorded, settings: Experiment) -> Path | None:
@@ -141,7 +150,7 @@ def train_on_this_rank(second: SecondRun) -> None:
         inputs = {str(path): content_digest(path, sha256_of) for path in settings.inputs}
         return Provenance(
             Recipe.of(settings, code_digests(*code_of(settings)), inputs),
-            read_record(second.data / DATASET, "dataset")["fingerprint"],
+            read_dataset(second.data, settings.dataset)["fingerprint"],
             starting_point(settings, weights, sha256_of),
             run.record.get("revisions", {}),
         )

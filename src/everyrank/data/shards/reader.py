@@ -37,16 +37,19 @@ class ShardDataset:
         self._open: dict[int, int] = {}
         self.folder = Path(folder)
         self.manifest = Manifest.read(self.folder)
-        path = self.folder / INDEX
-        if not path.is_file() or sha256_of(path) != self.manifest.index_sha256:
-            raise ShardError(f"{path}: is missing, or not the index of this manifest. {REPAIR}")
-        self.index = np.asarray(np.load(path, mmap_mode="r"))
+        self._check_index()
+        self.index = np.asarray(np.load(self.folder / INDEX, mmap_mode="r"))
         self.encoding = Encoding(**self.manifest.encoding) if self.manifest.encoding else None
         self.bytes_read = 0
         self._cache_mb = cache_mb
         self._caching = self.manifest.unpacked_bytes <= cache_mb * 2**20
         self._cache: dict[int, Sample] = {}
         self._decompressor = zstandard.ZstdDecompressor()
+
+    def _check_index(self) -> None:
+        path = self.folder / INDEX
+        if not path.is_file() or sha256_of(path) != self.manifest.index_sha256:
+            raise ShardError(f"{path}: is missing, or not the index of this manifest. {REPAIR}")
 
     @property
     def dataset_folder(self) -> Path:

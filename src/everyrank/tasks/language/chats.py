@@ -88,11 +88,16 @@ class Chats:
             return_offsets_mapping=with_ends,
             verbose=False,
         )
-        ids, is_added = encoded["input_ids"], encoded["special_tokens_mask"]
+        kept = self.without_repeats(encoded["input_ids"], encoded["special_tokens_mask"])
+        ends = [end for _, end in encoded["offset_mapping"][kept]] if with_ends else []
+        return encoded["input_ids"][kept], np.maximum.accumulate(np.array(ends, np.int64))
+
+    def without_repeats(self, ids: list[int], is_added: list[int]) -> slice:
+        """Leave out an added first token that the text has too, and an added end token."""
         first = int(len(ids) > 1 and ids[0] == ids[1] and is_added[0] and not is_added[1])
-        last = len(ids) - (len(ids) > 1 and ids[-1] == self.end_token and is_added[-1])
-        ends = [end for _, end in encoded["offset_mapping"][first:last]] if with_ends else []
-        return ids[first:last], np.maximum.accumulate(np.array(ends, np.int64))
+        return slice(
+            first, len(ids) - (len(ids) > 1 and ids[-1] == self.end_token and is_added[-1])
+        )
 
     def prompt(self, chat: Chat) -> list[int]:
         text = Rendered.of(self._template, chat, as_prompt=True).text

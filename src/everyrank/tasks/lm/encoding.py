@@ -6,9 +6,11 @@ import numpy as np
 import xxhash
 
 from everyrank.data.shards.codec import Sample
+from everyrank.data.tokens.reader import IDS
 from everyrank.tasks.language.chats import Chats, naming
 from everyrank.tasks.language.packing import NO_TARGET, Segment
-from everyrank.utils.errors import BadFile, DataError
+from everyrank.tasks.lm.documents import DocumentTokenizer
+from everyrank.utils.errors import DataError
 
 
 class Encoded(NamedTuple):
@@ -27,23 +29,20 @@ class Encoded(NamedTuple):
 
 class Encoder:
     def __init__(self, tokenizer: Any, chats: Chats, width: int) -> None:
-        self._tokenizer, self._chats, self._width = tokenizer, chats, width
+        self._chats, self._width = chats, width
+        self.documents = DocumentTokenizer(tokenizer, chats)
         self._long_documents: dict[bytes, np.ndarray] = {}
 
     def _without_end(self, text: str) -> str:
-        """The end token is added to every text, so one that it has already is taken off."""
-        end, stripped = self._tokenizer.eos_token, text.rstrip()
-        return stripped.removesuffix(end) if end and stripped.endswith(end) else text
+        return text[: self.documents.length_without_end(text)]
 
-    def _document(self, text: str) -> np.ndarray:
+    def _document(self, sample: Sample) -> np.ndarray:
         """One that fills several rows is kept, or each row would tokenize all of it again."""
-        key = xxhash.xxh128_digest(text.encode(errors="backslashreplace"))
+        key = xxhash.xxh128_digest(sample["text"].encode(errors="backslashreplace"))
         if key in self._long_documents:
             return self._long_documents[key]
-        ids, end = self._chats.tokenize(self._without_end(text), True)[0], self._chats.end_token
-        tokens = np.array([*ids, end], np.int32)
-        if len(tokens) < 2:
-            raise BadFile("the tokenizer finds no token in it")
+        pieces = [piece for piece, _ in self.documents.stream([sample], cores=1)]
+        tokens = np.concatenate(pieces).astype(np.int32)
         if len(tokens) > 2 * self._width:
             self._long_documents[key] = tokens
         return tokens
@@ -54,6 +53,8 @@ class Encoder:
 
     def encode_or_refuse(self, sample: Sample) -> Encoded:
         """Raise `BadFile` with the reason alone."""
+        if IDS in sample:
+            return Encoded(sample[IDS])
         if "question" in sample or "messages" in sample:
             if "question" in sample and "answer" not in sample:
                 raise DataError(
@@ -64,7 +65,7 @@ class Encoder:
             return Encoded(*self._chats.with_answers_marked(self._chats.chat_of(sample, answer)))
         if "loss_from" in sample:
             return self._completion(sample["text"], sample["loss_from"])
-        return Encoded(self._document(sample["text"]))
+        return Encoded(self._document(sample))
 
     def encode(self, sample: Sample) -> Encoded:
         with naming(sample):

@@ -14,7 +14,7 @@ from everyrank.tasks.language.settings import (
 from everyrank.tasks.settings import Footprint
 from everyrank.utils.errors import StudyError
 from everyrank.utils.settings import Count, Whole
-from everyrank.utils.user_code import load_reference
+from everyrank.utils.user_code import is_user_code, load_reference
 
 BYTES = "bytes"
 USUAL_LENGTH = 1024
@@ -113,6 +113,17 @@ class Lm(LanguageExperiment):
             raise StudyError("model.name and model.config.model_type each name a model. Keep one")
         if self.tensor_slices and not self.init_from:  # Only then is it worth importing torch.
             load_reference(self.implementation)(self, {}).tensor_parallel_plan()
+
+    def tokenizer_keys(self) -> dict[str, Any] | None:
+        if is_user_code(self.task):  # A subclass may read a sample's text, or tokenize otherwise.
+            return None
+        wanted = self.model
+        return {"name": wanted.name, "revision": wanted.revision, "tokenizer": wanted.tokenizer}
+
+    def rows_of(self, samples: int, tokens: int | None, info: dict[str, Any]) -> int | None:
+        if not info.get("only_documents"):
+            return None if self.model.pack else samples
+        return tokens and self.model.max_seq_len and -(-tokens // self.model.max_seq_len)
 
     def footprint(self) -> Footprint:
         return self.footprint_of(tokens=self.micro_batch * (self.model.max_seq_len or USUAL_LENGTH))

@@ -1,6 +1,8 @@
 """The model, batches, loss and evaluation of `lm`."""
 
+import os
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from everyrank.core.rows import Positions, Rows, WholeSamples, Windows
 from everyrank.data.shards.codec import Sample
 from everyrank.data.shards.reader import ShardDataset
+from everyrank.data.tokens.files import TOKENS, is_complete
+from everyrank.data.tokens.reader import TokenDataset
+from everyrank.data.tokens.writer import TokenWriter
 from everyrank.tasks.base import Loss, Mean, Row, SampleSpan
 from everyrank.tasks.language import accuracy, attention, device_sampling, packing, sampling
 from everyrank.tasks.language.chats import name_of
@@ -119,6 +124,26 @@ class LmTask(LanguageTask, PackedTask):
     def encoder(self) -> Encoder:
         return Encoder(self.tokenizer, self.chats, self.width)
 
+    def _tokens_folder(self, split: Path) -> Path | None:
+        """None if the samples are tokenized as they are read."""
+        if not (self._packs and self.settings.tokenizer_keys() and self.encoder.documents.digest):
+            return None
+        return split.parent / TOKENS / self.encoder.documents.digest[:16] / split.name
+
+    def token_writer(self, split: Path, cores: int) -> TokenWriter | None:
+        if (folder := self._tokens_folder(split)) is None:
+            return None
+        return TokenWriter(ShardDataset(split), folder, self.encoder.documents, cores)
+
+    def open_split(self, folder: Path) -> ShardDataset:
+        """Outside the pipeline, the first rank to come tokenizes, and the others wait for it."""
+        tokens = self._tokens_folder(folder)
+        if tokens and os.access(folder.parent, os.W_OK):
+            if not is_complete(tokens) and (writer := self.token_writer(folder, cores=1)):
+                writer.finish()
+            return TokenDataset(folder, tokens, self.width, self.settings.model.shuffle_rows)
+        return super().open_split(folder)
+
     def _inputs_of(self, whole: Encoded) -> int:
         """The last token of a whole sample is only a target."""
         return min(len(whole.tokens) - 1, self.width) or 1
@@ -134,6 +159,8 @@ class LmTask(LanguageTask, PackedTask):
 
     def sample_lengths(self, split: ShardDataset, positions: Positions) -> Positions:
         """The index cannot hold a document's length, which depends on the model's tokenizer."""
+        if isinstance(split, TokenDataset):
+            return split.lengths(positions)
         if self.unit == "samples" and not skips_bad_samples(split):
             return np.ones(len(positions), np.int64)
         known = self._lengths.setdefault(split.manifest.fingerprint, np.full(len(split), -1))

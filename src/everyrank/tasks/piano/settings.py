@@ -175,6 +175,11 @@ class Piano(Experiment):
         function = "everyrank.tasks.piano.generate:write_samples"
         return {"generate": FollowUp(function, folder="samples", inputs=prompts)}
 
+    def rows_of(self, samples: int, tokens: int | None, info: dict[str, Any]) -> int | None:
+        if self.max_samples or self.model.mode == "accompany":
+            return None
+        return int(-(-info["training_tokens"] // self.model.max_seq_len))
+
     def footprint(self) -> Footprint:
         wanted = self.model
         width, wide = wanted.width, wanted.feed_forward

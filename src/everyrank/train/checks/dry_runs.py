@@ -8,7 +8,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from everyrank.core.sampler import StepRows
 from everyrank.core.seeding import seed_everything
-from everyrank.data.shards.reader import ShardDataset
+from everyrank.data.mixtures import Split
 from everyrank.tasks.base import Row, Task
 from everyrank.tasks.embedding import EmbeddingTask
 from everyrank.tasks.specialized import collate_rows, generates
@@ -25,7 +25,7 @@ _MEANS_STAY_WITHIN = (0.7, 1.4)
 
 @torch.no_grad()
 def warn_of_means(
-    task: Task, make_spare: Callable[[], TrainModule], split: ShardDataset, step: StepRows
+    task: Task, make_spare: Callable[[], TrainModule], split: Split, step: StepRows
 ) -> None:
     """A loss or a metric that is returned as a batch's mean would be divided a second time."""
     numbers, is_custom = step.micro_batches[0], is_user_code(task.settings.task)

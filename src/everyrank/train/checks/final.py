@@ -19,6 +19,13 @@ def exactly_once(epochs: list[Record], unit: str) -> Record:
     )
     if not faults and (faults := total("misplaced")):
         detail += ", but some were used in place of others"
+    for name in epochs[0].get("datasets", ()):
+        own = [epoch["datasets"][name] for epoch in epochs]
+        used, expected = (sum(found[key] for found in own) for key in ("used", "expected"))
+        is_faulty = any(
+            found["missing"] or found["repeated"] or found["misplaced"] for found in own
+        )
+        detail += f"; {name}: {used:,} of {expected:,}{', with faults' * is_faulty}"
     return check_result("exactly_once", faults, 0, detail)
 
 

@@ -4,7 +4,7 @@ import time
 from typing import Any
 
 from everyrank.core.sampler import StepRows
-from everyrank.data.shards.reader import ShardDataset
+from everyrank.data.mixtures import Split
 from everyrank.strategies.base import Strategy
 from everyrank.train.checks.dry_runs import warn_of_means
 from everyrank.train.checks.parity import Parity
@@ -17,7 +17,7 @@ class StepChecks:
     def __init__(
         self,
         strategy: Strategy,
-        split: ShardDataset,
+        split: Split,
         precision: str,
         history: History,
         caches: set[str],

@@ -8,11 +8,12 @@ import torch
 from everyrank.core.fingerprints import content_crc
 from everyrank.core.sampler import StepRows
 from everyrank.core.seeding import seed_everything
-from everyrank.data.shards.reader import ShardDataset
+from everyrank.data.mixtures import Split
 from everyrank.tasks.base import Task
 from everyrank.tasks.specialized import PackedTask, generates
 from everyrank.tasks.train_module import TrainModule
 from everyrank.train.batches import prepare, read_rows, to_device
+from everyrank.train.splits import reopened
 from everyrank.utils.checks import check_result
 from everyrank.utils.errors import TrainingError
 from everyrank.utils.storage import Record
@@ -34,7 +35,7 @@ def _batch_method(task: Task) -> str:
 def _trial(
     task: Task,
     spare: TrainModule | None,
-    split: ShardDataset,
+    split: Split,
     step: StepRows,
     index: int,
     caches: set[str],
@@ -58,9 +59,7 @@ def _trial(
     return made
 
 
-def _cause(
-    task: Task, method: str, cached: ShardDataset, fresh: ShardDataset, step: StepRows
-) -> str:
+def _cause(task: Task, method: str, cached: Split, fresh: Split, step: StepRows) -> str:
     samples = (read_rows(split, step.rows, step.micro_batches[0]) for split in (cached, fresh))
     in_memory, on_disk = (_contents(rows) for rows in samples)
     if method == _batch_method(task) and in_memory != on_disk:
@@ -71,7 +70,7 @@ def _cause(
 def check_repeatable(
     task: Task,
     make_spare: Callable[[], TrainModule],
-    split: ShardDataset,
+    split: Split,
     step: StepRows,
     caches: set[str],
 ) -> Record:
@@ -83,7 +82,7 @@ def check_repeatable(
     one_thread = settings.device == "cpu" and settings.threads == 1
     kernels_repeat = one_thread or torch.are_deterministic_algorithms_enabled()
     spare = make_spare() if settings.parity_steps and kernels_repeat else None
-    fresh = ShardDataset(split.folder)
+    fresh = reopened(task, split)
     first = _trial(task, spare, fresh, step, 0, caches)
     if len(step.micro_batches) > 1:
         _trial(task, None if generates(task) else spare, fresh, step, 1, caches)
