@@ -37,6 +37,7 @@ def _shard(arguments: Arguments) -> None:
 
 def _tokenize(arguments: Arguments) -> None:
     """tokenize the documents that a run trains on, for all runs with its tokenizer"""
+    from everyrank.data.sources.parts import Part
     from everyrank.study.tokenizing import job_names, token_jobs
     from everyrank.train.tokenizing import tokenize
 

@@ -84,7 +84,7 @@ class MixturePlan:
         drawn = sorted(self.drawn(steps), key=lambda pool: -pool["epochs"])
         lines = [
             f"{pool['dataset']}{', class ' + pool['class'] if 'class' in pool else ''}: "
-            f"{pool['rows']:,} rows ({pool['share']:.1%}), {pool['epochs']:,.3g} epochs"
+            f"{pool['rows']:,} rows ({pool['share']:.1%}), {pool['epochs']:,.2f} epochs"
             for pool in drawn
         ]
         more = f"and {len(lines) - _MOST_LINES:,} more, with fewer epochs"

@@ -37,8 +37,8 @@ def tokenize(study: Study, job: TokenJob, cores: int, part: Part | None = None) 
             writer.write_missing(part.number - 1, part.count)
             continue
         found = writer.finish()
-        folder = os.path.relpath(writer.folder, job.record(study).parent)
-        splits[name] = {"folder": folder, "samples": found["samples"], "tokens": found["tokens"]}
+        splits[name] = {key: found[key] for key in ("samples", "tokens")}
+        splits[name]["folder"] = os.path.relpath(writer.folder, job.record(study).parent)
         echo(f"{job.dataset}: {found['tokens']:,} tokens in {found['samples']:,} {name} documents")
     if part:
         return

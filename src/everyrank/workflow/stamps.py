@@ -32,10 +32,10 @@ def stamps_of(state: StudyState) -> Iterator[Stamp]:
         audit = state.audit(name)
         passed = audit and all(check["passed"] for check in audit["checks"])
         yield Stamp(layout.stamp("audit", name), layout.audit(name) if passed else None)
-    for key, job in token_jobs(study).items():
-        record = job.record(study) if current_record(state, job) else None
-        if record is None and all(map(state.result, job.runs)):  # No run needs the tokens.
-            record = job.runs[0].folder / "result.json"
+    for key, tokens in token_jobs(study).items():
+        record = tokens.record(study) if current_record(state, tokens) else None
+        if record is None and all(map(state.result, tokens.runs)):  # No run needs them.
+            record = tokens.runs[0].folder / "result.json"
         yield Stamp(layout.stamp("tokenize", *key), record)
     for run in study.runs:
         result = run.folder / "result.json" if state.result(run) else None
