@@ -120,6 +120,9 @@ MOMENTUM |= {"epochs": 3, "clip_norm": 0.1}
 OWN_OPTIMIZER = ORDINARY["Lazy"] | {"task": f"{ROOT}/tests/support/ordinary_tasks.py:OwnOptimizer"}
 JOBS[1] |= {"controlled_1": CONTROLLED, "momentum_1": MOMENTUM, "own_optimizer_1": OWN_OPTIMIZER}
 JOBS[2] |= {"controlled_workers": CONTROLLED | {"workers": 2}}
+MIXTURE = CNN | {"dataset": {"images": 0.7, "validated": 0.3}, "balance": True, "epochs": 1}
+MIXTURE |= {"shares_from_step": {3: {"validated": 1}}, "parity_steps": 1}
+JOBS[1]["mixture_1"], JOBS[3]["mixture_3"] = MIXTURE, MIXTURE | {"workers": 1}
 BLOCKS = {
     name: ORDINARY["Lazy"] | {"task": f"{ROOT}/tests/support/block_tasks.py:{name}"}
     for name in ("Blocks", "PartlyReentrant", "PicksWhole", "ReadsWeightsWhole")

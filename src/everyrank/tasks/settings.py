@@ -209,6 +209,10 @@ class Experiment(Settings):
         return list(shares_of(self.dataset))
 
     @property
+    def dataset_label(self) -> str:
+        return ", ".join(self.dataset_names)
+
+    @property
     def is_mixture(self) -> bool:
         return not isinstance(self.dataset, str)
 

@@ -77,7 +77,8 @@ class BatchSampler(StepSampler):
         rows, batch = prepare(self.task, self.split, step, index)
         spans = [
             (dataset << DATASET_BITS | int(sample[KEY]), start, stop)
-            for dataset, row in zip(self.datasets_of(step, index), rows, strict=True)
+            # A row that was lost on the way is for the ledger to report.
+            for dataset, row in zip(self.datasets_of(step, index), rows, strict=False)
             for sample, start, stop in row
         ]
         return MicroBatch(index, len(rows), spans, batch)

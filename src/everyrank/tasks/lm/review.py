@@ -21,7 +21,7 @@ def skips_bad_samples(split: ShardDataset) -> bool:
 
 def too_long(settings: Experiment, width: int, found: str) -> DataError:
     return DataError(
-        f"{settings.dataset}: {found}, and a row has {width:,}. Raise model.max_seq_len, or set "
+        f"{settings.dataset_label}: {found}, and a row has {width:,}. Raise model.max_seq_len, or set "
         "model.truncate: true to cut off their ends."
     )
 
@@ -49,7 +49,7 @@ def review_whole_samples(
     of_all = f"of {len(split):,} {name} samples"
     if refused and not skips_bad_samples(split):
         raise DataError(
-            f"{settings.dataset}: {len(refused):,} {of_all} cannot be trained on:"
+            f"{settings.dataset_label}: {len(refused):,} {of_all} cannot be trained on:"
             f"{bullets(by_cause(refused))}\nUse a model whose chat template writes them whole, "
             "mend them, or add 'on_bad_file: skip' to the dataset to leave them out."
         )
@@ -63,7 +63,7 @@ def review_whole_samples(
     lack = f"have no assistant's answer in their first {width:,} tokens"
     if len(unscored) + len(refused) == len(split):
         raise DataError(
-            f"{settings.dataset}: all {name} samples {lack}. Give the answers the role assistant, "
+            f"{settings.dataset_label}: all {name} samples {lack}. Give the answers the role assistant, "
             "or raise model.max_seq_len."
         )
     if unanswered:
