@@ -26,6 +26,7 @@ nav:
   - How-to guides:
       - how-to/data.md
       - how-to/text-and-chats.md
+      - how-to/mixtures.md
       - how-to/custom-task.md
       - how-to/own-loop.md
       - how-to/optimization.md

@@ -95,6 +95,7 @@ def test_no_library_warns_during_a_run(training, size):
     assert [line for line in log.splitlines() if "Warning: " in line] == []
 
 
-def test_a_whole_step_loss_has_one_hash(training):
-    hashes = {result_of(training, f"contrastive_{size}")["weights_sha256"] for size in (1, 3)}
+@pytest.mark.parametrize("name", ["contrastive", "mixture"])
+def test_a_whole_step_loss_and_a_mixture_have_one_hash(training, name):
+    hashes = {result_of(training, f"{name}_{size}")["weights_sha256"] for size in (1, 3)}
     assert len(hashes) == 1

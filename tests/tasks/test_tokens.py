@@ -172,7 +172,7 @@ def test_damage_stops_a_run_and_the_audit_mends_it(tmp_path, capsys, name):
     assert is_current(study)
 
 
-def test_the_audit_refuses_tokens_of_other_samples(tmp_path):
+def test_the_audit_refuses_tokens_of_other_samples(tmp_path, capsys):
     study, stream = notes(tmp_path), documents.DocumentTokenizer.stream
 
     def with_other_keys(*given):
@@ -180,7 +180,8 @@ def test_the_audit_refuses_tokens_of_other_samples(tmp_path):
 
     with (
         patch.object(documents.DocumentTokenizer, "stream", with_other_keys),
-        pytest.raises(SystemExit, match="lists other samples than its shard has"),
+        pytest.raises(SystemExit),
     ):
         tokenize(study)
+    assert "lists other samples than its shard has" in capsys.readouterr().err
     assert not is_current(study)

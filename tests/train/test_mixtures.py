@@ -81,7 +81,8 @@ def test_the_ledger_and_the_metrics_are_kept_for_each_dataset(tmp_path):
     assert scores["test_large_loss"] != scores["test_small_loss"]
     mean = (scores["test_large_loss"] + scores["test_small_loss"]) / 2
     assert scores["test_loss"] == pytest.approx(mean)
-    ledger = load_tables(study.files[0])["ledger"]
+    main(["report", str(study.files[0])])
+    ledger = load_tables(study.layout.root)["ledger"]
     assert ledger.groupby("dataset")["used"].sum().to_dict() == {"large": 84, "small": 36}
 
 
@@ -147,7 +148,7 @@ def test_images_of_two_sizes_are_refused(tmp_path):
     for name, side in (("large", 12), ("small", 8)):
         write_idx(tmp_path / name, count=30, side=side)
     datasets = {name: {"kind": "images", "source": tmp_path / name} for name in MIXED["dataset"]}
-    with pytest.raises(EveryrankError, match="large and small cannot be mixed.*shape"):
+    with pytest.raises(EveryrankError, match=r"large and small cannot be mixed.*shape"):
         train_here(sharded_study(tmp_path, datasets, {"e": MIXED | {"task": "cnn"}}))
 
 
@@ -156,7 +157,7 @@ def test_images_of_two_sizes_are_refused(tmp_path):
     [
         ({"dataset": {"large": 1, "smal": 1}}, "smal"),
         ({"dataset": {"large": 0}}, "a share above 0"),
-        ({"dataset": {"large": -1, "small": 2}}, "dataset.large"),
+        ({"dataset": {"large": -1, "small": 2}}, "dataset: should be greater .* found -1"),
         ({"shares_from_step": {13: {"small": 1}}}, "after the last, 12"),
     ],
 )

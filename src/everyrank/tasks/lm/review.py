@@ -21,8 +21,8 @@ def skips_bad_samples(split: ShardDataset) -> bool:
 
 def too_long(settings: Experiment, width: int, found: str) -> DataError:
     return DataError(
-        f"{settings.dataset_label}: {found}, and a row has {width:,}. Raise model.max_seq_len, or set "
-        "model.truncate: true to cut off their ends."
+        f"{settings.dataset_label}: {found}, and a row has {width:,}. Raise model.max_seq_len, "
+        "or set model.truncate: true to cut off their ends."
     )
 
 
@@ -63,8 +63,8 @@ def review_whole_samples(
     lack = f"have no assistant's answer in their first {width:,} tokens"
     if len(unscored) + len(refused) == len(split):
         raise DataError(
-            f"{settings.dataset_label}: all {name} samples {lack}. Give the answers the role assistant, "
-            "or raise model.max_seq_len."
+            f"{settings.dataset_label}: all {name} samples {lack}. Give the answers the role "
+            "assistant, or raise model.max_seq_len."
         )
     if unanswered:
         warnings.append(

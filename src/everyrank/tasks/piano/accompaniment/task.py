@@ -89,8 +89,8 @@ class AccompanimentTask(PianoTask, RolloutTask):
         super().__init__(settings, info)
         if "steps_per_beat" not in info:
             raise DataError(
-                f"{settings.dataset_label}: has no melody for model.mode: accompany. Add  melody: NAME  "
-                "to the dataset, with a track's name or number, or  melody: highest"
+                f"{settings.dataset_label}: has no melody for model.mode: accompany. Add  "
+                "melody: NAME  to the dataset, with a track's name or number, or  melody: highest"
             )
         # Ranks generate for different numbers of forward passes, which needs unsharded weights.
         self.generates = settings.has_sharded_weights and settings.model.accompany.songs > 0
