@@ -4,6 +4,8 @@ import pytest
 
 # One thread, as in every rank, so that in-process references have the ranks' arithmetic.
 os.environ["OMP_NUM_THREADS"] = "1"
+# Or botocore, finding no credentials, would ask a cloud's metadata address for some.
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 pytest.register_assert_rewrite("helpers")
 pytest_plugins = ["grpo_lab", "training_lab"]
 SHARED_LAUNCHES = ("training", "grpo_runs")

@@ -6,9 +6,12 @@ from functools import cache
 from pathlib import Path
 
 from everyrank.compat import digests as released
+from everyrank.data.sources import stores
 from everyrank.data.sources.listing import source_files
+from everyrank.data.sources.settings import Store
 from everyrank.study.code import code_digests
 from everyrank.study.schema import Study
+from everyrank.utils.addresses import reveal
 from everyrank.utils.import_graph import PARSED
 from everyrank.utils.storage import Record, digest_of, sha256_of, write_text
 from everyrank.utils.user_code import is_user_code
@@ -34,6 +37,7 @@ class Digests:
         self._parsed_before = json.loads(parsed.read_bytes()) if parsed.exists() else {}
         PARSED.update(self._parsed_before)
         self.dataset = cache(self._dataset)
+        self._listing = cache(stores.listing)
         self.code = cache(code_digests)
         self.content = cache(lambda path: content_digest(path, self._content))
 
@@ -44,6 +48,11 @@ class Digests:
         if self._checksums.get(key, [])[:3] != signature:
             self._checksums[key], self._unsaved = [*signature, sha256_of(path)], True
         return str(self._checksums[key][3])
+
+    def listings(self) -> dict[str, stores.Listing]:
+        """Of the sources that lie in stores, by address. Each is listed once."""
+        origins = (dataset.origin for dataset in self._study.datasets.values())
+        return {o.address: self._listing(o.address) for o in origins if isinstance(o, Store)}
 
     def save(self) -> None:
         if PARSED.keys() != self._parsed_before.keys():
@@ -71,6 +80,8 @@ class Digests:
         elif isinstance(dataset.origin, Path):
             files = source_files(dataset.origin).items()
             found = {relative: self._content(path) for relative, path in files}
+        elif isinstance(dataset.origin, Store):
+            found = self._listing(dataset.origin.address).objects
         else:
             return {}
         return {"source": found}
@@ -98,7 +109,8 @@ class Digests:
         if record["digest"] == self.dataset(name):
             return True
         settings = (self._settings(name, False), self._settings(name, True), record["settings"])
-        values = released.with_its_keys(*settings) | self._source(name)
+        values = released.with_its_keys(*settings)
+        values |= {"source": reveal(values["source"], values.get("sha256"))} | self._source(name)
         return record["digest"] in released.dataset_digests(values, self._reader_code(name))
 
     def matches_audit(self, name: str, record: Record, dataset: Record | None) -> bool:

@@ -5,7 +5,8 @@ from functools import cache
 from pathlib import Path
 
 from everyrank.data.sources.registry import KINDS, kind_named
-from everyrank.data.sources.settings import Bundled, DatasetKind
+from everyrank.data.sources.settings import Bundled, DatasetKind, Store
+from everyrank.data.sources.stores import check_protocols
 from everyrank.study.portability import refuse_unportable
 from everyrank.study.schema import Run, Study
 from everyrank.tasks.settings import Experiment
@@ -59,6 +60,8 @@ def _check_source(
     if not isinstance(origin, Path):
         if isinstance(origin, Bundled) and origin.package:
             require(origin.package, "quickstart", dataset.source)
+        elif isinstance(origin, Store):
+            check_protocols(origin.address)
     elif not (origin.exists() or will_be_made(origin)):
         names = dataset.built_in
         for kind in KINDS:

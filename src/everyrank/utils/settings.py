@@ -1,11 +1,12 @@
 """The base class and field types that every part of the schema shares."""
 
 import os
-import re
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+from everyrank.utils.addresses import is_address, without_secrets
 
 
 class Settings(BaseModel):
@@ -32,9 +33,10 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-def _not_an_address(value: Any) -> Any:
-    if isinstance(value, str) and re.match(r"[A-Za-z][\w+.-]*://", value):
-        raise ValueError(f"takes a path, not the address {value}. Mount it, or use a local copy")
+def not_an_address(value: Any) -> Any:
+    if isinstance(value, str) and is_address(value):
+        shown = without_secrets(value)
+        raise ValueError(f"takes a path, not the address {shown}. Mount it, or use a local copy")
     return value
 
 
@@ -50,7 +52,8 @@ Positive = Annotated[float, Field(gt=0), _Number]
 NonNegative = Annotated[float, Field(ge=0), _Number]
 Share = Annotated[float, Field(ge=0, le=1), _Number]
 Probability = Annotated[float, Field(ge=0, lt=1), _Number]
-UserPath = Annotated[Path, BeforeValidator(_not_an_address), AfterValidator(expand_path)]
+UserPath = Annotated[Path, BeforeValidator(not_an_address), AfterValidator(expand_path)]
+PathOrName = Annotated[str, BeforeValidator(not_an_address)]
 Patterns = Annotated[
     tuple[str, ...], BeforeValidator(_as_list, json_schema_input_type=tuple[str, ...] | str)
 ]

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from everyrank.utils.addresses import without_secrets_in_addresses
 from everyrank.utils.errors import DataError, StudyError, bullets, suggest
 
 KeyPath = tuple[str, ...]
@@ -56,7 +57,8 @@ class Problems:
         swept = (*keys[:2], "sweep", ".".join(keys[2:]))
         candidates = [swept, *(keys[:length] for length in range(len(keys), 0, -1))]
         place = next((self._lines[at] for at in candidates if at in self._lines), self._origin)
-        self._found.setdefault(keys, f"{place}: {'.'.join(keys)}: {message}")
+        line = f"{place}: {'.'.join(keys)}: {message}"
+        self._found.setdefault(keys, without_secrets_in_addresses(line))
 
     def validate(self, schema: type[Model], given: Any, at: KeyPath) -> Model | None:
         try:

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from everyrank.data.sources.stores import pin_listings
 from everyrank.report.evidence import Evidence
 from everyrank.study.keeping import keep_command, outdated_work
 from everyrank.study.layout import STARTED_IN, Layout
@@ -46,6 +47,7 @@ class Invocation:
     ) -> None:
         self._snakemake, self._study, self._layout = snakemake, study, layout
         self._overrides, self._state = overrides, StudyState(study)
+        self.digests = self._state.digests
         self._forced: set[str] = set()
         self._started = self._planned = 0
         if os.environ.get("EVERYRANK_BRIEF"):
@@ -67,6 +69,7 @@ class Invocation:
         self._forced = snakemake.forced_outputs()
         with refusing():
             self._refuse_missing_sources()
+            self._state.digests.listings()  # A store that cannot be listed stops a dry run too.
             found = list(stamps.stamps_of(self._state))
             outdated = stamps.outdated_conclusions(Evidence.gather(self._study, self._state))
         outdated += [stamp.path for stamp in found if stamp.record is None]
@@ -141,6 +144,7 @@ class Invocation:
         for path in (self._layout.snapshot, self._study.layout.snapshot):
             write_text(path, document + "\n")
         write_text(self._layout.snapshot.with_name(STARTED_IN), str(Path.cwd()))
+        pin_listings(self._state.digests.listings(), self._layout.snapshot.with_name("listings"))
 
     def _conclude(self) -> None:
         """Build the report if its rule did not, as after a crash or for one target, and sum up."""

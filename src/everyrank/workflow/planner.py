@@ -5,14 +5,15 @@ import os
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 from everyrank.data.sources.listing import source_files
 from everyrank.data.sources.parts import parts_of
-from everyrank.data.sources.settings import Download
+from everyrank.data.sources.settings import Download, Store
 from everyrank.report.table_names import TABLES
+from everyrank.study.digests import Digests
 from everyrank.study.loading import load_started
 from everyrank.study.schema import Run
 from everyrank.study.tokenizing import TokenJob, job_names, token_jobs
@@ -66,8 +67,14 @@ class Planner:
         self.layout = replace(study.layout, study_name=_name_of(files, overrides))
         if snakemake.is_main_process:
             invocation = Invocation(snakemake, study, self.layout, overrides)
+            self._digests = invocation.digests
             snakemake.default_to("all")
             snakemake.around_planning(invocation.before_planning, invocation.after_planning)
+
+    @cached_property
+    def _digests(self) -> Digests:
+        """In a cluster's job. The main process has those of its plan, to list a store once."""
+        return Digests(self.study)
 
     @property
     def placement(self) -> Placement:
@@ -81,7 +88,7 @@ class Planner:
         return str(self.layout.log(*job))
 
     def is_downloaded(self, dataset: str) -> bool:
-        return isinstance(self.study.datasets[dataset].origin, Download)
+        return isinstance(self.study.datasets[dataset].origin, Download | Store)
 
     def is_sharded(self, dataset: str) -> bool:
         return not self.study.datasets[dataset].is_read_in_place
@@ -108,12 +115,16 @@ class Planner:
         if isinstance(settings.jobs, int):
             return settings.jobs
         origin = settings.origin
-        if not (self._snakemake.on_cluster and isinstance(origin, Path)):
+        if not (self._snakemake.on_cluster and isinstance(origin, Path | Store)):
             return 1
+        if isinstance(origin, Store):
+            size = self._digests.listings()[origin.address].size
         # Such a source has one size when the jobs are planned, and another when they run.
-        if self._snakemake.has_rule_for(origin):
+        elif self._snakemake.has_rule_for(origin):
             return 1
-        return min(_MOST_DATA_JOBS, max(1, round(_size_of(origin) / _BYTES_OF_A_DATA_JOB)))
+        else:
+            size = _size_of(origin)
+        return min(_MOST_DATA_JOBS, max(1, round(size / _BYTES_OF_A_DATA_JOB)))
 
     def is_read_in_parts(self, dataset: str) -> bool:
         return self.study.datasets[dataset].is_read_in_parts

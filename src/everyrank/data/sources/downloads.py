@@ -10,10 +10,14 @@ import urllib3
 from filelock import FileLock
 from platformdirs import user_cache_path
 
-from everyrank.data.sources.settings import DatasetKind, Download
-from everyrank.utils.errors import DataError, bullets, describe
+from everyrank.data.sources.listing import source_files
+from everyrank.data.sources.settings import DatasetKind, Download, Store
+from everyrank.data.sources.store_copy import StoreCopy
+from everyrank.data.sources.stores import reason
+from everyrank.utils.addresses import STARS, reveal, without_secrets
+from everyrank.utils.errors import DataError, bullets
 from everyrank.utils.progress import Progress, echo
-from everyrank.utils.storage import sha256_of
+from everyrank.utils.storage import digest_of, sha256_of
 
 ATTEMPTS = 3
 FIRST_PAUSE_S = 1.0
@@ -23,6 +27,8 @@ _TIMEOUTS_S = (10, 60)
 
 def cache_folder(dataset: DatasetKind) -> Path:
     root = Path(os.environ.get("EVERYRANK_CACHE") or user_cache_path("everyrank")).expanduser()
+    if isinstance(dataset.origin, Store):
+        return root / "downloads" / f"store-{digest_of(dataset.source)[:16]}"
     name = str(dataset.sha256).lower()[:16] if dataset.is_url else dataset.source
     return root / "downloads" / name
 
@@ -69,14 +75,17 @@ def _fetch_file(session: requests.Session, urls: list[str], path: Path, sha256: 
     partial = path.with_name(f".{path.name}.partial")
     failures: dict[str, str] = {}
     for url in urls:
+        if STARS in url:
+            failures[url] = "records leave out its credentials; name the address in full"
+            continue
         for _ in range(ATTEMPTS):  # For a body that is cut or wrong, which urllib3 leaves to us.
             try:
                 _transfer(session, url, partial)
             except requests.RequestException as error:
-                failures[url] = describe(error)[:200]
+                failures[url] = reason(error)
                 break
             except urllib3.exceptions.HTTPError as error:
-                failures[url] = describe(error)[:200]
+                failures[url] = reason(error)
                 continue
             if sha256 in (None, found := sha256_of(partial)):
                 partial.replace(path)
@@ -85,7 +94,7 @@ def _fetch_file(session: requests.Session, urls: list[str], path: Path, sha256: 
             partial.unlink()
     raise DataError(
         f"{path.name} could not be downloaded:"
-        f"{bullets(f'{url}: {why}' for url, why in failures.items())}\n"
+        f"{bullets(f'{without_secrets(url)}: {why}' for url, why in failures.items())}\n"
         f"Without a network, fetch it on another machine and put it at {path}"
     )
 
@@ -93,16 +102,21 @@ def _fetch_file(session: requests.Session, urls: list[str], path: Path, sha256: 
 def fetch(dataset: DatasetKind) -> Path:
     """Return the folder of a download's verified files, fetching those that are not there."""
     download = dataset.origin
-    if not isinstance(download, Download):
+    if not isinstance(download, Download | Store):
         raise DataError(f"{dataset.source}: is not a download, so there is nothing to fetch.")
     folder = cache_folder(dataset)
     folder.mkdir(parents=True, exist_ok=True)
+    if isinstance(download, Store):
+        pauses = [FIRST_PAUSE_S * 2**attempt for attempt in range(ATTEMPTS - 1)]
+        with FileLock(folder / ".lock"):
+            StoreCopy(download.address, folder, pauses).update()
+        return folder
     echo(f"{dataset.source}: licence: {download.licence}")
     with FileLock(folder / ".lock"), _session() as session:
         for name, sha256 in download.files.items():
-            bases = (*dataset.mirrors, *download.mirrors)
+            bases = (*(reveal(m, dataset.sha256) for m in dataset.mirrors), *download.mirrors)
             urls = [f"{base.rstrip('/')}/{quote(name)}" for base in bases]
-            urls += [dataset.source] if dataset.is_url else []
+            urls += [reveal(dataset.source, dataset.sha256)] if dataset.is_url else []
             try:
                 _fetch_file(session, urls, folder / name, sha256)
             except DataError as error:
@@ -118,3 +132,10 @@ def fetch(dataset: DatasetKind) -> Path:
                     "Delete the folder to fetch them again."
                 )
     return folder
+
+
+def fetched_files(dataset: DatasetKind) -> dict[str, Path]:
+    folder, origin = fetch(dataset), dataset.origin
+    if isinstance(origin, Download):
+        return {name: folder / name for name in origin.files}
+    return source_files(folder)

@@ -16,7 +16,7 @@ from everyrank.data.sources.base import Reader, Source
 from everyrank.data.sources.causes import by_cause
 from everyrank.data.sources.listing import only_shards, source_files
 from everyrank.data.sources.parts import Part
-from everyrank.data.sources.settings import Bundled, DatasetKind, Download
+from everyrank.data.sources.settings import Bundled, DatasetKind
 from everyrank.data.sources.split_checks import check_split
 from everyrank.data.sources.split_keys import keys_of
 from everyrank.data.sources.spool import FRAMES, Spool, Transform
@@ -137,13 +137,12 @@ def _open_source(reader: Reader, unpacked: Path) -> tuple[Source, dict[str, Path
     dataset, origin = reader.dataset, reader.dataset.origin
     if isinstance(origin, Bundled):
         return reader.open_bundled(), {}
-    if isinstance(origin, Download):
-        from everyrank.data.sources.downloads import fetch
-
-        folder = fetch(dataset)
-        files = {name: folder / name for name in origin.files}
-    else:
+    if isinstance(origin, Path):
         files = source_files(origin)
+    else:
+        from everyrank.data.sources.downloads import fetched_files
+
+        files = fetched_files(dataset)
     paths = list(files.values())
     is_archive = len(paths) == 1 and archives.is_archive(paths[0]) and not only_shards(files)
     if is_archive and reader.unpacks_archives:

@@ -10,6 +10,7 @@ from urllib.parse import unquote, urlsplit
 from pydantic import Field, field_validator, model_validator
 
 from everyrank.data.shards.limits import Limits
+from everyrank.utils import addresses
 from everyrank.utils.corrections import Correction
 from everyrank.utils.settings import Count, Positive, Settings, Share, Whole, expand_path
 from everyrank.utils.user_code import beside
@@ -32,6 +33,13 @@ class Download:
     """Each file's path below a mirror, and its sha256 unless `sha256_of_all` covers it."""
     sha256_of_all: str | None = None
     """The sha256 of the files' hexadecimal sha256 sums, joined in order."""
+
+
+@dataclass(frozen=True)
+class Store:
+    """The objects at an fsspec address. They are downloaded too, and may change."""
+
+    address: str
 
 
 GITHUB = "https://raw.githubusercontent.com"
@@ -118,6 +126,21 @@ class Audit(Settings):
     """Samples in a batch."""
 
 
+def with_secrets_hidden(given: dict[str, Any]) -> dict[str, Any]:
+    """Return a dataset's keys, with stars for the credentials in its URLs."""
+
+    def hidden(value: Any) -> Any:
+        is_address = isinstance(value, str) and addresses.is_address(value)
+        return addresses.hide(value, given.get("sha256")) if is_address else value
+
+    shown = dict(given)
+    if addresses.is_url(str(given.get("source"))):  # Any other address is refused if it has some.
+        shown["source"] = hidden(given["source"])
+    if isinstance(given.get("mirrors"), list | tuple):
+        shown["mirrors"] = list(map(hidden, given["mirrors"]))
+    return shown
+
+
 class DatasetKind(Settings):
     """Keys of every dataset."""
 
@@ -131,7 +154,7 @@ class DatasetKind(Settings):
     kind: str
     """One of the kinds below, or your own Dataset or kind as `file.py:ClassName`."""
     source: Annotated[str, Field(min_length=1)]
-    """A built-in name, a folder, a file, an archive or a URL."""
+    """A built-in name, a folder, a file, an archive, a URL, or an address such as `s3://...`."""
     sha256: Annotated[str, Field(pattern=r"^[0-9a-fA-F]{64}$")] | None = None
     """The checksum that a URL's file must have."""
     mirrors: tuple[str, ...] = ()
@@ -162,14 +185,16 @@ class DatasetKind(Settings):
 
     @property
     def is_url(self) -> bool:
-        return self.source.lower().startswith(("http://", "https://"))
+        return addresses.is_url(self.source)
 
     @property
-    def origin(self) -> Bundled | Download | Path:
+    def origin(self) -> Bundled | Download | Store | Path:
         """Where the data comes from. A built-in name wins over a folder; write `./mnist`."""
         if self.is_url:
             name = PurePosixPath(unquote(urlsplit(self.source).path)).name.lstrip(".") or "data"
             return Download("see its source", (), {name: str(self.sha256).lower()})
+        if addresses.is_address(self.source):
+            return Store(self.source)
         return self.built_in.get(self.source) or expand_path(self.source)
 
     @property
@@ -189,6 +214,23 @@ class DatasetKind(Settings):
     def is_read_in_parts(self) -> bool:
         """Whether its reader keeps to `Reader.part`, and gives each item an identity and a file."""
         return False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _hide_secrets(cls, given: Any) -> Any:
+        return with_secrets_hidden(given) if isinstance(given, dict) else given
+
+    @field_validator("source")
+    @classmethod
+    def _has_no_credentials(cls, text: str) -> str:
+        is_store = addresses.is_address(text) and not addresses.is_url(text)
+        if is_store and addresses.has_credentials(text):
+            raise ValueError(
+                "the address holds a password or a query, which would reach records and logs. "
+                "Take it out. S3's credentials go in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY "
+                "or ~/.aws, and any store's in ~/.config/fsspec"
+            )
+        return text
 
     @field_validator("encoding")
     @classmethod

@@ -8,7 +8,7 @@ from pydantic import field_validator, model_validator
 
 from everyrank.tasks.settings import WEIGHTS, Experiment
 from everyrank.utils.errors import StudyError, suggest
-from everyrank.utils.settings import Count, Positive, Probability, Settings, expand_path
+from everyrank.utils.settings import Count, PathOrName, Positive, Probability, Settings, expand_path
 
 AUGMENTATIONS = (
     "crop",
@@ -33,7 +33,7 @@ class CnnModel(Settings):
 
     architecture: str | None = None
     """A torchvision classifier such as `resnet18`, in place of the small built-in network."""
-    pretrained: str | None = None
+    pretrained: PathOrName | None = None
     """Its first weights: `torchvision`, a name such as `IMAGENET1K_V1`, a Hub model, or a path."""
     mean: tuple[float, float, float] | None = None
     """Of red, green and blue from 0 to 1, in place of the pretrained model's or the data's."""

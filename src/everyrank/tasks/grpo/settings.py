@@ -11,7 +11,15 @@ from everyrank.tasks.language import corrections as fixes
 from everyrank.tasks.language.settings import LanguageExperiment, LanguageModel
 from everyrank.tasks.settings import Footprint
 from everyrank.utils.errors import StudyError, require
-from everyrank.utils.settings import Count, NonNegative, Positive, Probability, Share, merged
+from everyrank.utils.settings import (
+    Count,
+    NonNegative,
+    PathOrName,
+    Positive,
+    Probability,
+    Share,
+    merged,
+)
 from everyrank.utils.user_code import definition_of, is_user_code, split_reference
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -21,7 +29,7 @@ _REWARDS = ("accuracy", "format", "steps", "length")
 class GrpoModel(LanguageModel):
     """`model` for `grpo`."""
 
-    name: str | None = DEFAULT_MODEL
+    name: PathOrName | None = DEFAULT_MODEL
     """A Hugging Face name or a folder. With a run in `init_from`, the default is its model."""
     group_size: Count = 8
     """Completions for each prompt."""

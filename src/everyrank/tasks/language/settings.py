@@ -10,7 +10,7 @@ from pydantic import field_validator, model_validator
 from everyrank.data.sources.listing import source_files
 from everyrank.tasks.settings import ALL_STRATEGIES, Experiment, Footprint
 from everyrank.utils.errors import require
-from everyrank.utils.settings import Count, Positive, Settings, expand_path
+from everyrank.utils.settings import Count, PathOrName, Positive, Settings, expand_path
 
 _ONLY_ON_CUDA = ("flash_attention_2", "varlen")
 
@@ -39,7 +39,7 @@ class Lora(Settings):
 class LanguageModel(Settings):
     """What `model` has for both `lm` and `grpo`."""
 
-    name: str | None = None
+    name: PathOrName | None = None
     """A Hugging Face name or a folder; by default the model of the run in `init_from`."""
     revision: str | None = None
     """A commit, tag or branch of that name; by default the commit that was first used."""

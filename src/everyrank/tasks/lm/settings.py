@@ -13,7 +13,7 @@ from everyrank.tasks.language.settings import (
 )
 from everyrank.tasks.settings import Footprint
 from everyrank.utils.errors import StudyError
-from everyrank.utils.settings import Count, Whole
+from everyrank.utils.settings import Count, PathOrName, Whole
 from everyrank.utils.user_code import is_user_code, load_reference
 
 BYTES = "bytes"
@@ -29,7 +29,7 @@ class LmModel(LanguageModel):
     """False takes the configuration and tokenizer of `name`, and draws the weights at random."""
     config: dict[str, Any] = {}
     """Changes to the configuration of `name`. Without a name, a whole one, with `model_type`."""
-    tokenizer: str | None = None
+    tokenizer: PathOrName | None = None
     """A Hugging Face name, a folder, or `bytes`; by default that of `name`, or else `bytes`."""
     max_seq_len: Count | None = None
     """Tokens in a row; by default 1,024, or the model's limit if that is lower."""

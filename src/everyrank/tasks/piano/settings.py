@@ -9,6 +9,7 @@ from everyrank.tasks.settings import ALL_STRATEGIES, Experiment, FollowUp, Footp
 from everyrank.utils.errors import StudyError, require
 from everyrank.utils.settings import (
     Count,
+    PathOrName,
     Positive,
     Probability,
     Settings,
@@ -31,7 +32,7 @@ class Generate(Settings):
     """Draw from the likeliest tokens that together have this probability."""
     seed: Whole = 0
     """The same seed writes the same music."""
-    prompt: str | None = None
+    prompt: PathOrName | None = None
     """A MIDI file to continue."""
 
 

@@ -18,7 +18,7 @@ from everyrank.data.sources.custom.settings import CustomDataset
 from everyrank.data.sources.custom.values import fields_of
 from everyrank.data.sources.named_splits import split_named
 from everyrank.data.sources.previews import images_in
-from everyrank.data.sources.settings import SPLITS
+from everyrank.data.sources.settings import SPLITS, Store
 from everyrank.utils.errors import BadFile, DataError, describe
 from everyrank.utils.panels import Panel
 from everyrank.utils.user_code import load_reference, split_reference
@@ -36,9 +36,20 @@ class CustomReader(Reader):
     dataset: CustomDataset
     unpacks_archives = False
 
-    def open_files(self, files: dict[str, Path]) -> Source:
+    def _local_source(self, files: dict[str, Path]) -> Path:
+        """Return the file or the folder that `source` names, or its copy in the cache."""
         origin = self.dataset.origin
-        self._source = origin if isinstance(origin, Path) else next(iter(files.values()))
+        if isinstance(origin, Path):
+            return origin
+        name, file = next(iter(files.items()))
+        if isinstance(origin, Store) and (
+            len(files) > 1 or not origin.address.endswith(f"/{name}")
+        ):
+            return file.parents[name.count("/")]
+        return file
+
+    def open_files(self, files: dict[str, Path]) -> Source:
+        self._source = self._local_source(files)
         self._by_process: dict[int, Any] = {}
         # The sums that torch computes depend on its threads, and so would the shards.
         threads = torch.get_num_threads()
