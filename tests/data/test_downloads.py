@@ -8,7 +8,7 @@ from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from helpers import SHARED, needs_shared, shard, snakemake, write_study
+from helpers import SHARED, files_in, needs_shared, shard, snakemake, write_study
 
 from everyrank.data.sources import downloads
 from everyrank.data.sources.images.settings import Images
@@ -81,6 +81,16 @@ def test_a_cut_transfer_resumes(server):
     server.faults.append("cut")
     assert (downloads.fetch(table_at(server)) / "t.csv").read_bytes() == BODY
     assert 100_000 < int(server.requests[1][1][6:-1]) <= 150_000
+
+
+def test_a_token_in_a_url_is_sent_and_never_stored(server, tmp_path, capsys):
+    server.content = {"/t.csv?token=hunter2": BODY[:400].rpartition(b"\n")[0]}.get
+    sha256 = hashlib.sha256(server.content("/t.csv?token=hunter2")).hexdigest()
+    source = f"{server.url}/t.csv?token=hunter2"
+    record, _ = shard(tmp_path, kind="table", source=source, sha256=sha256)
+    assert record["settings"]["source"].endswith("token=***")
+    assert not any(b"hunter2" in data for data in files_in(tmp_path / "results").values())
+    assert "hunter2" not in "".join(capsys.readouterr())
 
 
 def test_mirrors_are_tried_in_turn(server):
