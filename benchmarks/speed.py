@@ -16,7 +16,7 @@ from suites import Race, counts
 from everyrank.train.environment import processor
 
 _TRAINING = ("adding", "cnn", "resnet", "own_loop", "piano", "slices", "lm", "grpo")
-SUITES = (*_TRAINING, "accompany", "audit", "reading", "planning", "counts")
+SUITES = (*_TRAINING, "accompany", "table", "audit", "reading", "planning", "counts")
 CORES = 2
 OURS = "everyrank"
 DEBIANS_FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")

@@ -98,6 +98,26 @@ def encode(key: int, fields: Sample) -> bytes:
     return b"".join(parts)
 
 
+def _members(field: str, values: Any) -> list[bytes]:
+    if not isinstance(values, np.ndarray):
+        names = list(map(repr, values))  # Unlike ==, it tells 1 from 1.0, and 0.0 from -0.0.
+        distinct = dict(zip(names, values, strict=True))
+        members = {name: encode(0, {field: value}) for name, value in distinct.items()}
+        return list(map(members.__getitem__, names))
+    first = np.frombuffer(encode(0, {field: values[0]}), np.uint8)
+    data = np.ascontiguousarray(values).reshape(len(values), -1).view(np.uint8)
+    start = tar.BLOCK + len(_npy_header(values.dtype.str, values.shape[1:]))
+    rows = np.tile(first, (len(values), 1))
+    rows[:, start : start + data.shape[1]] = data
+    return rows.view(f"V{len(first)}").ravel().tolist()
+
+
+def encode_each(columns: dict[str, Any]) -> list[bytes]:
+    """Return `encode` of each row with key 0. A column is an array, or a list of JSON's values."""
+    members = (_members(field, values) for field, values in columns.items())
+    return list(map(b"".join, zip(*members, strict=True)))
+
+
 def with_keys(encoded: Sequence[bytes], first: int) -> list[memoryview]:
     """Give encoded samples the keys from `first` on, as if they had been encoded with those."""
     joined, sizes = bytearray().join(encoded), np.fromiter(map(len, encoded), np.int64)

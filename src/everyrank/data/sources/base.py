@@ -88,9 +88,42 @@ class BadCell(BadFile):
         self.column = column
 
 
+@dataclass(frozen=True)
+class Batch:
+    """Consecutive rows of a file, by field, which is far faster to store than an `Item` each."""
+
+    fields: dict[str, Any]
+    """For each field an array with a row for each sample, or a list of values that JSON has.
+
+    `label` is one of the lists, and its values are of one type.
+    """
+    split: str | None
+    contents: list[int]
+    """Each sample's `Item.content`."""
+    file: str
+    first_row: int
+    records: dict[str, list[str]]
+    """By column, what `Item.record` would hold."""
+    cells: list[dict[str, str]]
+    """Each sample's `Origin.cells`, or an empty list."""
+    rejected: dict[int, Rejected]
+    """By place. The other values of these rows mean nothing."""
+
+    def item(self, place: int) -> Item:
+        return Item(
+            {name: values[place] for name, values in self.fields.items()},
+            self.split,
+            content=self.contents[place],
+            origin=Origin(
+                self.file, self.first_row + place, self.cells[place] if self.cells else {}
+            ),
+            record={name: values[place] for name, values in self.records.items()},
+        )
+
+
 @dataclass
 class Source:
-    items: Iterable[Item | Rejected]
+    items: Iterable[Item | Rejected | Batch]
     count: int | None = None
     info: dict[str, Any] = field(default_factory=dict)
     """What tasks need to know about the data. It is complete once `items` is exhausted."""
@@ -112,6 +145,8 @@ class Reader(ABC):
         self.texts = Texts(dataset.encoding, dataset.limits.unpacked_bytes)
         """Open text files through this: it unpacks them, and records their encodings."""
         self.cores = 1
+        self.scratch: Path | None = None
+        """A folder for temporary files, beside the shards."""
         self.warnings: list[str] = []
         """Sentences to print after sharding, and to show in the report."""
         self.facts: dict[str, Any] = {}

@@ -6,7 +6,7 @@ import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from everyrank.utils.errors import DataError
 from everyrank.utils.text import Texts
@@ -20,9 +20,14 @@ _FIRST_LINES = 50
 _NUMERIC = re.compile(r"[-+]?[\d.,]+([eE][-+]?\d+)?")
 
 
-def _reader(
-    lines: Iterator[str], delimiter: str, quotes: Quotes, strict: bool = False
-) -> Iterator[list[str]]:
+class Lines(NamedTuple):
+    """Whole rows, as text."""
+
+    first: int
+    text: str
+
+
+def _reader(lines: Iterator[str], delimiter: str, quotes: Quotes, strict: bool = False) -> Any:
     quoting: Any = csv.QUOTE_NONE if quotes == "never" else csv.QUOTE_MINIMAL
     return csv.reader(
         lines, delimiter=delimiter, skipinitialspace=True, quoting=quoting, strict=strict
@@ -67,7 +72,7 @@ class Delimited:
         top = io.StringIO("".join(itertools.islice(self._lines(), _FIRST_LINES)))
         csv.field_size_limit(max(csv.field_size_limit(), len(top.getvalue())))
         reader = _reader(top, delimiter, self._quotes)
-        return [(reader.line_num, cells) for cells in reader]  # type: ignore[attr-defined]
+        return [(reader.line_num, cells) for cells in reader]
 
     def likeliest_delimiter(self) -> str:
         """For a file whose header is not known: the one that cuts most lines alike."""
@@ -81,25 +86,64 @@ class Delimited:
 
     def rows(self, delimiter: str, after: int = 0) -> Iterator[Row]:
         """Yield the rows after a line. Those up to it are checked too: a header can hide rows."""
-        taken: list[str] = []
+        for piece in self.pieces(delimiter, _FIRST_LINES):
+            yield from (row for row in self.rows_in(piece, delimiter) if row[0] > after)
 
-        def lines() -> Iterator[str]:
-            for text in self._lines():
-                taken.append(text)
-                yield text
+    def pieces(self, delimiter: str, lines: int) -> Iterator[Lines]:
+        """Cut the file between rows, after about this many lines, and check its quotes."""
+        remaining, line, before = self._lines(), 1, list[str]()
+        while some := list(itertools.islice(remaining, lines)):
+            if self._quotes != "never" and '"' in "".join(some):
+                before = self._complete(some, remaining, delimiter, line, before)
+            else:  # Every line is a row.
+                _, before = next(self.rows_in(Lines(line + len(some) - 1, some[-1]), delimiter))
+            yield Lines(line, "".join(some))
+            line += len(some)
 
-        line, before = 1, list[str]()
+    def rows_in(self, piece: Lines, delimiter: str) -> Iterator[Row]:
+        """Any process may do this, for the pieces in any order."""
+        reader, line = _reader(io.StringIO(piece.text), delimiter, self._quotes), piece.first
         try:
-            for cells in _reader(lines(), delimiter, self._quotes):
-                if len(taken) > 1:
-                    self._check_quote(taken, delimiter, line, [before, cells])
-                    self.long_rows.add(line)
-                if line > after:
-                    yield line, cells
-                line, before = line + len(taken), cells
-                taken.clear()
+            for cells in reader:
+                yield line, cells
+                line = piece.first + reader.line_num
         except csv.Error as error:
             raise self._stray_quote(line, f"does not close properly ({error})") from error
+
+    def columns_in(self, piece: Lines, delimiter: str, width: int) -> list[list[str]] | None:
+        """Return the cells of `rows_in` by column, far faster, if every line is a row this wide."""
+        text = piece.text.removesuffix("\n")
+        if '"' in text or (" " in text and re.search(f"(?m)(^|[{delimiter}]) ", text)):
+            return None
+        lines = text.split("\n")
+        widths = {line.count(delimiter) + 1 for line in lines}
+        if widths != {width} or not all(lines) or max(map(len, lines)) > csv.field_size_limit():
+            return None
+        cells = delimiter.join(lines).split(delimiter)
+        return [cells[place::width] for place in range(width)]
+
+    def _complete(
+        self, some: list[str], more: Iterator[str], delimiter: str, line: int, before: list[str]
+    ) -> list[str]:
+        """Extend `some` lines to the end of their last row, and return that row."""
+
+        def further_lines() -> Iterator[str]:
+            for text in more:
+                some.append(text)
+                yield text
+
+        reader, done = _reader(itertools.chain(some, further_lines()), delimiter, self._quotes), 0
+        try:
+            while done < len(some):
+                cells = next(reader)
+                if reader.line_num > done + 1:
+                    taken = some[done : reader.line_num]
+                    self._check_quote(taken, delimiter, line + done, [before, cells])
+                    self.long_rows.add(line + done)
+                done, before = reader.line_num, cells
+        except csv.Error as error:
+            raise self._stray_quote(line + done, f"does not close properly ({error})") from error
+        return before
 
     def _check_quote(
         self, lines: list[str], delimiter: str, line: int, neighbours: list[list[str]]

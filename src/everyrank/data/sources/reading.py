@@ -122,6 +122,7 @@ def _checked_part(folder: Path) -> Record:
 
 def _read(reader: Reader, spool: Spool, scratch: Path, name: str, will_divide: bool) -> Reading:
     dataset, unpacked = reader.dataset, scratch / UNPACKED
+    reader.scratch = scratch
     source, files = _open_source(reader, unpacked)
     passed_over = review.passed_over(files, source.files_read)
     spool.read(source, partial(keys_of, split=dataset.split, needed=will_divide), name)

@@ -8,14 +8,14 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import astuple
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 import zstandard
 
 from everyrank.data.shards import codec
 from everyrank.data.shards.writer import compress_each, compressor
-from everyrank.data.sources.base import Item, Origin, Rejected, Source
+from everyrank.data.sources.base import Batch, Item, Origin, Rejected, Source
 from everyrank.data.sources.labels import NO_LABEL
 from everyrank.data.sources.origins import ORIGIN_ROW, Origins
 from everyrank.data.sources.settings import SPLITS
@@ -45,19 +45,45 @@ def _content(item: Item) -> int:
 
 
 def _class_of(item: Item) -> int:
-    label = item.fields.get("label") if item.label is None else item.label
+    return _as_class(item.fields.get("label") if item.label is None else item.label)
+
+
+def _as_class(label: object) -> int:
     return int(label) if isinstance(label, int | np.integer) and 0 <= label < 2**31 else NO_LABEL
 
 
+def _split_number(split: str | None) -> int:
+    if split not in (None, *SPLITS):
+        raise DataError(f"'{split}' is not a split; {suggest(split, SPLITS)}")
+    return SPLITS.index(split) if split else UNASSIGNED
+
+
+def _keys_of_rows(
+    batch: Batch, labels: list[int], split_keys: SplitKeys
+) -> tuple[dict[int, dict[str, str]], dict[int, Rejected]]:
+    """Return, by place, the split's keys of the good rows, and the bad rows."""
+    good, bad, known = {}, dict(batch.rejected), dict[tuple[Any, ...], dict[str, str]]()
+    for place, values in enumerate(zip(labels, *batch.records.values(), strict=True)):
+        if place in bad:
+            continue
+        if values not in known:
+            item = batch.item(place)
+            try:
+                known[values] = split_keys(item, batch.file, labels[place])
+            except BadFile as error:
+                bad[place] = Rejected.of(str(item.origin), error)
+                continue
+        good[place] = known[values]
+    return good, bad
+
+
 def _row(key: int, item: Item, label: int) -> bytes:
-    if item.split not in (None, *SPLITS):
-        raise DataError(f"'{item.split}' is not a split; {suggest(item.split, SPLITS)}")
     return _ROW.pack(
         item.length,
         int(item.identity[:16], 16) if item.identity else key,
         _content(item),
         label,
-        SPLITS.index(item.split) if item.split else UNASSIGNED,
+        _split_number(item.split),
     )
 
 
@@ -89,6 +115,10 @@ class Spool:
     def read(self, source: Source, split_keys: SplitKeys, name: str) -> None:
         progress, seen = Progress(f"shard {name}", source.count, "sample"), Counter[str | None]()
         for item in source.items:
+            if isinstance(item, Batch):
+                self._add_batch(item, split_keys)
+                progress.advance(len(item.contents))
+                continue
             progress.advance()
             if not isinstance(item, Item):
                 seen[None] += 1
@@ -117,6 +147,34 @@ class Spool:
         for field, value in keys.items():
             self.split_keys[field].append(sys.intern(value))
         self._hold([content])
+
+    def _add_batch(self, batch: Batch, split_keys: SplitKeys) -> None:
+        """Do what `_add` would do for each of its items."""
+        distinct = {label: _as_class(label) for label in set(batch.fields["label"])}
+        labels = list(map(distinct.__getitem__, batch.fields["label"]))
+        keys, bad = _keys_of_rows(batch, labels, split_keys)
+        self.rejected += [bad[place] for place in sorted(bad)]
+        if not (good := list(keys)):
+            return
+        rows, origins = np.zeros(len(good), _ROW_DTYPE), np.zeros(len(good), ORIGIN_ROW)
+        rows["length"], rows["split"] = 1, _split_number(batch.split)
+        rows["identity"], rows["label"] = len(self) + np.arange(len(good)), np.array(labels)[good]
+        rows["content"] = np.array(batch.contents, np.uint64)[good]
+        origins["file"], origins["row"] = self._number_of(batch.file), np.add(good, batch.first_row)
+        self._rows += rows.tobytes()
+        self._origins += origins.tobytes()
+        for key, place in enumerate(good if batch.cells else (), len(self)):
+            if batch.cells[place]:
+                self.cells[key] = batch.cells[place]
+        self.field_counts.update(dict.fromkeys(batch.fields, len(good)))
+        columns = {
+            field: values[good] if isinstance(values, np.ndarray) else [values[p] for p in good]
+            for field, values in batch.fields.items()
+        }
+        for field in keys[good[0]]:
+            columns[field] = [sys.intern(of_row[field]) for of_row in keys.values()]
+            self.split_keys[field] += columns[field]
+        self._hold(codec.encode_each(columns))
 
     def _number_of(self, file: str | None) -> int:
         return self._files.setdefault(file, len(self._files))

@@ -6,7 +6,7 @@ from everyrank.data.sources.causes import abridged
 from everyrank.data.sources.table.columns import Columns
 from everyrank.data.sources.table.names import find, folded
 from everyrank.data.sources.table.settings import Table
-from everyrank.data.sources.table.sheet import Sheet, open_sheet
+from everyrank.data.sources.table.sheet import Sheet, open_sheet, rows_of
 from everyrank.utils.errors import DataError
 from everyrank.utils.storage import Record
 from everyrank.utils.text import Texts
@@ -37,7 +37,7 @@ def _open_unlabelled(name: str, path: Path, dataset: Table, texts: Texts, used: 
     if dataset.columns or dataset.header is False:
         width = len(used) + len({*dataset.ignore, *dataset.split.columns}) + 1
         names = dataset.columns or tuple(str(place + 1) for place in range(width))
-        cells = next((cells for _, cells in sheet.rows()), [])
+        cells = next((cells for _, cells in rows_of(sheet)), [])
         if len(cells) == len(names) - 1:
             names = tuple(column for column in names if folded(column) != folded(dataset.label))
         sheet = open_sheet(name, path, dataset.model_copy(update={"columns": names}), texts, used)

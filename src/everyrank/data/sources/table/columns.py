@@ -1,13 +1,12 @@
 """Which columns of a file are numbers, categories and the label, and how its rows are parsed."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
-from everyrank.data.sources.base import BadCell
-from everyrank.data.sources.delimited import Row
+from everyrank.data.sources.base import BadCell, Rejected
 from everyrank.data.sources.settings import MISSING_MARKERS
 from everyrank.data.sources.split_keys import folder_level
 from everyrank.data.sources.table import numbers
@@ -16,26 +15,29 @@ from everyrank.data.sources.table.settings import Table
 from everyrank.data.sources.table.sheet import EMPTY_STRING, ParquetSheet, Sheet
 from everyrank.utils.errors import BadFile, DataError, suggest
 
-_ROWS_AT_ONCE = 2048
+_ROWS_AT_ONCE, _FEWEST_ROWS_AT_ONCE, _CELLS_AT_ONCE = 2048, 128, 1 << 19
+Faults = dict[int, BadFile]
+"""The first fault of each bad row, by its place in a block."""
 
 
 @dataclass
 class Block:
     """Consecutive rows, by column. The values of a bad row mean nothing."""
 
-    rows: list[Row]
     numbers: np.ndarray
     """Rows by columns, in float64, with NaN where a cell is missing."""
     names: dict[str, list[str]] = field(default_factory=dict)
     """The categories, the classes and what the split reads; empty where a cell is missing."""
     targets: list[float] = field(default_factory=list)
     """The labels, if they are numbers."""
-    faults: dict[int, BadFile] = field(default_factory=dict)
-    """The first fault of each bad row, by its place in the block."""
+    passed_through: list[dict[str, str]] = field(default_factory=list)
+    """In a file to predict for, each row's cells that the model does not read."""
+    rejected: dict[int, Rejected] = field(default_factory=dict)
+    """The bad rows, by their places in the block."""
 
     @property
     def good(self) -> list[int]:
-        return [place for place in range(len(self.rows)) if place not in self.faults]
+        return [place for place in range(len(self.numbers)) if place not in self.rejected]
 
 
 class Columns:
@@ -100,45 +102,66 @@ class Columns:
     def is_missing(self, cell: str) -> bool:
         return cell.casefold() in self._missing
 
-    def fits(self, cells: list[str]) -> bool:
+    def _fits(self, cells: list[str]) -> bool:
         return len(cells) >= self._width and not any(cells[self._width :])
 
     def by_name(self, cells: list[str]) -> dict[str, str]:
         return dict(zip(self.sheet.header, cells, strict=False))
 
-    def passed_through(self, cells: list[str]) -> dict[str, str]:
+    def _passed_through(self, cells: Sequence[str]) -> dict[str, str]:
         """Return the cells that the model does not read, under their names as the file has them."""
         found = {self.sheet.as_written[name]: cells[self._places[name]] for name in self.ignored}
         return {name: "" if cell == EMPTY_STRING else cell for name, cell in found.items()}
 
-    def blocks(self) -> Iterator[Block]:
-        rows = self.sheet.rows()
-        while some := list(itertools.islice(rows, _ROWS_AT_ONCE)):
-            yield self._parse(some)
+    def pieces(self) -> Iterator[Any]:
+        """Yield the file's rows, some at a time, for `parse`."""
+        rows = max(_FEWEST_ROWS_AT_ONCE, _CELLS_AT_ONCE // self._width)
+        return self.sheet.pieces(min(rows, _ROWS_AT_ONCE))
 
-    def _parse(self, rows: list[Row]) -> Block:
-        block, table = Block(rows, np.empty((len(rows), len(self.numbers)))), []
-        for place, (_, cells) in enumerate(rows):
-            if len(cells) != self._width and not self.fits(cells):
-                block.faults[place] = BadFile(self.sheet.misfit(cells, self._width))
-                cells = ["0"] * self._width
-            table.append(cells)
-        columns = dict(zip(self.sheet.header, zip(*table, strict=False), strict=False))
+    def parse(self, file: str, piece: Any) -> tuple[Block, list[list[str]]]:
+        """Also return the rows that have a bad cell. This changes nothing: a worker may do it."""
+        lines, table, misfits = self._by_column(piece)
+        faults = {
+            place: BadFile(self.sheet.misfit(cells, self._width))
+            for place, cells in misfits.items()
+        }
+        block = Block(np.empty((len(lines), len(self.numbers))))
+        if not lines:
+            return block, []
+        columns = dict(zip(self.sheet.header, table, strict=False))
         for place, name in enumerate(self.numbers):
-            block.numbers[:, place] = self._numbers(block, name, columns[name])
+            block.numbers[:, place] = self._numbers(faults, name, columns[name])
         for name in self.categories:
             block.names[name] = self._names(name, columns[name])
-            self._refuse_missing(block, name, _empty_places(block.names[name]))
+            self._refuse_missing(faults, name, _empty_places(block.names[name]))
         for name in self.of_split.values():
             block.names[name] = self._names(name, columns[name], may_be_blank=False)
         if self._labelled:
-            self._add_labels(block, columns[self.label])
-        return block
+            self._add_labels(block, faults, columns[self.label])
+        else:
+            block.passed_through = list(map(self._passed_through, zip(*table, strict=True)))
+        for place, fault in faults.items():
+            where = f"{file}, {self.sheet.place} {lines[place]}"
+            block.rejected[place] = Rejected.of(where, fault)
+        return block, [[own[place] for own in table] for place in faults if place not in misfits]
 
-    def _refuse_missing(self, block: Block, name: str, places: list[int]) -> None:
+    def _by_column(
+        self, piece: Any
+    ) -> tuple[Sequence[int], Sequence[Sequence[str]], dict[int, list[str]]]:
+        """Return the rows' lines, their cells by column, and by place the rows that do not fit."""
+        table = self.sheet.columns_in(piece)
+        if table and not any(map(any, table[self._width :])):
+            return range(piece.first, piece.first + len(table[0])), table, {}
+        rows = list(self.sheet.rows_in(piece))
+        misfits = {place: cells for place, (_, cells) in enumerate(rows) if not self._fits(cells)}
+        zeros = ["0"] * self._width
+        fitting = (zeros if place in misfits else cells for place, (_, cells) in enumerate(rows))
+        return [line for line, _ in rows], list(zip(*fitting, strict=False)), misfits
+
+    def _refuse_missing(self, faults: Faults, name: str, places: list[int]) -> None:
         for place in () if self._dataset.missing else places:
             fault = BadCell(f"has no value in column '{name}'; {self.missing_fix}", f"{name} empty")
-            block.faults.setdefault(place, fault)
+            faults.setdefault(place, fault)
 
     def _parsed(self, cells: Sequence[str]) -> tuple[np.ndarray, list[int], list[int]]:
         """Return a column's numbers, and the places of its missing and of its unusable cells."""
@@ -147,15 +170,15 @@ class Columns:
         missing = [place for place in gaps if self.is_missing(cells[place])]
         return values, missing, sorted(set(gaps).difference(missing))
 
-    def _numbers(self, block: Block, name: str, cells: Sequence[str]) -> np.ndarray:
+    def _numbers(self, faults: Faults, name: str, cells: Sequence[str]) -> np.ndarray:
         values, missing, unusable = self._parsed(cells)
-        self._refuse_missing(block, name, missing)
+        self._refuse_missing(faults, name, missing)
         for place in unusable:
             reason = (
                 f"'{cells[place][:40]}' in column '{name}' is not a usable number; correct it, or "
                 "list it under missing_values:, or the column under categories: or ignore:"
             )
-            block.faults.setdefault(place, BadCell(reason, name))
+            faults.setdefault(place, BadCell(reason, name))
         return values
 
     def _names(self, name: str, cells: Sequence[str], may_be_blank: bool = True) -> list[str]:
@@ -169,7 +192,7 @@ class Columns:
         names = {cell: as_name(cell) for cell in set(cells)}
         return [names[cell] for cell in cells]
 
-    def _add_labels(self, block: Block, cells: Sequence[str]) -> None:
+    def _add_labels(self, block: Block, faults: Faults, cells: Sequence[str]) -> None:
         unusable: list[int] = []
         if self._dataset.label_type == "number":
             values, missing, unusable = self._parsed(cells)
@@ -180,10 +203,10 @@ class Columns:
         for place in missing:
             is_marked = cells[place] not in ("", EMPTY_STRING)
             reason = "has no label" + f": '{cells[place]}' is among missing_values" * is_marked
-            block.faults.setdefault(place, BadCell(reason, f"{self.label} empty"))
+            faults.setdefault(place, BadCell(reason, f"{self.label} empty"))
         for place in unusable:
             reason = f"its label '{cells[place][:40]}' is not a usable number"
-            block.faults.setdefault(place, BadCell(reason, self.label))
+            faults.setdefault(place, BadCell(reason, self.label))
 
 
 def _empty_places(names: list[str]) -> list[int]:

@@ -16,8 +16,6 @@ from everyrank.data.sources.table.spelling import Spelling
 from everyrank.data.sources.table.survey import MOST_CLASSES
 from everyrank.utils.errors import DataError
 
-_ROWS_AT_ONCE = 4096
-
 
 def _refuse_many(dataset: Table, name: str, values: int) -> None:
     if values > MOST_CLASSES:
@@ -73,13 +71,14 @@ def warnings_of(encoding: Encoding) -> Iterator[str]:
             )
 
 
-def mean_and_std(rows: Iterable[np.ndarray]) -> tuple[list[float], list[float]]:
+def mean_and_std(blocks: Iterator[np.ndarray]) -> tuple[list[float], list[float]]:
+    """Of each column, given the rows some at a time."""
     # Summing distances from the first row keeps the variance accurate for large values.
-    remaining, count = iter(rows), 1
-    origin = next(remaining).astype(np.float64)
+    first, count = next(blocks), 0
+    origin = first[0].astype(np.float64)
     total, squares = np.zeros((2, 1, len(origin)))
-    while some := list(itertools.islice(remaining, _ROWS_AT_ONCE)):
-        distances, count = np.array(some) - origin, count + len(some)
+    for rows in itertools.chain([first], blocks):
+        distances, count = rows - origin, count + len(rows)
         # `cumsum` adds row by row, so the bits do not depend on how many rows are taken at once.
         total = np.cumsum(np.concatenate([total, distances]), 0)[-1:]
         squares = np.cumsum(np.concatenate([squares, distances**2]), 0)[-1:]

@@ -19,7 +19,7 @@ _PLAIN = {
     ".": str.maketrans("", "", ",' "),
     ",": str.maketrans(",", ".", ".' "),
 }
-# With these characters alone, NumPy accepts the same numbers as `_NUMBER`.
+# With these characters alone, `float` accepts the same numbers as `_NUMBER`.
 _UNGROUPED = {mark: re.compile(rf"[-+0-9eE{mark}]*") for mark in ".,"}
 _SWITCHES = {"false": 0.0, "true": 1.0}
 
@@ -55,7 +55,7 @@ def parse_column(cells: Sequence[str], decimal: str, missing: set[str]) -> np.nd
     if _UNGROUPED[decimal].fullmatch(text) and not has_marker:
         with suppress(ValueError):
             plain = cells if decimal == "." else [cell.replace(",", ".") for cell in cells]
-            values = np.array(plain, np.float64) + 0.0
+            values = np.fromiter(map(float, plain), np.float64, len(plain)) + 0.0
             return np.where(np.abs(values) <= _LARGEST, values, np.nan)
     found = [None if cell.casefold() in missing else feature(cell, decimal) for cell in cells]
     return np.array(found, np.float64)

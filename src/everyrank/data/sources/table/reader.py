@@ -12,12 +12,13 @@ from everyrank.data.shards.codec import Sample
 from everyrank.data.shards.encoding import FLOAT64, Encoding, features_of
 from everyrank.data.shards.reader import ShardDataset
 from everyrank.data.sources import records
-from everyrank.data.sources.base import Item, Origin, Reader, Rejected, Source
+from everyrank.data.sources.base import Batch, Item, Reader, Source
 from everyrank.data.sources.causes import abridged
 from everyrank.data.sources.table import as_trained, fitting
 from everyrank.data.sources.table.columns import Block, Columns
 from everyrank.data.sources.table.corrections import VALUES_AS_WRITTEN
 from everyrank.data.sources.table.names import find
+from everyrank.data.sources.table.parsed import ParsedBlocks
 from everyrank.data.sources.table.settings import Table
 from everyrank.data.sources.table.sheet import open_sheet
 from everyrank.data.sources.table.spelling import Renamed, Spelling
@@ -27,7 +28,19 @@ from everyrank.utils.panels import Panel
 
 _DEMO_SIDE = 16
 _MOST_COLUMNS_SHOWN = 10
+_NUMBERS_AT_ONCE = 1 << 18
+_NUMBERS_FOR_A_SAMPLE = 32  # What its dict takes, beside its features.
 _LARGEST_EXACT_INTEGER = 2**53
+
+
+def _contents(fields: dict[str, Any]) -> list[int]:
+    """Equal for equal rows, as `content_hash` is, without encoding each row twice."""
+    features, labels = features_of(fields), fields["label"]
+    rests = zip(labels, fields.get("categories") or [None] * len(labels), strict=True)
+    return [
+        xxhash.xxh3_64_intdigest(row.tobytes() + repr(rest).encode())
+        for row, rest in zip(features, rests, strict=True)
+    ]
 
 
 class TableReader(Reader):
@@ -65,7 +78,7 @@ class TableReader(Reader):
         for columns in self._files.values():
             columns.decimal = columns.sheet.decimal or decimal
         self._spelling = Spelling(first.decimal)
-        survey = Survey(self._files.values(), dataset)
+        survey = Survey(self._files, self)
         if not self.trained_on:  # Its advice is about settings that a finished run has fixed.
             survey.text_columns.refuse(first.numbers)
         self._warn_of_layout(first)
@@ -79,7 +92,7 @@ class TableReader(Reader):
             info["classes"] = self._spelling.in_order(labels)
         if precise := self._float64_columns(survey, first):
             info["float64_columns"] = precise
-        return Source(self._items(splits, info, renamed), None, info, tables)
+        return Source(self._batches(survey.blocks, splits, info, renamed), None, info, tables)
 
     @property
     def _is_for_an_old_run(self) -> bool:
@@ -172,48 +185,44 @@ class TableReader(Reader):
     def _needs_encoding(self) -> bool:
         return bool(self._files and (self.dataset.missing or self.dataset.categories))
 
-    def _items(
-        self, splits: dict[str, str | None], info: dict[str, Any], renamed: dict[str, Renamed]
-    ) -> Iterator[Item | Rejected]:
+    def _batches(
+        self,
+        blocks: ParsedBlocks,
+        splits: dict[str, str | None],
+        info: dict[str, Any],
+        renamed: dict[str, Renamed],
+    ) -> Iterator[Batch]:
         classes = {name: place for place, name in enumerate(info.get("classes", ()))}
-        is_precise, needs_encoding = "float64_columns" in info, self._needs_encoding
-        for file, columns in self._files.items():
-            number = 0
-            for block in columns.blocks():
-                names = {
-                    column: [renamed[column].get(name, name) for name in values]
-                    for column, values in block.names.items()
-                }
-                labels = self._labels(block, names.get(columns.label, []), classes)
-                features = block.numbers.astype(np.float32)
-                for place, (line, cells) in enumerate(block.rows):
-                    number += 1
-                    if place in block.faults:
-                        where = f"{file}, {columns.sheet.place} {line}"
-                        yield Rejected.of(where, block.faults[place])
-                        continue
-                    fields: Sample = {"features": features[place], "label": labels[place]}
-                    if is_precise:
-                        fields[FLOAT64] = block.numbers[place]
-                    if needs_encoding:
-                        fields["categories"] = [names[name][place] for name in columns.categories]
-                    # Equal for equal rows, as `content_hash` is, without encoding the row twice.
-                    rest = repr((fields["label"], fields.get("categories"))).encode()
-                    content = xxhash.xxh3_64_intdigest(features_of(fields).tobytes() + rest)
-                    passed = {} if self.needs_labels else columns.passed_through(cells)
-                    record = {name: names[own][place] for name, own in columns.of_split.items()}
-                    yield Item(
-                        fields,
-                        splits[file],
-                        content=content,
-                        origin=Origin(file, number, passed),
-                        record=record,
-                    )
+        rows_before = Counter[str]()
+        for file, block in blocks:
+            columns, count = self._files[file], len(block.numbers)
+            names = {
+                column: list(map(renamed[column].get, values, values))
+                for column, values in block.names.items()
+            }
+            labels = self._labels(block, names.get(columns.label, []), classes)
+            fields: dict[str, Any] = {"features": block.numbers.astype(np.float32), "label": labels}
+            if "float64_columns" in info:
+                fields[FLOAT64] = block.numbers
+            if self._needs_encoding:
+                of_rows = zip(labels, *(names[name] for name in columns.categories), strict=True)
+                fields["categories"] = [categories for _, *categories in of_rows]
+            yield Batch(
+                fields,
+                splits[file],
+                _contents(fields),
+                file,
+                rows_before[file] + 1,
+                {name: names[own] for name, own in columns.of_split.items()},
+                block.passed_through,
+                block.rejected,
+            )
+            rows_before[file] += count
 
     def _labels(self, block: Block, names: list[str], classes: dict[str, int]) -> list[Any]:
         if not self.needs_labels:
-            return [0.0 if self.dataset.label_type == "number" else 0] * len(block.rows)
-        return block.targets or [classes.get(name) for name in names]
+            return [0.0 if self.dataset.label_type == "number" else 0] * len(block.numbers)
+        return block.targets or list(map(classes.get, names))
 
     def fit_to_training(self, train: Iterable[Sample]) -> Encoding | None:
         if self._needs_encoding:
@@ -233,11 +242,20 @@ class TableReader(Reader):
         return list(fitting.warnings_of(self._encoding)) if self._encoding else []
 
     def describe_training(self, train: ShardDataset) -> dict[str, Any]:
-        mean, std = fitting.mean_and_std(map(features_of, train))
+        has_targets = isinstance(train[0]["label"], float)
+
+        def numbers_at(positions: range) -> np.ndarray:
+            samples = [train[position] for position in positions]
+            features = np.array(list(map(features_of, samples)))
+            return np.c_[features, [s["label"] for s in samples]] if has_targets else features
+
+        everything = range(len(train))
+        step = 1 + _NUMBERS_AT_ONCE // (_NUMBERS_FOR_A_SAMPLE + len(features_of(train[0])))
+        spans = (everything[start : start + step] for start in everything[::step])
+        mean, std = fitting.mean_and_std(self.map(numbers_at, spans, batch=1))
         info: dict[str, Any] = {"mean": mean, "std": std}
-        if isinstance(train[0]["label"], float):
-            mean, std = fitting.mean_and_std(np.array([sample["label"]]) for sample in train)
-            info |= {"label_mean": mean[0], "label_std": std[0]}
+        if has_targets:
+            info |= {"label_mean": mean.pop(), "label_std": std.pop()}
         if encoding := self._encoding:
             numbers, categories = next(iter(self._files.values())).numbers, encoding.categories
             info |= {"columns": numbers + fitting.one_hot_columns(categories)}

@@ -8,7 +8,7 @@ from types import MappingProxyType
 from typing import Any
 
 from everyrank.data.sources import parquet
-from everyrank.data.sources.delimited import DELIMITERS, Delimited, Row
+from everyrank.data.sources.delimited import DELIMITERS, Delimited, Lines, Row
 from everyrank.data.sources.table import numbers
 from everyrank.data.sources.table.names import find, folded, header_of, tidy
 from everyrank.data.sources.table.settings import Table
@@ -26,6 +26,10 @@ _NAME_THE_COLUMNS = (
 
 def _is_comment(cells: list[str]) -> bool:
     return len(cells) == 1 and cells[0].startswith(("#", "\x1a"))
+
+
+def _is_tidy(text: str) -> bool:
+    return text.isascii() and " " not in text and "\t" not in text
 
 
 def _numeric(cells: list[str]) -> list[int]:
@@ -64,6 +68,7 @@ class CsvSheet:
         self.header = header_of(names)
         self.as_written = dict(zip(self.header, map(tidy, names), strict=True))
         self._folded_header = list(map(folded, self.header))
+        self._first_word = "".join(self._folded_header[:1]).partition(" ")[0]
 
     def _numbered(self) -> list[str]:
         widths = [len(cells) for _, cells in self._file.first_rows(self.delimiter) if cells]
@@ -121,14 +126,35 @@ class CsvSheet:
                 f"{_NAME_THE_COLUMNS} If that line is the header, add  header: true"
             )
 
-    def rows(self) -> Iterator[Row]:
+    def pieces(self, rows: int) -> Iterator[Lines]:
+        """Lines up to the header are among them, and so are checked: a header can hide rows."""
+        return self._file.pieces(self.delimiter, rows)
+
+    def rows_in(self, piece: Lines) -> Iterator[Row]:
         """Yield each row and its line, passing over empty rows, comments and repeated headers."""
-        for line, raw in self._file.rows(self.delimiter, self._header_line):
-            text = "".join(raw)
-            is_tidy = text.isascii() and " " not in text and "\t" not in text
-            cells = raw if is_tidy else list(map(tidy, raw))
-            if any(cells) and not _is_comment(cells) and not self._is_header(cells):
+        all_are_tidy = _is_tidy(piece.text)
+        for line, raw in self._file.rows_in(piece, self.delimiter):
+            cells = raw if all_are_tidy or _is_tidy("".join(raw)) else list(map(tidy, raw))
+            if line > self._header_line and self._is_data(cells):
                 yield line, cells
+
+    def columns_in(self, piece: Lines) -> list[list[str]] | None:
+        """Return the cells of `rows_in` by column, if it is plain that each line is a whole row."""
+        if piece.first <= self._header_line or len(self.header) < 2:  # A comment has one cell.
+            return None
+        if not (columns := self._file.columns_in(piece, self.delimiter, len(self.header))):
+            return None
+        if not _is_tidy(piece.text.replace("\t", "") if self.delimiter == "\t" else piece.text):
+            columns = [own if _is_tidy("".join(own)) else list(map(tidy, own)) for own in columns]
+        may_be_passed_over = (
+            [column[place] for column in columns]
+            for place, cell in enumerate(columns[0])
+            if not cell or self._first_word in cell.casefold()
+        )
+        return columns if all(map(self._is_data, may_be_passed_over)) else None
+
+    def _is_data(self, cells: list[str]) -> bool:
+        return any(cells) and not _is_comment(cells) and not self._is_header(cells)
 
     def misfit(self, cells: list[str], width: int) -> str:
         return f"has {len(cells)} cells where the header names {width}"
@@ -136,7 +162,8 @@ class CsvSheet:
     def _is_header(self, cells: list[str]) -> bool:
         # Numbered columns are no header, and a row may well be 1, 2, 3.
         return (
-            len(cells) == len(self.header)
+            self._first_word in cells[0].casefold()  # Only to rule out most rows quickly.
+            and len(cells) == len(self.header)
             and all(folded(c) == name for c, name in zip(cells, self._folded_header, strict=True))
             and bool(self._header_line or not cells[0].isdigit())
         )
@@ -201,7 +228,17 @@ class ParquetSheet:
             return self._classes[name][value] if value in range(len(self._classes[name])) else ""
         return tidy(str(value)) or EMPTY_STRING
 
-    def rows(self) -> Iterator[Row]:
+    def pieces(self, rows: int) -> Iterator[list[Row]]:
+        remaining = self._rows()
+        return iter(lambda: list(itertools.islice(remaining, rows)), [])
+
+    def rows_in(self, piece: list[Row]) -> Iterator[Row]:
+        return iter(piece)
+
+    def columns_in(self, piece: list[Row]) -> None:
+        """Parquet's cells are made row by row."""
+
+    def _rows(self) -> Iterator[Row]:
         """A row with a list of another length has only one cell, which says so."""
         for number, stored in enumerate(parquet.rows(self.path, self._read), 1):
             row, cells = stored | self._partition, list[str]()
@@ -219,6 +256,11 @@ class ParquetSheet:
 
 
 Sheet = CsvSheet | ParquetSheet
+
+
+def rows_of(sheet: Sheet) -> Iterator[Row]:
+    pieces: Iterator[Any] = sheet.pieces(_ROWS_MEASURED)
+    return itertools.chain.from_iterable(map(sheet.rows_in, pieces))
 
 
 def open_sheet(

@@ -1,13 +1,17 @@
 """What has to be known of a whole table before its first row is stored."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
+from everyrank.data.sources.base import Reader
 from everyrank.data.sources.table import numbers
-from everyrank.data.sources.table.columns import Columns
+from everyrank.data.sources.table.columns import Block, Columns
+from everyrank.data.sources.table.parsed import ParsedBlocks
 from everyrank.data.sources.table.settings import Table
+from everyrank.data.sources.table.sheet import rows_of
 from everyrank.utils.errors import DataError
 
 MOST_CLASSES = 1000
@@ -25,7 +29,7 @@ def _first_plain_number(columns: Columns, dataset: Table) -> tuple[str | None, s
     sheet, doubtful = columns.sheet, ""
     names = columns.numbers + ([columns.label] if dataset.label_type == "number" else [])
     names = list(filter(None, names))  # A file to predict for may have no label.
-    for line, cells in sheet.rows():
+    for line, cells in rows_of(sheet):
         for cell in filter(None, map(columns.by_name(cells).get, names)):
             if len(marks := numbers.marks_that_fit(cell)) == 1:
                 return marks[0], f"{sheet.path}, line {line}: {cell}"
@@ -74,8 +78,6 @@ class TextColumns:
         self._rows += rows
 
     def count_bad_row(self, columns: Columns, cells: list[str]) -> None:
-        if not columns.fits(cells):
-            return
         self._rows += 1
         for name, cell in columns.by_name(cells).items():
             if name not in columns.numbers:
@@ -116,24 +118,34 @@ class TextColumns:
 
 
 class Survey:
-    """One pass over all rows, for their names and the range of their numbers."""
+    """The one pass over all rows. It finds their names and the range of their numbers."""
 
-    def __init__(self, files: Collection[Columns], dataset: Table) -> None:
-        self._files, self.text_columns = files, TextColumns(dataset)
+    def __init__(self, files: dict[str, Columns], reader: Reader) -> None:
+        self.text_columns, self.blocks = TextColumns(reader.dataset), ParsedBlocks(reader.scratch)
         self.names: dict[str, Counter[str]] = defaultdict(Counter)
         """How often each value occurs, by its column."""
-        first = next(iter(files))
+        first = next(iter(files.values()))
         self._lowest, self._highest = np.full((2, len(first.numbers)), np.nan)
-        for columns in files:
-            for block in columns.blocks():
-                good = block.good
-                self.text_columns.count_good_rows(len(good))
-                for place in block.faults:
-                    self.text_columns.count_bad_row(columns, block.rows[place][1])
-                for name, values in block.names.items():
-                    self.names[name].update(map(values.__getitem__, good))
-                self._lowest = np.fmin.reduce([self._lowest, *_extremes(block.numbers[good])])
-                self._highest = np.fmax.reduce([self._highest, *_extremes(block.numbers[good])])
+
+        def parse(entry: tuple[str, Any]) -> tuple[str, Block, list[list[str]]]:
+            return entry[0], *files[entry[0]].parse(*entry)
+
+        pieces = ((file, piece) for file, columns in files.items() for piece in columns.pieces())
+        for file, block, bad_rows in reader.map(parse, pieces, batch=2):
+            if len(block.numbers):
+                self._count(files[file], block, bad_rows)
+                self.blocks.add(file, block)
+
+    def _count(self, columns: Columns, block: Block, bad_rows: list[list[str]]) -> None:
+        good = block.good
+        self.text_columns.count_good_rows(len(good))
+        for cells in bad_rows:
+            self.text_columns.count_bad_row(columns, cells)
+        for name, values in block.names.items():
+            self.names[name].update(map(values.__getitem__, good))
+        extremes = _extremes(block.numbers[good])
+        self._lowest = np.fmin.reduce([self._lowest, *extremes])
+        self._highest = np.fmax.reduce([self._highest, *extremes])
 
     @property
     def largest(self) -> np.ndarray:
@@ -150,8 +162,7 @@ class Survey:
         is_coarse = (ranges > 0) & (steps > np.minimum(1, _FINEST_SHARE_OF_RANGE * ranges))
         if not len(places := np.flatnonzero(is_coarse)):
             return {}
-        blocks = (block for columns in self._files for block in columns.blocks())
-        values = np.concatenate([block.numbers[block.good][:, places] for block in blocks])
+        values = np.concatenate([block.numbers[block.good][:, places] for _, block in self.blocks])
         distinct = (np.unique(column[~np.isnan(column)]) for column in values.T)
         counts = [(len(own), len(np.unique(own.astype(np.float32)))) for own in distinct]
         return {int(place): n for place, n in zip(places, counts, strict=True) if n[0] > n[1]}
