@@ -16,7 +16,8 @@ from suites import Race, counts
 from everyrank.train.environment import processor
 
 _TRAINING = ("adding", "cnn", "resnet", "own_loop", "piano", "slices", "lm", "grpo")
-SUITES = (*_TRAINING, "accompany", "table", "audit", "reading", "planning", "counts")
+_DATA = ("table", "tokenizing", "audit", "reading")
+SUITES = (*_TRAINING, "accompany", *_DATA, "daily_loop", "planning", "counts")
 CORES = 2
 OURS = "everyrank"
 DEBIANS_FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
@@ -72,6 +73,7 @@ def parse_options() -> argparse.Namespace:
     instead = "a folder, in place of the download"
     parser.add_argument("--fashion-mnist", type=source, default=str(images), help=instead)
     parser.add_argument("--gsm8k", type=source, default="gsm8k", help=instead)
+    parser.add_argument("--text-gb", type=float, default=2, help="how much text to tokenize")
     parser.add_argument("--out", type=Path, default=Path("results/speed.md"))
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):

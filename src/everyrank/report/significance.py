@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from scipy import stats
+from scipy.special import stdtr, stdtrit  # Student's t. scipy.stats takes a second to import.
 
 from everyrank.utils.storage import Record
 
@@ -51,7 +51,7 @@ class Observations(NamedTuple):
 
     def interval(self) -> Record:
         mean = statistics.fmean(self.values)
-        margin = float(stats.t.ppf(1 - LEVEL / 2, len(self.values) - 1)) * self.standard_error
+        margin = float(stdtrit(len(self.values) - 1, 1 - LEVEL / 2)) * self.standard_error
         return {"ci_low": mean - margin, "ci_high": mean + margin}
 
 
@@ -84,7 +84,7 @@ def paired(values: Values, baseline: Values, test_to_train: float = 0) -> Record
     size = max(abs(side[key]) for side in (values, baseline) for key in differences)
     if statistics.stdev(found.values) <= _ROUNDING * size:
         return row | {"note": f"the same difference on every {unit}, so there is no spread to test"}
-    p_value = 2 * float(stats.t.sf(abs(mean) / found.standard_error, pairs - 1))
+    p_value = 2 * float(stdtr(pairs - 1, -abs(mean) / found.standard_error))
     return row | found.interval() | {"p_uncorrected": p_value}
 
 

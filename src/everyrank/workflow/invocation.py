@@ -23,12 +23,14 @@ from everyrank.utils.errors import EveryrankError, bullets, reported
 from everyrank.utils.progress import echo
 from everyrank.utils.storage import Record, write_text
 from everyrank.workflow import stamps
+from everyrank.workflow.launch.forking import offer_fork_servers
 from everyrank.workflow.launch.slurm import largest_node_mb
 from everyrank.workflow.locks import clear_stale_locks
 from everyrank.workflow.placement import Placement
 from everyrank.workflow.snakemake_internals import Snakemake
 
 _MOST_NAMED = 5
+_RUNS_WORTH_A_FORK_SERVER = 4
 
 
 @contextmanager
@@ -145,6 +147,8 @@ class Invocation:
             write_text(path, document + "\n")
         write_text(self._layout.snapshot.with_name(STARTED_IN), str(Path.cwd()))
         pin_listings(self._state.digests.listings(), self._layout.snapshot.with_name("listings"))
+        if len(runs) >= _RUNS_WORTH_A_FORK_SERVER and not snakemake.on_cluster:
+            offer_fork_servers()
 
     def _conclude(self) -> None:
         """Build the report if its rule did not, as after a crash or for one target, and sum up."""

@@ -13,7 +13,7 @@ from pathlib import Path
 from types import MappingProxyType
 
 from everyrank.utils.errors import StudyError
-from everyrank.workflow.launch import gpus, slurm
+from everyrank.workflow.launch import forking, gpus, slurm
 from everyrank.workflow.launch.rank import fixed_hash_seed, when_parent_ends
 
 _LOOPBACK = "127.0.0.1"
@@ -73,26 +73,35 @@ def launch(
         sys.stdout.flush()
         program = "python" if arguments is command else "torchrun"
         _write(outputs, os.fsencode(f"{program} {shlex.join(arguments)}\n"))
+        may_fork = arguments is command and device == "cpu"
+        child = forking.fork(command, environment) if may_fork else None
+        child = child or _start([*torchrun, *arguments], environment)
+        # Slurm signals the ranks itself, and srun answers SIGTERM by killing them at once.
         # Snakemake, which passes a log, cannot stop its jobs once it has been killed.
-        return _supervise([*torchrun, *arguments], environment, outputs, ends_with_parent=bool(log))
+        return _supervise(child, outputs, passes_signals=nodes == 1, ends_with_parent=bool(log))
 
 
-def _supervise(
-    command: list[str], environment: dict[str, str], outputs: list[int], ends_with_parent: bool
-) -> int:
+def _start(command: list[str], environment: dict[str, str]) -> subprocess.Popen[bytes]:
     # In a session of its own, so that a signal to the group reaches it once, through this process.
-    child = subprocess.Popen(
+    return subprocess.Popen(
         command,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         env=environment,
         start_new_session=True,
     )
+
+
+def _supervise(
+    child: subprocess.Popen[bytes] | forking.ForkedProcess,
+    outputs: list[int],
+    passes_signals: bool,
+    ends_with_parent: bool,
+) -> int:
     once = threading.Lock()
 
     def stop(*_: object) -> None:
-        # Slurm signals the ranks itself, and srun answers SIGTERM by killing them at once.
-        if once.acquire(blocking=False) and command[0] != "srun":
+        if once.acquire(blocking=False) and passes_signals:
             child.terminate()
 
     with ExitStack() as stack:
