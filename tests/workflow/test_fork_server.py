@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import subprocess
 
 import psutil
@@ -103,7 +102,10 @@ def test_a_rank_ends_with_its_launcher(offered):
 
 def test_another_environment_has_its_own_server_whose_death_costs_no_run(offered):
     job, pid = start(offered, "time.sleep(600)", MARK="own")
-    psutil.Process(pid).parent().parent().send_signal(signal.SIGKILL)
+    server = psutil.Process(pid).parents()[1]
+    assert forking.fork_server.__file__ in server.cmdline()
+    server.kill()
+    wait_until(lambda: not is_running(server.pid), 30)
     job.terminate()
     assert ending(job)[0] == 7
     folder, environment = offered
