@@ -74,8 +74,8 @@ def launch(
         program = "python" if arguments is command else "torchrun"
         _write(outputs, os.fsencode(f"{program} {shlex.join(arguments)}\n"))
         may_fork = arguments is command and device == "cpu"
-        child = forking.fork(command, environment) if may_fork else None
-        child = child or _start([*torchrun, *arguments], environment)
+        forked = forking.fork(command, environment) if may_fork else None
+        child = forked or _start([*torchrun, *arguments], environment)
         # Slurm signals the ranks itself, and srun answers SIGTERM by killing them at once.
         # Snakemake, which passes a log, cannot stop its jobs once it has been killed.
         return _supervise(child, outputs, passes_signals=nodes == 1, ends_with_parent=bool(log))
