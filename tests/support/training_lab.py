@@ -1,6 +1,5 @@
 """One study of many runs on 1 to 4 real ranks, which several test files look at."""
 
-import json
 import re
 
 import pytest
@@ -15,6 +14,7 @@ from safetensors.torch import load_file
 
 from everyrank import ShardDataset
 from everyrank.core.seeding import seed_everything
+from everyrank.data.mixtures import dataset_folders, read_dataset
 from everyrank.tasks.loading import load_task
 
 # 120 training images make two steps of five micro-batches and a short one of two.
@@ -250,7 +250,8 @@ def weights_of(study, name):
 
 def task_of(study, name):
     settings = study.run(name).settings
-    data = study.layout.data(settings.dataset)
-    task = load_task(settings, json.loads((data / "dataset.json").read_text())["info"])
+    data = study.data_of(study.run(name))
+    task = load_task(settings, read_dataset(data, settings.dataset)["info"])
     seed_everything(settings.seed, "first weights")
-    return task, task.build_model(), ShardDataset(data / "train")
+    first, *_ = dataset_folders(data, settings.dataset).values()
+    return task, task.build_model(), ShardDataset(first / "train")
