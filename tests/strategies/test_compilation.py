@@ -37,11 +37,16 @@ def test_one_hash_on_any_ranks_sharded_or_resumed_with_a_cold_or_a_warm_cache(
 
 
 @pytest.mark.slow
-def test_the_fused_integer_sum_has_the_same_bits():
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_fused_integer_sum_has_the_same_bits(dtype):
     torch.manual_seed(0)
     sizes, sums = [5, 300_000, 33], []
     terms = [[torch.randn(size) * scale for size in sizes] for scale in (1e5, 1, 1e-6, 1e5, 1)]
     terms[-1][1][7] = torch.nan
+    for term in terms:  # Ties go to the even integer.
+        term[0] = torch.tensor([0.5, 1.5, 2.5, -0.5, -1.5]) * 2.0**-40
+    terms[3][2][:5] = torch.tensor([1024, -1024, 1023.9999, 3e38, -3e38])
+    terms = [[tensor.to(dtype) for tensor in term] for term in terms]
     for compiled in (False, True):
         total = FixedPointSum(sizes, torch.device("cpu"), 40, len(terms))
         for first in (0, 1):

@@ -46,14 +46,22 @@ def _as_fast_integers(integers: Tensor) -> Any:
     return integers.numpy() if integers.is_cpu else integers
 
 
-def _add_and_measure(sums: Tensor, values: Tensor, offset: Tensor, is_first: bool) -> Tensor:
-    bits = (values.double() + offset).view(torch.int64)
-    sums.copy_(bits - offset.view(torch.int64) if is_first else sums + bits)
+def _small_integers(values: Tensor, scale: Tensor) -> Tensor:
+    """Round as adding the offset does, with 0 for an entry that is too large for that."""
+    return (torch.where(values.abs() < 2.0**50 / scale, values, 0.0) * scale).round().long()
+
+
+def _add_and_measure(
+    sums: Tensor, values: Tensor, scale: Tensor, offset: Tensor, is_first: bool
+) -> Tensor:
+    # Inductor vectorizes a conversion to integers, but not a view of each float's bits.
+    integers = _small_integers(values, scale)
+    sums.copy_(integers if is_first else sums + integers + offset.view(torch.int64))
     return values.abs().amax()
 
 
 @cache
-def _fused_add() -> Callable[[Tensor, Tensor, Tensor, bool], Tensor]:
+def _fused_add() -> Callable[..., Tensor]:
     """One pass over memory. The integers are exact, so the choice of a kernel changes no bit."""
     return torch.compile(_add_and_measure, dynamic=True)
 
@@ -86,6 +94,8 @@ class FixedPointSum:
         offset = np.array([1.5 * 2.0 ** (52 - fraction_bits)])
         self._offset, self._offset_bits = torch.tensor(offset, device=device), offset.view(np.int64)
         self._quick_limit = min(self._limit, 2.0 ** (50 - fraction_bits))
+        # Having a dimension, this widens 16-bit floats. A Python float makes a slower kernel.
+        self._fused_scale = torch.tensor([self._scale(0)], dtype=torch.float32, device=device)
         self._reset()
 
     def _reset(self) -> None:
@@ -132,7 +142,8 @@ class FixedPointSum:
             sums, start, magnitude = self._flat[place], place.stop, 0.0
             is_added = compiled and not fine
             if is_added:
-                ends = [_fused_add()(sums, values.detach(), self._offset, not self._terms)]
+                constants = self._fused_scale, self._offset
+                ends = [_fused_add()(sums, values.detach(), *constants, not self._terms)]
             else:
                 ends = list(values.aminmax())
             if defer_overflow_check:
@@ -142,7 +153,7 @@ class FixedPointSum:
                 magnitude = math.inf if math.isnan(found[-1]) else max(found)
             if fine or magnitude >= self._quick_limit:
                 if is_added:  # The fused kernel learns the magnitude only as it adds.
-                    sums -= self._with_offset(values).view(torch.int64)
+                    sums -= _small_integers(values, self._fused_scale) + self._offset_bits.item()
                 self._accumulate(sums, self._sort_into_levels(values.double(), place, fine))
             elif not is_added:
                 self._accumulate(sums, self._with_offset(values).view(torch.int64))
