@@ -269,6 +269,9 @@ def test_a_teacher_with_state_is_refused_unless_it_is_in_eval_mode(teacher):
         (lambda rows: torch.stack([row for row in rows if row[0] % 4]), 12),
         (lambda rows: torch.cat(rows)[None], 16),
         (lambda rows: torch.stack(rows).T, 16),
+        # These raise when the probe gives them fewer rows.
+        (lambda rows: torch.cat(rows).view(1, 20), 16),
+        (lambda rows: torch.stack(rows).view(2, 2, 5)[:, 0], 8),
     ],
 )
 @pytest.mark.filterwarnings("ignore:collate has left samples out")
