@@ -10,6 +10,7 @@ from everyrank.report.evidence import Evidence
 from everyrank.report.groups import as_written, settings_text
 from everyrank.report.significance import FEWEST_SEEDS
 from everyrank.study.schema import Run, Study
+from everyrank.tasks.optimization import Optimizer
 from everyrank.utils.settings import flattened
 from everyrank.utils.storage import Record
 
@@ -64,7 +65,7 @@ def _shared(blocks: list[Record]) -> Record:
 
 
 def _optimizer(block: Record) -> Record:
-    unused = ("betas", "eps") if block["name"] == "sgd" else ("momentum",)
+    unused = Optimizer(name=block["name"]).unused_keys()
     return {key: value for key, value in block.items() if key not in ("name", *unused)}
 
 

@@ -51,7 +51,7 @@ def parameter_groups(
 def built_in_optimizer(groups: list[dict[str, Any]], given: Optimizer) -> torch.optim.Optimizer:
     if given.name == "sgd":
         return torch.optim.SGD(groups, lr=given.lr, momentum=given.momentum)
-    kind = torch.optim.AdamW if given.name == "adamw" else torch.optim.Adam
+    kind = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[given.name]
     fused = not any(p.is_complex() for group in groups for p in group["params"])
     return kind(groups, lr=given.lr, betas=given.betas, eps=given.eps, fused=fused)
 

@@ -37,6 +37,7 @@ class OptimizerSpec(NamedTuple):
 
 _SPECIFIC_KEYS = ("betas", "eps", "momentum")
 _ADAM = OptimizerSpec(("betas", "eps"), ("exp_avg", "exp_avg_sq", "step"))
+# Each has to be elementwise, because a strategy may give it a part of a weight.
 OPTIMIZERS = {
     "adam": _ADAM,
     "adamw": _ADAM,
