@@ -13,9 +13,11 @@ run: $(INSTALLED)
 
 install: $(INSTALLED)
 
+# pip compiles no editable source, which costs each job a second where Python may not cache it.
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable '.[quickstart,grpo,dev]'
+	$(BIN)/python -m compileall -q src
 	touch $@
 
 # Adds one of pyproject.toml's extras.

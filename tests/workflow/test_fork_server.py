@@ -8,7 +8,6 @@ import psutil
 import pytest
 from helpers import (
     launch_command,
-    run,
     sharded_study,
     snakemake,
     train_here,
@@ -19,7 +18,7 @@ from helpers import (
 from everyrank import load_study
 from everyrank.workflow.launch import forking
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("fork_server")]
+pytestmark = pytest.mark.slow
 SCRIPT = """
 import json, os, signal, sys, time
 from everyrank.workflow.launch.rank import run_as_rank
@@ -61,10 +60,14 @@ def offered(tmp_path_factory):
         pipeline.kill()
 
 
-def start(offered, code, **variables):
+def launch(offered, code, **variables):
     folder, environment = offered
-    command = list(map(str, launch_command(1, folder / "script.py", code)))
-    job = subprocess.Popen(command, env=environment | variables, stdout=subprocess.PIPE, text=True)
+    command = launch_command(1, folder / "script.py", code)
+    return subprocess.Popen(command, env=environment | variables, stdout=subprocess.PIPE, text=True)
+
+
+def start(offered, code, **variables):
+    job = launch(offered, code, **variables)
     pid, has_torch, mark = json.loads(next(line for line in job.stdout if line.startswith("[")))
     assert (has_torch, mark) == (True, variables.get("MARK"))
     return job, pid
@@ -108,9 +111,8 @@ def test_another_environment_has_its_own_server_whose_death_costs_no_run(offered
     wait_until(lambda: not is_running(server.pid), 30)
     job.terminate()
     assert ending(job)[0] == 7
-    folder, environment = offered
-    command = launch_command(1, folder / "script.py", "pass")
-    output = run(*command, env=environment | {"MARK": "own"}).stdout
+    status, output = ending(launch(offered, "pass", MARK="own"))
+    assert status == 0
     assert "starting without the fork server" in output
     assert 'false, "own"]' in output
 
@@ -118,15 +120,14 @@ def test_another_environment_has_its_own_server_whose_death_costs_no_run(offered
 def test_a_sweep_has_the_hashes_of_runs_on_their_own_and_leaves_no_server(tmp_path):
     rows = {"kind": "table", "source": "demo-table", "audit": {"world_size": 1}}
     (tmp_path / "mine.py").write_text(TASK)
-    sweep = {"task": "mine.py:Mine", "dataset": "rows", "steps": 3, "sweep": {"seed": [1, 2, 3, 4]}}
+    task = f"{tmp_path}/mine.py:Mine"
+    sweep = {"task": task, "dataset": "rows", "steps": 3, "sweep": {"seed": [1, 2, 3, 4]}}
     study = write_study(tmp_path, {"rows": rows}, {"e": sweep})
     snakemake(study, "e")
     servers = {int(path.read_text()) for path in tmp_path.glob("server-*")}
     assert (len(servers), len(list(tmp_path.glob("server-*")))) == (1, 4)
     wait_until(lambda: not any(map(is_running, servers)), 30)
-    alone = sharded_study(
-        tmp_path / "alone", {"rows": rows}, {"e": sweep | {"task": "../mine.py:Mine"}}
-    )
+    alone = sharded_study(tmp_path / "alone", {"rows": rows}, {"e": sweep})
     for forked in load_study(study).runs:
         stored = json.loads((forked.folder / "result.json").read_text())
         assert train_here(alone, "e", forked.name)["weights_sha256"] == stored["weights_sha256"]
