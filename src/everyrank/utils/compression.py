@@ -13,17 +13,10 @@ from typing import Any, BinaryIO
 import zstandard
 
 from everyrank.utils.errors import BadFile
+from everyrank.utils.zstd_frames import ZstdFrames
 
-_LARGEST_WINDOW = 1 << 31
-_FEED = 1 << 12  # At zstd's highest ratio, this much unpacks to 128 MiB.
+_FEED = 1 << 14  # At gzip's highest ratio, this much unpacks to 16 MiB.
 _PIECE = 1 << 20
-
-
-def zstd_frames() -> Callable[[], Any]:
-    """Return a maker of decoders, one for each frame, that share their buffers."""
-    return zstandard.ZstdDecompressor(max_window_size=_LARGEST_WINDOW).decompressobj
-
-
 _FORMATS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 _FORMATS |= {".xz": "xz", ".bz2": "bzip2"}
 _DECODERS: dict[str, Callable[[], Any]] = {
@@ -67,33 +60,34 @@ def _output(decoder: Any, data: bytes) -> Iterator[bytes]:
         yield decoder.decompress(b"", _PIECE)
 
 
-def decoded(
-    chunks: Iterable[bytes], decoder_at: Callable[[int], Any], padding: bytes = b""
+def _decoded(
+    chunks: Iterable[bytes], new_decoder: Callable[[], Any], padded: bool
 ) -> Iterator[bytes]:
-    """Decode frame by frame, given a new decoder for the frame at each offset.
-
-    The libraries' own readers lose data in silence: zstandard's takes a cut frame for a whole
-    one, and those of bz2 and lzma take a frame with a damaged start for the end of the file.
-    """
-    decoder, end = None, 0
+    """Decode frame by frame: bz2's and lzma's readers take a damaged start for the file's end."""
+    decoder, is_empty = None, True
     for data in chunks:
-        end += len(data)
-        while data := data if decoder else data.lstrip(padding):
-            decoder = decoder or decoder_at(end - len(data))
+        is_empty = False
+        while data := data.lstrip(b"\0") if padded and not decoder else data:
+            decoder = decoder or new_decoder()
             yield from _output(decoder, data)
             data, decoder = (decoder.unused_data, None) if decoder.eof else (b"", decoder)
-    if decoder or not end:
+    if decoder or is_empty:
         raise EOFError
 
 
+def _pieces_of(file: BinaryIO, compression: str) -> Iterator[bytes]:
+    # gzip and xz allow zeros after a frame. Zeros alone are a download that never began.
+    padded = os.pread(file.fileno(), 1, 0) != b"\0"
+    if compression == "zstd":
+        return iter(partial(ZstdFrames(file, padded=padded).unpacked().read, _PIECE), b"")
+    return _decoded(iter(partial(file.read, _FEED), b""), _DECODERS[compression], padded)
+
+
 def _unpacked(path: Path, compression: str, most_bytes: float) -> Iterator[bytes]:
-    new_decoder, size = _DECODERS.get(compression) or zstd_frames(), 0
+    size = 0
     with path.open("rb", buffering=_PIECE) as file:
-        chunks = iter(partial(file.read, _FEED), b"")
-        # gzip and xz allow zeros after a frame. Zeros alone are a download that never began.
-        padding = b"\0" if os.pread(file.fileno(), 1, 0) != b"\0" else b""
         try:
-            for piece in decoded(chunks, lambda _: new_decoder(), padding):
+            for piece in _pieces_of(file, compression):
                 if (size := size + len(piece)) > most_bytes:
                     raise BadFile(
                         f"{path} unpacks to more than {most_bytes:,} bytes; if that is right, "

@@ -4,7 +4,6 @@ import bz2
 import gzip
 import io
 import lzma
-import os
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,13 +14,12 @@ import zstandard
 
 from everyrank.data.shards import tar
 from everyrank.data.shards.limits import Limits
-from everyrank.utils.compression import Pieces, decoded, zstd_frames
+from everyrank.utils.compression import Pieces
 from everyrank.utils.errors import ShardError
+from everyrank.utils.zstd_frames import NotZstd, ZstdFrames
 
 _CHUNK = 1 << 18
-_FEED = 1 << 14  # At zstd's highest ratio, this much unpacks to 512 MiB.
-_SKIPPABLE = b"\x2a\x4d\x18"  # Frames without content, as pzstd writes.
-_HAS_CHECKSUM = 4
+_BUFFER = 1 << 15  # Small, so that most of a large member is unpacked in place.
 _OTHER_OPENERS: dict[str, Any] = {
     ".tar": open,
     ".tar.gz": gzip.open,
@@ -46,40 +44,28 @@ class CompressedTar:
     def __init__(self, path: Path, limits: Limits) -> None:
         self._path, self._limits = path, limits
         self._hash = xxhash.xxh3_128()  # sha256 would add 40% to the time.
-        self.checksummed = not path.name.lower().endswith(".tar")
+        self._frames: ZstdFrames | None = None
 
     @property
     def xxh128(self) -> str:
         return self._hash.hexdigest()
 
-    def _decompressed(self, file: BinaryIO) -> Iterator[bytes]:
-        new_decoder = zstd_frames()
-
-        def decoder_at(offset: int) -> Any:
-            self._look_at_frame(file, offset)
-            return new_decoder()
-
-        try:
-            yield from decoded(self._hashed(file, _FEED), decoder_at)
-        except EOFError as error:
-            raise ShardError("is cut short inside a zstd frame") from error
-
-    def _look_at_frame(self, file: BinaryIO, offset: int) -> None:
-        start = os.pread(file.fileno(), 5, offset)
-        if start[:4] == zstandard.FRAME_HEADER:
-            self.checksummed &= bool(start[-1] & _HAS_CHECKSUM)
-        elif len(start) >= 4 and start[1:4] != _SKIPPABLE:
-            raise ShardError(f"is not zstd data at byte {offset:,}")
+    @property
+    def checksummed(self) -> bool:
+        if self._frames:
+            return self._frames.all_have_checksums
+        return not self._path.name.lower().endswith(".tar")
 
     def _unpacked(self, file: BinaryIO) -> BinaryIO:
         for suffix, opener in _OTHER_OPENERS.items():
             if self._path.name.lower().endswith(suffix):
                 stored = io.BufferedReader(Pieces(self._hashed(file)), _CHUNK)
                 return stored if opener is open else opener(stored, "rb")
-        return io.BufferedReader(Pieces(self._decompressed(file)), _CHUNK)
+        self._frames = ZstdFrames(file, self._hash.update)
+        return io.BufferedReader(self._frames.unpacked(), _BUFFER)
 
-    def _hashed(self, file: BinaryIO, size: int = _CHUNK) -> Iterator[bytes]:
-        while data := file.read(size):
+    def _hashed(self, file: BinaryIO) -> Iterator[bytes]:
+        while data := file.read(_CHUNK):
             self._hash.update(data)
             yield data
 
@@ -94,6 +80,8 @@ class CompressedTar:
                 self._hash.update(file.read())  # bz2 and lzma stop at bytes that are not theirs.
         except EOFError as error:
             raise ShardError("is cut short inside its compressed stream") from error
+        except NotZstd as error:
+            raise ShardError(str(error)) from error
         except (zstandard.ZstdError, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
             raise ShardError(f"has damaged bytes ({error})") from error
         except OSError as error:
