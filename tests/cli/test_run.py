@@ -1,10 +1,12 @@
 """`everyrank run`."""
 
 import json
+import os
+import re
 import sys
 
 import pytest
-from helpers import run, write_study
+from helpers import run, snakemake_command, write_study
 
 from everyrank import load_study
 from everyrank.cli import main
@@ -58,3 +60,17 @@ def test_an_error_in_a_task_comes_last_with_only_the_users_frames(study):
     assert [line for line in done.stdout.splitlines() if line.startswith("  File")] == [
         f'  File "{study.parent}/task.py", line 10, in loss'
     ]
+
+
+def test_a_read_only_results_folder_gets_a_plain_message(study):
+    (results := study.parent / "results").mkdir(mode=0o555)
+    # Root may write anywhere, until it gives that right up.
+    as_a_user = [] if os.geteuid() else ["setpriv", "--bounding-set=-dac_override"]
+    for command in (
+        [sys.executable, "-m", "everyrank", "run", study, "e"],
+        snakemake_command(study),
+    ):
+        done = run(*as_a_user, *command, cwd=study.parent, check=False)
+        assert done.returncode == 1
+        assert re.search(f"{results}.*: Permission denied. Make it accessible", done.stdout)
+        assert "Traceback" not in done.stdout

@@ -3,7 +3,6 @@
 import json
 import os
 import shlex
-import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,7 +18,7 @@ from everyrank.study.mixture_plans import mixture_plans
 from everyrank.study.run_folder import RunFolder
 from everyrank.study.schema import Run, Study
 from everyrank.study.state import StudyState
-from everyrank.utils.errors import EveryrankError, bullets, reported
+from everyrank.utils.errors import bullets, reported
 from everyrank.utils.progress import echo
 from everyrank.utils.storage import Record, write_text
 from everyrank.workflow import stamps
@@ -36,10 +35,9 @@ _RUNS_WORTH_A_FORK_SERVER = 4
 @contextmanager
 def refusing() -> Iterator[None]:
     try:
-        yield
-    except EveryrankError as error:
-        sys.stderr.write(f"error: {error}\n")
-        sys.stderr.flush()
+        with reported():
+            yield
+    except SystemExit:
         os._exit(1)  # Snakemake would print a traceback for any exception, even SystemExit.
 
 
@@ -81,10 +79,11 @@ class Invocation:
         if not snakemake.is_a_module:
             snakemake.rerun_incomplete_jobs()  # A job that had finished will say so, and end.
         if snakemake.runs_jobs:
-            clear_stale_locks()
-            for stamp in found:
-                stamps.restore(stamp)
-            self._state.digests.save()
+            with refusing():
+                clear_stale_locks()
+                for stamp in found:
+                    stamps.restore(stamp)
+                self._state.digests.save()
             snakemake.around_jobs(self._start, self._conclude)
 
     def _refuse_missing_sources(self) -> None:
@@ -128,13 +127,13 @@ class Invocation:
                 f"run:\n  {keep_command(files, overrides, experiments)}"
             )
 
+    @refusing()
     def _start(self) -> None:
         """Before the first job, once Snakemake holds its locks."""
         snakemake, runs = self._snakemake, self._runs_to_train()
         on_cpu = ["snakemake", "--cores", str(snakemake.cores), "--config", "device=cpu"]
         command = shlex.join([*on_cpu, "--configfile", *map(str, self._study.files)])
-        with refusing():
-            Placement(snakemake.cores, snakemake.on_cluster).refuse_unusable_gpus(runs, command)
+        Placement(snakemake.cores, snakemake.on_cluster).refuse_unusable_gpus(runs, command)
         for run in runs:
             folder = RunFolder(run.folder)
             if self._stamp_of(run) in self._forced and run.folder.exists():
