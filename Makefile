@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 SHIPPED := src/everyrank/shipped.json
 
-.PHONY: run install test test-slow lint bench docs shipped
+.PHONY: run install test test-slow test-long lint bench docs shipped
 
 # Runs the quickstart, or another study with `make STUDY=mine.yaml`.
 run: $(INSTALLED)
@@ -29,7 +29,10 @@ test: $(INSTALLED)
 	$(BIN)/pytest tests/ --numprocesses 2 --dist loadgroup
 
 test-slow: $(INSTALLED)-slow-tests
-	$(BIN)/pytest tests/ -m slow --numprocesses 2 --dist loadgroup
+	$(BIN)/pytest tests/ -m 'slow and not long' --numprocesses 2 --dist loadgroup
+
+test-long: $(INSTALLED)-slow-tests
+	$(BIN)/pytest tests/ -m long --numprocesses 2 --dist loadgroup
 
 # Builds the manual in site/, and fails on a dead link.
 docs: $(INSTALLED)

@@ -2,12 +2,11 @@
 
 import re
 import sys
-from importlib.metadata import distribution
 from pathlib import Path
 
 import pytest
+from environments import environment_with
 from helpers import ROOT, run
-from packaging.requirements import Requirement
 
 import everyrank
 from everyrank import load_tables
@@ -54,22 +53,9 @@ def test_the_tutorial_runs_from_a_new_folder(tmp_path):
     assert "The runs part at step 1" in output
 
 
-def _with_dependencies(names, found):
-    for name in set(names) - found.keys():
-        found[name] = distribution(name)
-        needed = map(Requirement, found[name].requires or ())
-        _with_dependencies([r.name for r in needed if not r.marker or r.marker.evaluate()], found)
-    return found
-
-
 @pytest.mark.slow
 def test_steps_works_where_only_torch_and_numpy_are_installed(tmp_path):
-    run(sys.executable, "-m", "venv", tmp_path / "env")
-    (packages,) = tmp_path.glob("env/lib/python*/site-packages")
-    for found in _with_dependencies(["torch", "numpy"], {}).values():
-        for top in {file.parts[0] for file in found.files} - {".."}:
-            if not (packages / top).exists():  # Links, since a copy of torch is gigabytes.
-                (packages / top).symlink_to(found.locate_file(top))
+    environment_with(tmp_path / "env", "torch", "numpy")
     python, alone = tmp_path / "env/bin/python", {"PYTHONPATH": ""}
     run(python, "-m", "pip", "install", "--no-deps", ROOT, env=alone)
     assert run(python, "-c", "import pydantic", check=False, env=alone).returncode

@@ -213,7 +213,7 @@ def test_threads_compress_to_the_bytes_of_one_call_each():
     assert compress_each(contents, 3) == [compressor().compress(data) for data in contents]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_segmentation_example_as_its_docstring_says(tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     run(sys.executable, "examples/segmentation.py", "data/pairs", cwd=tmp_path)

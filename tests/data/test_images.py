@@ -244,7 +244,7 @@ def test_the_real_mnist_test_files_alone_are_split_by_ratio(tmp_path):
     assert [s["label"] for s in in_source_order(splits)[:5]] == [7, 2, 1, 0, 4]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.skipif(not FASHION.is_dir(), reason="needs Debian's dataset-fashion-mnist")
 def test_fashion_mnist_at_full_size(tmp_path):
     experiments = {"cnn": {"task": "cnn", "dataset": "d"}}

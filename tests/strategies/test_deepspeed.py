@@ -31,16 +31,13 @@ def test_an_accelerate_config_is_never_ignored(monkeypatch, config, message):
 
 @pytest.mark.slow
 @needs("deepspeed")
-def test_zero_stages_follow_one_process_and_resume(grpo_runs, tiny, tmp_path):
+@pytest.mark.parametrize("offload", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_zero_stages_follow_one_process_and_resume(grpo_runs, tiny, tmp_path, offload):
     llama = {"width": 32, "heads": 4, "feed_forward": 48, "max_seq_len": 24, "tie_embeddings": True}
     piano = {"task": "piano", "dataset": "songs", "steps": 20, "model": llama, "clip_norm": 0.5}
     piano |= {"global_batch": 9, "micro_batch": 2, "checkpoint_every": 8}
     silent = {"rewards": {"format": 1}, "kl": 0}
-    variants = {
-        f"{stage}{'_offload' * offload}": {"strategy": stage, "offload": offload}
-        for stage in ("zero2", "zero3")
-        for offload in (False, True)
-    }
+    variants = {stage: {"strategy": stage, "offload": offload} for stage in ("zero2", "zero3")}
     experiments = {"piano": piano, "silent": experiment(tiny, silent, strategy="zero3")}
     for name, variant in variants.items():
         experiments |= {name: experiment(tiny, **variant), f"piano_{name}": piano | variant}
@@ -65,7 +62,7 @@ def test_zero_stages_follow_one_process_and_resume(grpo_runs, tiny, tmp_path):
         assert_follows(later, name, study, "piano")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @needs("deepspeed")
 def test_the_script_starts_under_accelerate_launch(tiny, tmp_path):
     study = study_of(

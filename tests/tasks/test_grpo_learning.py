@@ -6,7 +6,7 @@ from helpers import ROOT, snakemake
 from everyrank import load_tables
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_first_steps_of_the_shipped_study_improve_held_out_sums(tmp_path):
     (tmp_path / "grpo.yaml").write_text((ROOT / "config/grpo.yaml").read_text())
     snakemake(

@@ -173,7 +173,7 @@ def test_the_same_command_carries_on_after_snakemakes_group_is_killed(tmp_path, 
     ("fault", "message"),
     [
         ("hang,1,5", f"rank 1 is stuck at {ROOT}/tests/support/faulty_task.py"),
-        ("SIGSTOP,0,5", "rank 0 is stuck"),
+        pytest.param("SIGSTOP,0,5", "rank 0 is stuck", marks=pytest.mark.long),
     ],
     ids=["looping", "stopped"],
 )
@@ -192,7 +192,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, unbroken):
     assert_resumed(study, unbroken, 6)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_jobs_run_side_by_side_with_port_29500_taken(tmp_path, unbroken):
     studies = [new_study(tmp_path / name) for name in "ab"]
     with ExitStack() as stack:
@@ -206,7 +206,7 @@ def test_jobs_run_side_by_side_with_port_29500_taken(tmp_path, unbroken):
         assert_resumed(study, unbroken, 0)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_host_name_that_does_not_resolve(tmp_path, unbroken):
     if not shutil.which("unshare") or run("unshare", "--uts", "true", check=False).returncode:
         pytest.skip("needs the right to make a UTS namespace")

@@ -180,7 +180,7 @@ def test_the_command_that_it_prints_keeps_a_changed_run(study):
     assert planned(study, *overrides) == REPORTING
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_two_studies_in_one_results_folder_have_their_own_copies(study):
     other = study.with_name("other.yaml")
     datasets = {"rows": {"kind": "table", "source": "demo-table"}}
@@ -191,7 +191,7 @@ def test_two_studies_in_one_results_folder_have_their_own_copies(study):
     assert planned(study) == REPORTING, "the report there is now the other study's"
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_editing_a_task_during_a_sweep_is_mended_by_the_same_command(tmp_path):
     task = tmp_path / "task.py"
     edits_itself = (
@@ -326,7 +326,7 @@ def test_one_world_size_twice_is_not_counted_as_the_same_bits(study, monkeypatch
     assert "14 of 14 checks passed; 3 more had nothing" in evidence.closing_lines()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_scripts_run_by_hand(tmp_path):
     datasets = {"rows": {"kind": "table", "source": "demo-table"}}
     study = write_study(

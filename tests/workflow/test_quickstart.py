@@ -5,6 +5,7 @@ import shutil
 import sys
 
 import pytest
+from environments import environment_with
 from helpers import ROOT, run
 
 from everyrank import load_tables
@@ -19,12 +20,12 @@ def installed(tmp_path_factory):
     """A new environment that holds only the wheel, its dependencies and the quickstart's data."""
     folder = tmp_path_factory.mktemp("installed")
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, ROOT)
-    run(sys.executable, "-m", "venv", folder / "env")
+    environment_with(folder / "env", "torch")
     (wheel,) = folder.glob("*.whl")
     pip = [folder / "env/bin/pip", "install", "--constraint", ROOT / "constraints.txt"]
     run(*pip, f"{wheel}[quickstart]", env=OUTSIDE)
     yield folder / "env/bin"
-    shutil.rmtree(folder)  # It is several gigabytes, and pytest would keep it.
+    shutil.rmtree(folder)  # It is large, and pytest would keep it.
 
 
 def new_folder(installed, folder):
@@ -99,6 +100,7 @@ def test_the_report_opens_offline_fits_a_phone_and_plays_its_music(results):
         assert (errors, fetched.count("file"), set(fetched) - {"file", "data"}) == ([], 1, set())
 
 
+@pytest.mark.long
 def test_an_install_from_a_git_url_runs_a_study_and_finds_the_gpu_profile(
     installed, results, tmp_path
 ):
@@ -112,6 +114,7 @@ def test_an_install_from_a_git_url_runs_a_study_and_finds_the_gpu_profile(
     assert "--device cuda" in snakemake("--cores", 2, "--profile", "gpu", "-np", *quickstart)
 
 
+@pytest.mark.long
 def test_runs_killed_at_random_moments_resume_to_the_same_hash():
     output = run(sys.executable, ROOT / "benchmarks/kill_and_resume.py", "--trials", 3).stdout
     assert "3 of 3 hashes equal" in output

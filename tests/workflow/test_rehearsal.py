@@ -37,6 +37,7 @@ def mirror(tmp_path, monkeypatch):
         server.shutdown()
 
 
+@pytest.mark.long
 @needs_shared
 def test_the_rehearsal_runs_from_the_downloads_to_the_report(mirror, tmp_path):
     """MNIST's test split stands for all of it, POP909 for MAESTRO, and SmolLM2 for Qwen3."""

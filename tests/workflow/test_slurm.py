@@ -22,8 +22,10 @@ from helpers import (
     wait_until,
     write_documents,
     write_songs,
+    write_study,
 )
 
+from everyrank import load_study
 from everyrank.cli import main
 
 CLUSTER = ROOT / "tests/support/slurm-cluster"
@@ -86,11 +88,12 @@ def jobs_of(rule):
     ("nodes", "ranks", "resources", "expected"),
     [
         (1, 2, {}, {"NumCPUs": "2", "TimeLimit": "04:00:00", "MinMemoryNode": "5700M"}),
-        (
+        pytest.param(
             2,
             4,
             {"partition": "main", "time_minutes": 17, "memory_mb": 3000},
             {"NumCPUs": "4", "TimeLimit": "00:17:00", "MinMemoryNode": "3000M"},
+            marks=pytest.mark.long,
         ),
     ],
     ids=["one node", "two nodes"],
@@ -128,6 +131,24 @@ def test_a_job_gets_its_cpus_and_memory_and_after_a_cancel_ends_with_the_local_h
     if "web" in datasets:
         assert "join web, part 2-of-2" in remote.layout.log("shard", "web").read_text()
         assert files_in(remote.layout.data("web")) == files_in(local.layout.data("web"))
+
+
+@pytest.mark.long
+def test_a_corpus_is_sharded_and_tokenized_in_several_jobs(cluster, tmp_path):
+    web = {"kind": "text", "source": write_documents(tmp_path / "web.jsonl"), "shard_samples": 8}
+    llama = {"model_type": "llama", "hidden_size": 16, "num_hidden_layers": 1}
+    llama |= {"num_attention_heads": 2, "intermediate_size": 16}
+    lm = {"task": "lm", "dataset": "web", "steps": 2, "global_batch": 4, "micro_batch": 2}
+    lm["model"] = {"config": llama, "max_seq_len": 32}
+    local = sharded_study(tmp_path / "a", {"web": web | ALONE}, {"e": lm})
+    remote = load_study(write_study(tmp_path / "b", {"web": web | ALONE | {"jobs": 2}}, {"e": lm}))
+    with submitted(remote, *SLURM) as (job, output):
+        assert job.wait(600) == 0, output()
+    for rule in ("shard_web.part", "tokenize_web.part"):
+        assert len(set(re.findall(rf"SLURM jobid (\d+) .*rule_{rule}", output()))) == 2
+    assert result_of(remote, "e")["weights_sha256"] == train_here(local)["weights_sha256"]
+    tokens = [files_in(study.layout.data("web") / "tokens") for study in (remote, local)]
+    assert tokens[0] == tokens[1] != {}
 
 
 @pytest.mark.parametrize("profiles", [GPU + SLURM, SLURM + GPU], ids=["gpu first", "slurm first"])
