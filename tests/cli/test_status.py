@@ -17,6 +17,7 @@ from everyrank.cli import main
 from everyrank.report import plots
 from everyrank.utils.storage import write_record
 
+pytestmark = pytest.mark.slow
 RUN = "ranks/seed-1__world_size-1"
 LAUNCHED = "torchrun --standalone\n"
 TRAINING = LAUNCHED + "starting at step 0\n"

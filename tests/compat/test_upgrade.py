@@ -96,6 +96,7 @@ def test_the_same_study_gives_the_same_bytes(lab, name):
     assert name != "piano" or max(step["grad_norm"] for step in steps) > 0.5, "it was clipped"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", NAMES)
 def test_reproduce_confirms_the_old_run(lab, name, monkeypatch):
     monkeypatch.chdir(lab)

@@ -52,6 +52,7 @@ def test_a_corpus_is_fetched_once_tokenized_in_parts_and_trained_on(server, tmp_
         (local / name).parent.mkdir(parents=True, exist_ok=True)
         (local / name).write_bytes(data)
     web = {"kind": "text", "source": "s3://lab/corpus", "jobs": 2, "shard_samples": 300}
+    web["audit"] = {"world_size": 1, "workers": 0}
     study = write_study(tmp_path / "study", {"web": web}, {"e": LM})
 
     snakemake(study, "--dry-run")

@@ -296,7 +296,7 @@ def test_rmse_and_r2_agree_with_their_definitions(tmp_path):
     assert results.keys() == {"loss", "rmse", "r2"}
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_mlp_learns_prices_under_each_way_of_splitting(tmp_path):
     base = {"task": "mlp", "dataset": "d", "global_batch": 32, "micro_batch": 8, "epochs": 10}
     ways = {"exact": {}, "fsdp": {"strategy": "fsdp"}, "split": {"tensor_parallel": 2}}

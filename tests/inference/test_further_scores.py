@@ -78,7 +78,7 @@ def test_a_test_set_that_cannot_serve_is_refused(tmp_path, name, message):
         load_study(write_study(tmp_path, datasets, {"e": MLP | {"also_test_on": [name]}}))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_pipeline_scores_an_added_test_set_without_training_again(tmp_path):
     write_pictures(tmp_path / "other", CLASSES[1:], seed=3)
     datasets, experiments = pictures_study(tmp_path)

@@ -18,6 +18,8 @@ from everyrank.report import plots
 from everyrank.report.evidence import Evidence
 from everyrank.report.page import write_report
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
@@ -150,7 +152,6 @@ def test_a_study_with_nothing_done_has_a_page_and_loses_its_old_paper_tables(stu
     assert (study.layout.tables / "summary.md").read_text().startswith("| experiment |")
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
 def test_the_tables_fit_a_laptop_and_the_page_a_phone(folder):
     from playwright.sync_api import sync_playwright

@@ -15,6 +15,8 @@ from everyrank.report.evidence import Evidence
 from everyrank.report.page import write_report
 from everyrank.study.state import StudyState
 
+pytestmark = pytest.mark.slow
+
 
 def test_exact_gives_the_same_adapter_on_one_rank_and_two(grpo_runs):
     one, two = (

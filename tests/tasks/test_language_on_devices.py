@@ -76,7 +76,7 @@ def test_a_sampler_that_loses_the_adapter_is_caught_once_that_is_trained(tiny, m
         rolled_out(faulty, model, step=2)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_work_of_a_loss_and_of_a_sampled_token():
     output = run(sys.executable, ROOT / "tests/support/count_language_work.py", 4).stdout
     found = json.loads(output.splitlines()[-1])

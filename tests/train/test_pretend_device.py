@@ -19,6 +19,7 @@ import contextlib, socket
 import torch
 from everyrank import Task
 
+pytestmark = pytest.mark.slow
 class Fine(Task):
     def build_model(self):
         return torch.nn.Linear(16, 2)
@@ -73,7 +74,6 @@ def test_a_task_trains_evaluates_and_resumes_to_the_same_hash(trials, task):
     assert resumed["weights_sha256"] == whole["weights_sha256"]
 
 
-@pytest.mark.slow
 def test_two_ranks_on_the_one_device_get_that_hash_too(trials):
     """They communicate through host memory, as ranks do that share a card."""
     run(*launch_command(2, SCRIPT, trials.files[0], *(f"{task}/two" for task in TASKS)))
@@ -85,7 +85,7 @@ def counts_on(ranks):
     return json.loads(output.splitlines()[-1])
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_step_gives_the_host_little_to_do():
     found = counts_on(1)
     assert 0 < found["cnn"]["operations"] <= 100 + 4, "the fingerprint takes four"
@@ -93,7 +93,7 @@ def test_a_step_gives_the_host_little_to_do():
     assert all(0 < work["waits"] <= 2 for work in found.values())
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_step_blocks_on_two_collectives_and_pickles_nothing():
     assert {(work["blocking"], work["pickled"]) for work in counts_on(2).values()} == {(2, 0)}
     assert not [path for path in ROOT.glob("src/**/*.py") if "synchronize(" in path.read_text()]

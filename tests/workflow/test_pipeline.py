@@ -16,6 +16,7 @@ from everyrank.report.evidence import Evidence
 from everyrank.report.table_names import TABLES
 from everyrank.utils.storage import sha256_of
 
+pytestmark = pytest.mark.slow
 ALONE = {"audit": {"world_size": 1, "workers": 0}}
 HOSTILE = "=cmd<img src=x>$(touch ran)$x$"
 REPORTING = {"report", "verify", "all"}
@@ -122,7 +123,6 @@ def test_a_changed_setting_reruns_that_experiment_alone(study):
     assert planned(study) == {"train_cnn", *REPORTING}
 
 
-@pytest.mark.slow
 def test_forcing_a_rule_trains_it_again_from_zero(study):
     assert planned(study, "--forcerun", "train_cnn") == {"train_cnn", *REPORTING}
     output = snakemake(study, "my-own", "--forcerun", "train_my-own").stdout
@@ -130,7 +130,6 @@ def test_forcing_a_rule_trains_it_again_from_zero(study):
     assert "rule train_cnn" not in output
 
 
-@pytest.mark.slow
 def test_what_is_current_does_not_depend_on_snakemakes_own_records(study):
     shutil.rmtree(study.with_name(".snakemake"))
     shutil.rmtree(study.parent / "my results/stamps")
@@ -156,7 +155,6 @@ def test_a_dry_run_writes_nothing_even_while_a_run_is_moved_aside(study):
     assert "Nothing to be done" in snakemake(study).stdout
 
 
-@pytest.mark.slow
 def test_a_typo_fails_loudly_and_undoing_it_trains_nothing(study):
     edit(study.with_name("mesh_task.py"), "nn.ReLU()", "nn.RelU()")
     done = snakemake(study, check=False)
@@ -221,7 +219,6 @@ def test_a_longer_sweep_runs_only_the_new_value(study):
     assert re.findall(r"wildcards: .*run=(.*)", snakemake(study, "-n").stdout) == ["world_size-3"]
 
 
-@pytest.mark.slow
 def test_snakemakes_own_graph_and_report_work(study):
     assert 'label = "train_cnn' in snakemake(study, "--dag", "dot").stdout
     snakemake(study, "--report", "theirs.zip")
@@ -241,7 +238,6 @@ def test_a_new_audit_or_a_deleted_run_reruns_only_that(study):
     assert planned(study) == {"audit_shapes", "train_cnn", *REPORTING}
 
 
-@pytest.mark.slow
 def test_a_shard_that_rots_fails_the_next_run_before_training(study):
     flip_byte(study.parent / "my results/data/shapes/test/shard_000000.tar.zst", 99)
     done = snakemake(study, "--forcerun", "train_my-own", check=False)
@@ -280,7 +276,6 @@ def faulty_study(folder, faults):
     return write_study(folder, datasets, {"e": experiment})
 
 
-@pytest.mark.slow
 def test_failed_checks_still_give_a_report_and_fail_the_pipeline(tmp_path):
     study = faulty_study(tmp_path, ["double,1,2"])
     for target in ("all", "e"):
@@ -293,7 +288,6 @@ def test_failed_checks_still_give_a_report_and_fail_the_pipeline(tmp_path):
     assert "1 of 6 checks failed" in (tmp_path / "results/report.html").read_text()
 
 
-@pytest.mark.slow
 def test_a_ranks_own_error_reaches_the_terminal_and_the_tables_mark_the_run(tmp_path):
     done = snakemake(faulty_study(tmp_path, ["raise,1,2", ",,"]), "--keep-going", check=False)
     assert done.returncode != 0

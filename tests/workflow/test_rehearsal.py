@@ -13,7 +13,7 @@ from helpers import ROOT, SHARED, needs_shared, run, snakemake_command
 
 from everyrank import load_tables
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 FOLDERS = {"gsm8k": "gsm8k", "pop909": "pop909", "kenney": "meshes/kenney"}
 
 
@@ -37,7 +37,6 @@ def mirror(tmp_path, monkeypatch):
         server.shutdown()
 
 
-@pytest.mark.long
 @needs_shared
 def test_the_rehearsal_runs_from_the_downloads_to_the_report(mirror, tmp_path):
     """MNIST's test split stands for all of it, POP909 for MAESTRO, and SmolLM2 for Qwen3."""
