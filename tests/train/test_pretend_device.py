@@ -13,13 +13,13 @@ from everyrank.cli.doctor.trial_study import make_study
 from everyrank.tasks.registry import TASKS
 from everyrank.utils.storage import write_record
 
+pytestmark = pytest.mark.slow
 SCRIPT = ROOT / "tests/support/pretend_device.py"
 FAULTS = """
 import contextlib, socket
 import torch
 from everyrank import Task
 
-pytestmark = pytest.mark.slow
 class Fine(Task):
     def build_model(self):
         return torch.nn.Linear(16, 2)
