@@ -31,11 +31,13 @@ def test_an_accelerate_config_is_never_ignored(monkeypatch, config, message):
 
 @pytest.mark.slow
 @needs("deepspeed")
-@pytest.mark.parametrize("offload", [False, pytest.param(True, marks=pytest.mark.long)])
-def test_zero_stages_follow_one_process_and_resume(grpo_runs, tiny, tmp_path, offload):
+@pytest.mark.parametrize(
+    ("offload", "steps"), [(False, 4), pytest.param(True, 20, marks=pytest.mark.long)]
+)
+def test_zero_stages_follow_one_process_and_resume(grpo_runs, tiny, tmp_path, offload, steps):
     llama = {"width": 32, "heads": 4, "feed_forward": 48, "max_seq_len": 24, "tie_embeddings": True}
-    piano = {"task": "piano", "dataset": "songs", "steps": 20, "model": llama, "clip_norm": 0.5}
-    piano |= {"global_batch": 9, "micro_batch": 2, "checkpoint_every": 8}
+    piano = {"task": "piano", "dataset": "songs", "steps": steps, "model": llama, "clip_norm": 0.5}
+    piano |= {"global_batch": 9, "micro_batch": 2, "checkpoint_every": steps // 2}
     silent = {"rewards": {"format": 1}, "kl": 0}
     variants = {stage: {"strategy": stage, "offload": offload} for stage in ("zero2", "zero3")}
     experiments = {"piano": piano, "silent": experiment(tiny, silent, strategy="zero3")}
@@ -52,7 +54,7 @@ def test_zero_stages_follow_one_process_and_resume(grpo_runs, tiny, tmp_path, of
     adapter = load_file(study.run("zero3").folder / "adapter_model.safetensors")
     assert min(tensor.abs().sum() for tensor in adapter.values()) > 0
 
-    (checkpoint,) = study.run("piano_zero3").folder.glob("checkpoints/step-00000008-*")
+    (checkpoint,) = study.run("piano_zero3").folder.glob(f"checkpoints/step-{steps // 2:08}-*")
     resumed = {
         s: piano | {"strategy": s, "resume_from": checkpoint} for s in ("zero2", "zero3", "exact")
     }

@@ -147,7 +147,9 @@ def test_a_corpus_is_sharded_and_tokenized_in_several_jobs(cluster, tmp_path):
     for rule in ("shard_web.part", "tokenize_web.part"):
         assert len(set(re.findall(rf"SLURM jobid (\d+) .*rule_{rule}", output()))) == 2
     assert result_of(remote, "e")["weights_sha256"] == train_here(local)["weights_sha256"]
-    tokens = [files_in(study.layout.data("web") / "tokens") for study in (remote, local)]
+    tokens = [
+        files_in(*study.layout.data("web").glob("tokens/*/train")) for study in (remote, local)
+    ]
     assert tokens[0] == tokens[1] != {}
 
 
