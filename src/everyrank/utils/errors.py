@@ -3,9 +3,10 @@
 import difflib
 import errno
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
+from typing import NoReturn
 
 _CANNOT_WRITE = (errno.EROFS, errno.EACCES, errno.EPERM)
 
@@ -70,15 +71,15 @@ def require(module: str, extra: str, needed_by: str) -> None:
 
 
 @contextmanager
-def reported(status: int = 1) -> Iterator[None]:
+def reported(status: int = 1, leave: Callable[[int], NoReturn] = sys.exit) -> Iterator[None]:
     """At an entry point, turn our errors into a message and an exit status."""
     try:
         yield
     except EveryrankError as error:
         print(f"error: {error}", file=sys.stderr, flush=True)
-        raise SystemExit(status) from None
+        leave(status)
     except OSError as error:
         if error.errno not in _CANNOT_WRITE:
             raise
         print(f"error: {cannot_write(error)}", file=sys.stderr, flush=True)
-        raise SystemExit(status) from None
+        leave(status)

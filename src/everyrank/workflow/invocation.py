@@ -34,11 +34,9 @@ _RUNS_WORTH_A_FORK_SERVER = 4
 
 @contextmanager
 def refusing() -> Iterator[None]:
-    try:
-        with reported():
-            yield
-    except SystemExit:
-        os._exit(1)  # Snakemake would print a traceback for any exception, even SystemExit.
+    # Snakemake would print a traceback for any exception, even SystemExit.
+    with reported(leave=os._exit):
+        yield
 
 
 class Invocation:
