@@ -32,7 +32,8 @@ def test_an_accelerate_config_is_never_ignored(monkeypatch, config, message):
 @pytest.mark.slow
 @needs("deepspeed")
 @pytest.mark.parametrize(
-    ("offload", "steps"), [(False, 4), pytest.param(True, 20, marks=pytest.mark.long)]
+    ("offload", "steps"),
+    [(False, 4), *(pytest.param(offload, 20, marks=pytest.mark.long) for offload in (False, True))],
 )
 def test_zero_stages_follow_one_process_and_resume(grpo_runs, tiny, tmp_path, offload, steps):
     llama = {"width": 32, "heads": 4, "feed_forward": 48, "max_seq_len": 24, "tie_embeddings": True}
