@@ -81,8 +81,9 @@ def is_running(pid):
 
 
 def ending(job):
-    output = job.communicate(timeout=60)[0]
-    return job.returncode, output
+    """`communicate` would pass over what `start` has read ahead."""
+    with job.stdout:
+        return job.wait(60), job.stdout.read()
 
 
 def test_a_rank_that_fails_or_is_killed_costs_no_other(offered):
