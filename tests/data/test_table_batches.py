@@ -15,6 +15,16 @@ from everyrank.study.jobs import shard_dataset
 
 ODD_LINES = ["", "# note", ",,", "x,town,label", "X,Town,Label", "1,2", "1,a,b,c", "1,a,b,"]
 ODD_LINES += ["one,a,b", ",a,b", " 1, a ,b", '1,"a\nb",b', '1,"a,b",a', "1,\xa0é,a", "1,a,"]
+ODD_LINES += [
+    "-0,a,b",
+    "nan,a,b",
+    "1e39,a,b",
+    "1_0,a,b",
+    "-999,a,b",
+    "true,a,b",
+    "1 ,a,b",
+    "\f1,a,b",
+]
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -25,6 +35,7 @@ def test_cores_blocks_and_the_quick_parser_change_no_byte(tmp_path, seed):
         lines.insert(draw.randrange(20, 400), line)
     (tmp_path / "t.csv").write_text("\n".join(["x,town,label", *lines]))
     table = {"kind": "table", "source": tmp_path / "t.csv", "categories": ["town"]}
+    table |= {"missing_values": ["-999"]} if seed > 1 else {}
 
     def written(name, cores):
         study = load_study(write_study(tmp_path / name, {"d": table | {"on_bad_file": "skip"}}))

@@ -15,6 +15,7 @@ from pyarrow import parquet
 from everyrank.data.sources import parquet as parquet_files
 from everyrank.data.sources.table import numbers
 from everyrank.data.sources.table.corrections import VALUES_AS_WRITTEN
+from everyrank.data.sources.table.names import tidy
 from everyrank.inference.predicting import predict
 from everyrank.utils.corrections import Stored
 from everyrank.utils.errors import DataError
@@ -124,6 +125,20 @@ def test_a_column_parses_as_its_cells_do(decimal):
         each = [None if c.casefold() in missing else numbers.feature(c, decimal) for c in cells]
         found = numbers.parse_column(cells, decimal, missing)
         assert found.tobytes() == np.array(each, float).tobytes(), cells
+
+
+@pytest.mark.parametrize("delimiter", ",;\t|")
+def test_numpy_parses_whole_lines_only_as_their_cells_would_be(delimiter):
+    dice, parsed = random.Random(0), 0
+    odd = [*"-+eE. _dxj#'\\\0\v\x1c\x85\xa0\u3000\u0661", "nan", "inf", "e39", "e-400"]
+    for _ in range(3000):
+        parts = dice.choices(["0", "7", "25", "-", ".", *dice.sample(odd, 2)], k=dice.randint(1, 3))
+        cell, name = "".join(parts), "".join(dice.choices(["a", "é", "007", *odd], k=2))
+        if found := numbers.parse_lines([cell + delimiter + name], delimiter, 2, {0}):
+            parsed += 1
+            assert found[0].tobytes() == np.array(numbers.feature(tidy(cell), "."), float).tobytes()
+            assert found[1] == [name]
+    assert parsed > 500
 
 
 def test_each_cause_of_bad_rows_is_named_once(tmp_path):

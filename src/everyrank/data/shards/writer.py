@@ -4,8 +4,11 @@ import hashlib
 import os
 import zlib
 from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import zstandard
@@ -13,6 +16,8 @@ import zstandard
 from everyrank.data.shards import tar
 from everyrank.data.shards.manifest import INDEX, INDEX_ROW, Manifest, Shard
 from everyrank.utils.storage import Record, digest_of, sha256_of
+
+_CHUNK = 1 << 18
 
 
 def compressor() -> zstandard.ZstdCompressor:
@@ -23,6 +28,40 @@ def compress_each(contents: Sequence[bytes | memoryview], cores: int) -> list[by
     """Return one frame for each. A frame is one thread's work, so its bytes never vary."""
     frames = compressor().multi_compress_to_buffer([*contents], threads=cores)
     return [frames[place].tobytes() for place in range(len(frames))]
+
+
+class _Fingerprint:
+    """Hashing the content leaves the fingerprint free of shard sizes and zstd's version."""
+
+    def __init__(self) -> None:
+        self.sha256, self.unpacked_bytes = hashlib.sha256(), 0
+
+    def add(self, file: BinaryIO) -> None:
+        decompressor = zstandard.ZstdDecompressor()
+        content = decompressor.stream_reader(file, read_across_frames=True, closefd=False)
+        while chunk := content.read(_CHUNK):
+            self.sha256.update(chunk)
+            self.unpacked_bytes += len(chunk)
+
+
+def _write_frames(path: Path, frames: Iterable[bytes], most_bytes: float) -> tuple[list[int], ...]:
+    """Return the size and the CRC of each frame that was taken."""
+    sizes, crcs, written = list[int](), list[int](), 0
+    with path.open("wb") as file:
+        for frame in frames:
+            sizes.append(len(frame))
+            crcs.append(zlib.crc32(frame))
+            written += file.write(frame)
+            if written >= most_bytes:
+                break
+    return sizes, crcs
+
+
+def _finish_shard(path: Path, samples: int, fingerprint: _Fingerprint) -> Shard:
+    with path.open("r+b") as file:
+        fingerprint.add(file)
+        file.write(compressor().compress(tar.END_OF_ARCHIVE))
+    return Shard(path.name, samples, path.stat().st_size, sha256_of(path))
 
 
 def write_split(
@@ -37,34 +76,25 @@ def write_split(
     folder.mkdir(parents=True)
     count, index = len(keys), np.zeros(len(keys), INDEX_ROW)
     index["key"], index["length"] = keys, lengths
-    fingerprint, unpacked_bytes = hashlib.sha256(), 0
-    decompress = zstandard.ZstdDecompressor().decompress
-    remaining, position = iter(frames), 0
-    shards: list[Shard] = []
-    while position < count:
-        path, offset = folder / f"shard_{len(shards):06}.tar.zst", 0
-        sizes, crcs = list[int](), list[int]()
-        with path.open("wb") as file:
-            for _ in range(min(count - position, shard_samples)):
-                frame = next(remaining)
-                # Hashing the content leaves the fingerprint free of shard sizes and zstd's version.
-                content = decompress(frame)
-                fingerprint.update(content)
-                unpacked_bytes += len(content)
-                sizes.append(len(frame))
-                crcs.append(zlib.crc32(frame))
-                offset += file.write(frame)
-                if offset >= shard_bytes:
-                    break
-            offset += file.write(compressor().compress(tar.END_OF_ARCHIVE))
-        rows = index[position : position + len(sizes)]
-        rows["offset"], rows["size"] = np.cumsum(sizes) - sizes, sizes
-        rows["shard"], rows["crc32"] = len(shards), crcs
-        position += len(sizes)
-        shards.append(Shard(path.name, len(sizes), offset, sha256_of(path)))
+    fingerprint, remaining, position = _Fingerprint(), iter(frames), 0
+    finishing: list[Future[Shard]] = []
+    # One thread hashes the shards, in order, while the next is written.
+    with ThreadPoolExecutor(1) as thread:
+        while position < count:
+            path = folder / f"shard_{len(finishing):06}.tar.zst"
+            sizes, crcs = _write_frames(path, islice(remaining, shard_samples), shard_bytes)
+            assert sizes, "each key has a frame"
+            rows = index[position : position + len(sizes)]
+            rows["offset"], rows["size"] = np.cumsum(sizes) - sizes, sizes
+            rows["shard"], rows["crc32"] = len(finishing), crcs
+            position += len(sizes)
+            if finishing:  # Running further ahead could push a shard out of the page cache.
+                finishing[-1].result()
+            finishing.append(thread.submit(_finish_shard, path, len(sizes), fingerprint))
+    shards = [shard.result() for shard in finishing]
     np.save(folder / INDEX, index)
-    index_sha256 = sha256_of(folder / INDEX)
-    manifest = Manifest(count, unpacked_bytes, fingerprint.hexdigest(), index_sha256, shards)
+    digests = fingerprint.sha256.hexdigest(), sha256_of(folder / INDEX)
+    manifest = Manifest(count, fingerprint.unpacked_bytes, *digests, shards)
     manifest.write(folder)
     return manifest
 

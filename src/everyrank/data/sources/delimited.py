@@ -110,8 +110,8 @@ class Delimited:
         except csv.Error as error:
             raise self._stray_quote(line, f"does not close properly ({error})") from error
 
-    def columns_in(self, piece: Lines, delimiter: str, width: int) -> list[list[str]] | None:
-        """Return the cells of `rows_in` by column, far faster, if every line is a row this wide."""
+    def plain_lines(self, piece: Lines, delimiter: str, width: int) -> list[str] | None:
+        """Return the lines, if cutting each at the delimiter gives a row of `rows_in` this wide."""
         text = piece.text.removesuffix("\n")
         if '"' in text or (" " in text and re.search(f"(?m)(^|[{delimiter}]) ", text)):
             return None
@@ -119,8 +119,7 @@ class Delimited:
         widths = {line.count(delimiter) + 1 for line in lines}
         if widths != {width} or not all(lines) or max(map(len, lines)) > csv.field_size_limit():
             return None
-        cells = delimiter.join(lines).split(delimiter)
-        return [cells[place::width] for place in range(width)]
+        return lines
 
     def _complete(
         self, some: list[str], more: Iterator[str], delimiter: str, line: int, before: list[str]

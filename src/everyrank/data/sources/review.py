@@ -27,10 +27,15 @@ def passed_over(files: Iterable[str], read: Collection[str] | None) -> list[str]
     return [f"files that were passed over: {abridged(parts, _MOST_EXTENSIONS)}."] if parts else []
 
 
+def _occur_in(values: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """`np.isin(values, values[places])`, which takes several times as long."""
+    distinct, numbers = np.unique(values, return_inverse=True)
+    return np.bincount(numbers[places], minlength=len(distinct)).astype(bool)[numbers]
+
+
 def _overlaps(rows: np.ndarray, chosen: np.ndarray, fix: str) -> Iterable[str]:
     train = chosen == SPLITS.index("train")
-    known = np.isin(rows["content"], rows["content"][train])
-    known |= np.isin(rows["identity"], rows["identity"][train])
+    known = _occur_in(rows["content"], train) | _occur_in(rows["identity"], train)
     for number, split in list(enumerate(SPLITS))[1:]:
         if count := int(known[chosen == number].sum()):
             total = int((chosen == number).sum())

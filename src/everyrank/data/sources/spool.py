@@ -6,6 +6,7 @@ import sys
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import astuple
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -106,11 +107,13 @@ class Spool:
         self._rows, self._origins, self._sizes = bytearray(), bytearray(), array("Q")
         self._files: dict[str | None, int] = {}
         self._waiting: list[bytes] = []
-        self._waiting_bytes = 0
+        self._waiting_bytes = self._compressed = 0
+        self._thread = ThreadPoolExecutor(1)
+        self._compressing: Future[list[bytes]] | None = None
         self._decompressor = zstandard.ZstdDecompressor()
 
     def __len__(self) -> int:
-        return len(self._sizes) + len(self._waiting)
+        return self._compressed + len(self._waiting)
 
     def read(self, source: Source, split_keys: SplitKeys, name: str) -> None:
         progress, seen = Progress(f"shard {name}", source.count, "sample"), Counter[str | None]()
@@ -187,15 +190,24 @@ class Spool:
             self._compress()
 
     def _compress(self) -> None:
-        contents = codec.with_keys(self._waiting, len(self._sizes))
+        """A thread does it, while further samples are read."""
+        contents = codec.with_keys(self._waiting, self._compressed)
+        self._compressed += len(contents)
         self._waiting, self._waiting_bytes = [], 0
-        frames = compress_each(contents, self._cores)
-        self._frames.writelines(frames)
-        self._sizes.extend(map(len, frames))
+        self._write_frames()
+        self._compressing = self._thread.submit(compress_each, contents, self._cores)
+
+    def _write_frames(self) -> None:
+        if self._compressing:
+            frames, self._compressing = self._compressing.result(), None
+            self._frames.writelines(frames)
+            self._sizes.extend(map(len, frames))
 
     def finish(self) -> None:
         if self._waiting:
             self._compress()
+        self._write_frames()
+        self._thread.shutdown()
         self._frames.flush()
         self.rows = np.frombuffer(self._rows, _ROW_DTYPE)
         self.origins = Origins(np.frombuffer(self._origins, ORIGIN_ROW), list(self._files))

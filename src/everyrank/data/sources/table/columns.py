@@ -143,13 +143,18 @@ class Columns:
         for place, fault in faults.items():
             where = f"{file}, {self.sheet.place} {lines[place]}"
             block.rejected[place] = Rejected.of(where, fault)
-        return block, [[own[place] for own in table] for place in faults if place not in misfits]
+        bad = (place for place in faults if place not in misfits)
+        return block, [[str(own[place]) for own in table] for place in bad]
 
-    def _by_column(
-        self, piece: Any
-    ) -> tuple[Sequence[int], Sequence[Sequence[str]], dict[int, list[str]]]:
+    def _plain_number_places(self) -> set[int]:
+        """Return the columns that any parser of floats can read: no number there means missing."""
+        if self.decimal != "." or any(map(numbers.marks_that_fit, self._missing)):
+            return set()
+        return {self._places[name] for name in self.numbers}
+
+    def _by_column(self, piece: Any) -> tuple[Sequence[int], Sequence[Any], dict[int, list[str]]]:
         """Return the rows' lines, their cells by column, and by place the rows that do not fit."""
-        table = self.sheet.columns_in(piece)
+        table = self.sheet.columns_in(piece, self._plain_number_places())
         if table and not any(map(any, table[self._width :])):
             return range(piece.first, piece.first + len(table[0])), table, {}
         rows = list(self.sheet.rows_in(piece))
@@ -170,7 +175,9 @@ class Columns:
         missing = [place for place in gaps if self.is_missing(cells[place])]
         return values, missing, sorted(set(gaps).difference(missing))
 
-    def _numbers(self, faults: Faults, name: str, cells: Sequence[str]) -> np.ndarray:
+    def _numbers(self, faults: Faults, name: str, cells: numbers.Column) -> np.ndarray:
+        if isinstance(cells, np.ndarray):
+            return cells
         values, missing, unusable = self._parsed(cells)
         self._refuse_missing(faults, name, missing)
         for place in unusable:

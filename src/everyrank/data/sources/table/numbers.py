@@ -1,10 +1,13 @@
 """Numbers as people write them, with either decimal mark and any digit grouping."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 
 import numpy as np
+
+Column = Sequence[str] | np.ndarray
+"""Its cells, or its numbers if they are parsed already."""
 
 _LARGEST = float(np.finfo(np.float32).max)
 
@@ -21,6 +24,8 @@ _PLAIN = {
 }
 # With these characters alone, `float` accepts the same numbers as `_NUMBER`.
 _UNGROUPED = {mark: re.compile(rf"[-+0-9eE{mark}]*") for mark in ".,"}
+# NumPy strips these from a number too, where `tidy` may not.
+_OTHER_SPACES = [c for c in map(chr, range(0x3001)) if c.isspace() and c not in " \t"]
 _SWITCHES = {"false": 0.0, "true": 1.0}
 
 
@@ -59,3 +64,22 @@ def parse_column(cells: Sequence[str], decimal: str, missing: set[str]) -> np.nd
             return np.where(np.abs(values) <= _LARGEST, values, np.nan)
     found = [None if cell.casefold() in missing else feature(cell, decimal) for cell in cells]
     return np.array(found, np.float64)
+
+
+def parse_lines(
+    lines: list[str], delimiter: str, width: int, numeric: Collection[int]
+) -> list[Column] | None:
+    """Cut lines into columns, if each cell at `numeric` is a `feature` with a decimal point.
+
+    NumPy does it four times as fast as `parse_column`, since it makes no string of a number.
+    """
+    if not numeric or any(map("".join(lines).__contains__, _OTHER_SPACES)):
+        return None
+    types = [("", float if place in numeric else object) for place in range(width)]
+    try:
+        columns = np.loadtxt(lines, types, comments=None, delimiter=delimiter, unpack=True, ndmin=1)
+    except ValueError:  # `parse_column` tells which cells they are.
+        return None
+    if not all((np.abs(columns[place]) <= _LARGEST).all() for place in numeric):
+        return None
+    return [own + 0.0 if place in numeric else own.tolist() for place, own in enumerate(columns)]

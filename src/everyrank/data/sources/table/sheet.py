@@ -2,15 +2,18 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
+
+import numpy as np
 
 from everyrank.data.sources import parquet
 from everyrank.data.sources.delimited import DELIMITERS, Delimited, Lines, Row
 from everyrank.data.sources.table import numbers
 from everyrank.data.sources.table.names import find, folded, header_of, tidy
+from everyrank.data.sources.table.numbers import Column
 from everyrank.data.sources.table.settings import Table
 from everyrank.utils.errors import DataError, suggest
 from everyrank.utils.text import Texts
@@ -30,6 +33,11 @@ def _is_comment(cells: list[str]) -> bool:
 
 def _is_tidy(text: str) -> bool:
     return text.isascii() and " " not in text and "\t" not in text
+
+
+def _tidied(column: Column) -> Column:
+    is_tidy = isinstance(column, np.ndarray) or _is_tidy("".join(column))
+    return column if is_tidy else list(map(tidy, column))
 
 
 def _numeric(cells: list[str]) -> list[int]:
@@ -138,20 +146,30 @@ class CsvSheet:
             if line > self._header_line and self._is_data(cells):
                 yield line, cells
 
-    def columns_in(self, piece: Lines) -> list[list[str]] | None:
-        """Return the cells of `rows_in` by column, if it is plain that each line is a whole row."""
-        if piece.first <= self._header_line or len(self.header) < 2:  # A comment has one cell.
+    def columns_in(self, piece: Lines, numeric: Collection[int]) -> list[Column] | None:
+        """Return the cells of `rows_in` by column, if it is plain that each line is a whole row.
+
+        That is far faster. The columns at `numeric` come as arrays if all their cells are numbers.
+        """
+        width, delimiter = len(self.header), self.delimiter
+        if piece.first <= self._header_line or width < 2:  # A comment has one cell.
             return None
-        if not (columns := self._file.columns_in(piece, self.delimiter, len(self.header))):
+        lines = self._file.plain_lines(piece, delimiter, width)
+        if not lines or any(map(self._is_passed_over, lines)):
             return None
-        if not _is_tidy(piece.text.replace("\t", "") if self.delimiter == "\t" else piece.text):
-            columns = [own if _is_tidy("".join(own)) else list(map(tidy, own)) for own in columns]
-        may_be_passed_over = (
-            [column[place] for column in columns]
-            for place, cell in enumerate(columns[0])
-            if not cell or self._first_word in cell.casefold()
-        )
-        return columns if all(map(self._is_data, may_be_passed_over)) else None
+        columns = numbers.parse_lines(lines, delimiter, width, numeric)
+        if columns is None:
+            cells = delimiter.join(lines).split(delimiter)
+            columns = [cells[place::width] for place in range(width)]
+        if _is_tidy(piece.text.replace("\t", "") if delimiter == "\t" else piece.text):
+            return columns
+        return list(map(_tidied, columns))
+
+    def _is_passed_over(self, line: str) -> bool:
+        first = tidy(line.partition(self.delimiter)[0])
+        if first and self._first_word not in first.casefold():  # Only to rule out most quickly.
+            return False
+        return not self._is_data(list(map(tidy, line.split(self.delimiter))))
 
     def _is_data(self, cells: list[str]) -> bool:
         return any(cells) and not _is_comment(cells) and not self._is_header(cells)
@@ -235,7 +253,7 @@ class ParquetSheet:
     def rows_in(self, piece: list[Row]) -> Iterator[Row]:
         return iter(piece)
 
-    def columns_in(self, piece: list[Row]) -> None:
+    def columns_in(self, piece: list[Row], numeric: Collection[int]) -> None:
         """Parquet's cells are made row by row."""
 
     def _rows(self) -> Iterator[Row]:
