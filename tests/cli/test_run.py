@@ -62,6 +62,22 @@ def test_an_error_in_a_task_comes_last_with_only_the_users_frames(study):
     ]
 
 
+def test_after_an_edit_it_parses_few_files_and_imports_no_library_that_the_task_lacks(study):
+    assert main(["run", str(study), "e"]) == 0
+    (study.parent / "task.py").write_text(TASK.replace("square", "abs"))
+    script = """
+import sys
+from unittest.mock import patch
+from everyrank.cli import main
+from everyrank.utils import import_graph
+with patch.object(import_graph, "_parsed", wraps=import_graph._parsed) as parsed:
+    assert main(sys.argv[1:]) == 0
+assert 0 < parsed.call_count < 10, parsed.call_count
+assert "transformers" not in sys.modules
+"""
+    assert "finished, weights" in run(sys.executable, "-c", script, "run", study, "e").stdout
+
+
 def test_a_read_only_results_folder_gets_a_plain_message(study):
     (results := study.parent / "results").mkdir(mode=0o555)
     # Root may write anywhere, until it gives that right up.

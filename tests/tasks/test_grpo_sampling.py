@@ -105,6 +105,23 @@ except StudyError as error:
     assert "flash_attention_2 cannot be used" in output
 
 
+@pytest.mark.slow
+@needs("kernels")
+def test_kernels_are_blocked_in_libraries_that_a_task_imports_later():
+    script = """
+import sys, pytest
+from everyrank.tasks.language.hub_kernels import block_hub_kernels
+block_hub_kernels()
+assert not {"kernels", "transformers"} & sys.modules.keys()
+from transformers.integrations import hub_kernels
+import kernels
+for download in (kernels.get_kernel, hub_kernels.get_kernel_hub):
+    with pytest.raises(ImportError, match="does not download the kernel a/b"):
+        download("a/b")
+"""
+    run(sys.executable, "-c", script, env={"USE_HUB_KERNELS": "NO", "HF_HUB_OFFLINE": "1"})
+
+
 def test_thinking_reaches_the_chat_template(tiny):
     widths = [
         task_of(tiny, thinking=on).make_batch(SAMPLES, False)["prompts"].shape[1]

@@ -76,6 +76,7 @@ class Job:
             pins.pin(study.layout.pins, run.settings)
             state = StudyState(study)
             if provenance := state.provenance(run):
+                state.digests.save()  # Or each run outside the pipeline would parse all code anew.
                 return provenance
             for name in run.settings.dataset_names:
                 if state.dataset(name) is None:

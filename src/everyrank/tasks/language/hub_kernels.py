@@ -1,8 +1,13 @@
 """Keeps transformers from downloading kernels: code that nothing pins or records."""
 
 import os
-from importlib.util import find_spec
+import sys
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import ModuleType
 from typing import Any, NoReturn
+
+# Every download goes through one function, which transformers reaches under two names.
+_DOWNLOADERS = {"kernels": "get_kernel", "transformers.integrations.hub_kernels": "get_kernel_hub"}
 
 
 def _refuse(name: str, *_: Any, **__: Any) -> NoReturn:
@@ -12,16 +17,30 @@ def _refuse(name: str, *_: Any, **__: Any) -> NoReturn:
     )
 
 
+class _BlockOnImport(SourceFileLoader):
+    """An import hook: importing those modules would cost seconds in a task that uses neither."""
+
+    @classmethod
+    def find_spec(cls, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name in _DOWNLOADERS else None
+        if spec is None or spec.origin is None:
+            return None
+        spec.loader = cls(name, spec.origin)
+        return spec
+
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        setattr(module, _DOWNLOADERS[self.name], _refuse)
+
+
 def block_hub_kernels() -> None:
     """Call this before a model's module is imported, since GPT-Neo's fetches a kernel on import.
 
-    transformers reads `USE_HUB_KERNELS` for some kernels only, and not for flash attention. All
-    downloads go through `kernels.get_kernel`, which it reaches under two names.
+    transformers reads `USE_HUB_KERNELS` for some kernels only, and not for flash attention.
     """
-    choice = os.environ.setdefault("USE_HUB_KERNELS", "NO").upper()
-    if choice in ("1", "ON", "YES", "TRUE") or not all(map(find_spec, ("kernels", "transformers"))):
+    if os.environ.setdefault("USE_HUB_KERNELS", "NO").upper() in ("1", "ON", "YES", "TRUE"):
         return
-    import kernels
-    from transformers.integrations import hub_kernels
-
-    vars(kernels)["get_kernel"] = vars(hub_kernels)["get_kernel_hub"] = _refuse
+    for name in _DOWNLOADERS.keys() & sys.modules.keys():
+        setattr(sys.modules[name], _DOWNLOADERS[name], _refuse)
+    if _BlockOnImport not in sys.meta_path:
+        sys.meta_path.insert(0, _BlockOnImport)
