@@ -149,7 +149,7 @@ def test_prompts_have_answers_all_or_none_and_may_be_chats(tmp_path):
 
 
 def test_a_csv_file_is_read_by_rows_or_says_why_not(tmp_path):
-    (source := tmp_path / "a.csv").write_text('Body\tn\r\n"a,\r\nb"\t007\r\n\r\n', "utf-16")
+    (source := tmp_path / "a.csv").write_text('Body\tn\r\n"a,\r\nb"\t007\r\n\r\n  \r\n', "utf-16")
     assert "names no column 'text'" in shard(tmp_path, kind="text", source=source)[0]["warnings"][0]
     (sample,) = shard(tmp_path, kind="text", source=source, field="Body", keep="n")[1]["train"]
     assert (sample["text"], sample["n"]) == ("a,\nb", "007")

@@ -186,7 +186,7 @@ def _csv_records(path: Path, texts: Texts) -> Iterator[tuple[str, Any]]:
             for cells in rows:
                 if any(cells) and len(cells) == len(header):
                     yield f"line {line}", dict(zip(header, cells, strict=True))
-                elif any(cells):
+                elif any(map(str.strip, cells)):
                     fault = f"has {len(cells)} cells, and the header {len(header)}; quote its text"
                     yield f"line {line}", BadFile(fault)
                 line = rows.line_num + 1
