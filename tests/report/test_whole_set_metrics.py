@@ -1,6 +1,7 @@
 """Metrics of the whole set, their intervals, and cross-validation from the study to the report."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -114,6 +115,16 @@ def test_a_regressors_metrics_and_figures(tmp_path):
         "predicted against true",
         str(kept.row[errors.idxmax()]),
     )
+
+
+def test_a_score_of_one_step_is_listed_and_not_drawn(tmp_path):
+    dataset = visits(tmp_path)[1]
+    study = sharded_study(tmp_path, {"d": dataset}, {"e": MLP | {"evaluate_every": 0}})
+    found = train_here(study)["metrics"]
+    write_report(Evidence.gather(study))
+    page = study.layout.report.read_text()
+    assert ("Plot: loss" in page, "Plot: test_accuracy" in page) == (True, False)
+    assert re.search(f">test accuracy ↑</td><td[^>]*>{found['test_accuracy']:.4f}", page)
 
 
 def test_an_undefined_metric_says_so_and_is_not_zero(tmp_path):

@@ -104,7 +104,8 @@ def test_a_run_without_signal_says_so_early_with_the_cause(grpo_runs):
 
 
 def test_tables_and_report(grpo_runs):
-    write_report(Evidence.gather(grpo_runs))
+    write_report(evidence := Evidence.gather(grpo_runs))
+    assert ", test_reward " in evidence.closing_lines()
     tables = load_tables(grpo_runs.layout.root)
     steps = tables["steps"].query("experiment == 'one'")
     assert (

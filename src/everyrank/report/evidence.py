@@ -195,10 +195,10 @@ def _closing_line(run: Run, result: Record) -> str:
     metrics = result["metrics"]
 
     def first_of(prefix: str) -> list[str]:
-        names = (f"{prefix}_{kind}" for kind in ("accuracy", "perplexity", "loss"))
+        names = (f"{prefix}_{kind}" for kind in ("accuracy", "reward", "perplexity", "loss"))
         return [name for name in names if name in metrics][:1]
 
-    shown = ["train_loss", "test_loss", "test_accuracy", "test_perplexity"]
+    shown = ["train_loss", "test_loss", "test_accuracy", "test_perplexity", "test_reward"]
     shown += [f"test_{name}" for name in run.settings.metrics if f"test_{name}" not in shown]
     for prefix in ("best_test", "ema_test", *(f"test_{n}" for n in run.settings.scored_by_name)):
         shown += first_of(prefix)

@@ -89,6 +89,18 @@ def _curves(own: Tables, coloured: dict[str, Group], grey: list[Group]) -> Recor
     return figures
 
 
+def _scored_once(evaluations: pd.DataFrame, names: list[str]) -> list[str]:
+    """The curve of such a score would be one dot."""
+    known = (name for name in names if name in evaluations)
+    return [name for name in known if evaluations.dropna(subset=name)["step"].nunique() == 1]
+
+
+def _score_table(coloured: dict[str, Group], scores: list[str]) -> pd.DataFrame:
+    rows = scoreboard(list(coloured.values()), scores, marks_best=False)
+    columns = [list(map(heading, scores)), *([c.text for c in row.cells.values()] for row in rows)]
+    return pd.DataFrame(zip(*columns, strict=True), columns=["score", *coloured])
+
+
 def _leading_curves(names: list[str]) -> list[str]:
     held_out = metrics.of_split(names, "validation") or metrics.of_split(names, "test")
     training = "reward" if "reward" in names else "loss"
@@ -162,6 +174,8 @@ def experiment_section(
     folder = evidence.study.layout.plots / "experiments" / name
     figures = _curves(own, coloured, grey)
     curves = {title: plots.embed(figure, folder, title) for title, figure in figures.items()}
+    once = _scored_once(own["evaluations"], [name for name in scores_of(groups) if name in curves])
+    curves = {title: image for title, image in curves.items() if title not in once}
     leading = _leading_curves(list(curves))
     return {
         "name": name,
@@ -171,6 +185,7 @@ def experiment_section(
         "differences": findings.differences(comparison) if comparison else [],
         "leading_curves": {title: curves[title] for title in leading},
         "other_curves": {title: image for title, image in curves.items() if title not in leading},
+        "scored_once": _score_table(coloured, once),
         "repeats": groups[0].repeats,
         "has_bands": any(len(group.runs) > 1 for group in groups),
         "has_grey_curves": bool(grey),
