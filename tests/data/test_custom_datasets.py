@@ -9,12 +9,13 @@ import sys
 import numpy as np
 import pytest
 import torch
+import zstandard
 from helpers import ROOT, in_source_order, run, shard, snakemake, write_songs, write_study
 from PIL import Image
 
 from everyrank import ShardDataset, collate, load_study
 from everyrank.data.shards import codec
-from everyrank.data.shards.writer import compress_each, compressor
+from everyrank.data.shards.writer import compress_each, compressor, write_split
 from everyrank.data.sources import workers
 from everyrank.data.sources.base import reader_of
 from everyrank.study.digests import Digests
@@ -211,6 +212,15 @@ def test_work_goes_to_other_processes_whose_death_is_reported():
 def test_threads_compress_to_the_bytes_of_one_call_each():
     contents = [random.Random(size).randbytes(size) * 3 for size in (1, 500, 70_000, 900_000)]
     assert compress_each(contents, 3) == [compressor().compress(data) for data in contents]
+
+
+@pytest.mark.parametrize("place", range(2))
+def test_a_cut_frame_gets_no_manifest(tmp_path, place):
+    frames = compress_each([codec.encode(key, {"text": "a"}) for key in range(2)], 1)
+    frames[place] = frames[place][:-4]
+    with pytest.raises(zstandard.ZstdError):
+        write_split(tmp_path / "train", np.arange(2), np.ones(2), frames, 10, 1e6)
+    assert not (tmp_path / "train/manifest.json").exists()
 
 
 @pytest.mark.long

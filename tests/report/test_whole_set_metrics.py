@@ -117,14 +117,16 @@ def test_a_regressors_metrics_and_figures(tmp_path):
     )
 
 
-def test_a_score_of_one_step_is_listed_and_not_drawn(tmp_path):
-    dataset = visits(tmp_path)[1]
-    study = sharded_study(tmp_path, {"d": dataset}, {"e": MLP | {"evaluate_every": 0}})
-    found = train_here(study)["metrics"]
+def test_a_score_of_one_step_is_listed_for_every_setting_and_not_drawn(tmp_path, monkeypatch):
+    monkeypatch.setattr("everyrank.report.sections._MOST_NAMED", 1)
+    sweep = MLP | {"evaluate_every": 0, "sweep": {"optimizer.lr": [0.001, 0.1]}}
+    study = sharded_study(tmp_path, {"d": visits(tmp_path)[1]}, {"e": sweep})
+    losses = [train_here(study, "e", run.name)["metrics"]["test_loss"] for run in study.runs]
     write_report(Evidence.gather(study))
     page = study.layout.report.read_text()
-    assert ("Plot: loss" in page, "Plot: test_accuracy" in page) == (True, False)
-    assert re.search(f">test accuracy ↑</td><td[^>]*>{found['test_accuracy']:.4f}", page)
+    assert ("Plot: loss" in page, "Plot: test_loss" in page) == (True, False)
+    listed = re.findall(r">([\d.]+)<", re.search(">test loss ↓</td>.*", page)[0])
+    assert sorted(map(float, listed)) == pytest.approx(sorted(losses), abs=1e-3)
 
 
 def test_an_undefined_metric_says_so_and_is_not_zero(tmp_path):

@@ -122,6 +122,18 @@ for download in (kernels.get_kernel, hub_kernels.get_kernel_hub):
     run(sys.executable, "-c", script, env={"USE_HUB_KERNELS": "NO", "HF_HUB_OFFLINE": "1"})
 
 
+def test_a_users_own_module_named_kernels_is_left_alone(tmp_path):
+    (tmp_path / "kernels.py").write_text("get_kernel = str.upper")
+    script = """
+from everyrank.tasks.language.hub_kernels import block_hub_kernels
+block_hub_kernels()
+import kernels
+block_hub_kernels()
+assert kernels.get_kernel("rbf") == "RBF"
+"""
+    run(sys.executable, "-c", script, cwd=tmp_path, env={"USE_HUB_KERNELS": "NO"})
+
+
 def test_thinking_reaches_the_chat_template(tiny):
     widths = [
         task_of(tiny, thinking=on).make_batch(SAMPLES, False)["prompts"].shape[1]

@@ -110,7 +110,7 @@ class StepEngine:
             self.buffers.collect(micro.rows / step.size)
 
     def _exchange_counts(self, flags: list[int]) -> list[Counts]:
-        """Start the large all-reduces, and send all small numbers in one more."""
+        """Send any sum that is not under way yet, and all small numbers in one all-reduce."""
         gradients, buffer_sum = self.gradients, self.buffers.sum
         gradients.send()
         buffer_sum.send()

@@ -245,7 +245,7 @@ class FixedPointSum:
         if counts is None:
             (counts,) = all_reduce_counts([self.counts()], self._group, self._waiting)
         other_levels = self._other_levels
-        self.discard()
+        self.discard()  # This waits for the all-reduce, whose result stays in `_flat`.
         sums = self._flat.to(dtype).mul_(1 / self._scale(0))
         if counts.any():
             rest = self._all_reduce_levels(other_levels, counts)

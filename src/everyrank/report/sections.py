@@ -95,10 +95,10 @@ def _scored_once(evaluations: pd.DataFrame, names: list[str]) -> list[str]:
     return [name for name in known if evaluations.dropna(subset=name)["step"].nunique() == 1]
 
 
-def _score_table(coloured: dict[str, Group], scores: list[str]) -> pd.DataFrame:
-    rows = scoreboard(list(coloured.values()), scores, marks_best=False)
+def _score_table(groups: dict[str, Group], scores: list[str]) -> pd.DataFrame:
+    rows = scoreboard(list(groups.values()), scores, marks_best=False)
     columns = [list(map(heading, scores)), *([c.text for c in row.cells.values()] for row in rows)]
-    return pd.DataFrame(zip(*columns, strict=True), columns=["score", *coloured])
+    return pd.DataFrame(zip(*columns, strict=True), columns=["score", *groups])
 
 
 def _leading_curves(names: list[str]) -> list[str]:
@@ -185,7 +185,7 @@ def experiment_section(
         "differences": findings.differences(comparison) if comparison else [],
         "leading_curves": {title: curves[title] for title in leading},
         "other_curves": {title: image for title, image in curves.items() if title not in leading},
-        "scored_once": _score_table(coloured, once),
+        "scored_once": _score_table(coloured | {group.label: group for group in grey}, once),
         "repeats": groups[0].repeats,
         "has_bands": any(len(group.runs) > 1 for group in groups),
         "has_grey_curves": bool(grey),

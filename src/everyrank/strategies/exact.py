@@ -17,6 +17,7 @@ from everyrank.tasks.specialized import may_have_no_signal
 from everyrank.utils.errors import StudyError
 from everyrank.utils.storage import Record
 
+# What a custom task may build when weights are sharded. The built-in ones are in `OPTIMIZERS`.
 _ELEMENTWISE = (
     "Adadelta",
     "Adagrad",

@@ -32,7 +32,7 @@ class OptimizerSpec(NamedTuple):
     keys: tuple[str, ...]
     """Those of `_SPECIFIC_KEYS` that it reads."""
     state: tuple[str, ...]
-    """torch's names for its state of each weight, which ZeRO has to create beforehand."""
+    """torch's names for its state of each weight, which ZeRO creates beforehand as zeros."""
 
 
 _SPECIFIC_KEYS = ("betas", "eps", "momentum")

@@ -17,7 +17,12 @@ class MicroBatchLoader:
         # `roll_out` goes on drawing from the generators where `make_batch` has left them.
         self._workers = 0 if self._generates else strategy.settings.workers
         self._prefetcher = Prefetcher(
-            sampler, sampler.read, self._to_read, first_step, self._workers, True
+            sampler,
+            sampler.read,
+            self._to_read,
+            first_step,
+            self._workers,
+            workers_ignore_signals=True,
         )
         self._ahead: list[MicroBatch] | None = None
 

@@ -54,6 +54,8 @@ def _write_frames(path: Path, frames: Iterable[bytes], most_bytes: float) -> tup
             written += file.write(frame)
             if written >= most_bytes:
                 break
+    assert sizes, "each key has a frame"
+    zstandard.decompress(frame)  # The fingerprint's stream notices a cut in any but the last.
     return sizes, crcs
 
 
@@ -83,7 +85,6 @@ def write_split(
         while position < count:
             path = folder / f"shard_{len(finishing):06}.tar.zst"
             sizes, crcs = _write_frames(path, islice(remaining, shard_samples), shard_bytes)
-            assert sizes, "each key has a frame"
             rows = index[position : position + len(sizes)]
             rows["offset"], rows["size"] = np.cumsum(sizes) - sizes, sizes
             rows["shard"], rows["crc32"] = len(finishing), crcs

@@ -6,6 +6,8 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any, NoReturn
 
+from everyrank.utils.installation import is_users_file
+
 # Every download goes through one function, which transformers reaches under two names.
 _DOWNLOADERS = {"kernels": "get_kernel", "transformers.integrations.hub_kernels": "get_kernel_hub"}
 
@@ -15,6 +17,12 @@ def _refuse(name: str, *_: Any, **__: Any) -> NoReturn:
         f"everyrank does not download the kernel {name} from the Hugging Face Hub. Install it as "
         "a package, or set USE_HUB_KERNELS=YES"
     )
+
+
+def _block(module: ModuleType) -> None:
+    """A user's own `kernels.py` downloads nothing."""
+    if not (module.__name__ == "kernels" and is_users_file(module.__file__ or "")):
+        setattr(module, _DOWNLOADERS[module.__name__], _refuse)
 
 
 class _BlockOnImport(SourceFileLoader):
@@ -30,7 +38,7 @@ class _BlockOnImport(SourceFileLoader):
 
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
-        setattr(module, _DOWNLOADERS[self.name], _refuse)
+        _block(module)
 
 
 def block_hub_kernels() -> None:
@@ -41,6 +49,6 @@ def block_hub_kernels() -> None:
     if os.environ.setdefault("USE_HUB_KERNELS", "NO").upper() in ("1", "ON", "YES", "TRUE"):
         return
     for name in _DOWNLOADERS.keys() & sys.modules.keys():
-        setattr(sys.modules[name], _DOWNLOADERS[name], _refuse)
+        _block(sys.modules[name])
     if _BlockOnImport not in sys.meta_path:
         sys.meta_path.insert(0, _BlockOnImport)
