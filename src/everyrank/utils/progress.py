@@ -3,8 +3,6 @@
 import sys
 import time
 
-from tqdm import tqdm
-
 SECONDS_BETWEEN_LINES = 5.0
 
 
@@ -45,6 +43,8 @@ class Progress:
         due = now - self._printed >= SECONDS_BETWEEN_LINES or self._done == self._total
         quick = self._only_if_slow and now - self._started < SECONDS_BETWEEN_LINES
         if self._shown and due and not quick:
+            from tqdm import tqdm  # Late, because `core` prints too and needs torch alone.
+
             self._printed = now
             echo(
                 tqdm.format_meter(
