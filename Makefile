@@ -2,9 +2,8 @@ PYTHON ?= python3
 CORES ?= all
 BIN := .venv/bin
 INSTALLED := .venv/.installed
-SHIPPED := src/everyrank/shipped.json
 
-.PHONY: run install test test-slow test-long lint bench docs shipped
+.PHONY: run install test test-slow test-long lint bench docs
 
 # Runs the quickstart, or another study with `make STUDY=mine.yaml`.
 run: $(INSTALLED)
@@ -42,14 +41,9 @@ lint: $(INSTALLED) docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/python -m everyrank.study.code | cmp -s - $(SHIPPED) || { echo "Run: make shipped"; false; }
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/snakefmt --check Snakefile workflow examples
 	$(BIN)/python .ci/lint_workflow.py
-
-# Declares that the source as it stands changes no result, beyond its listed corrections.
-shipped: $(INSTALLED)
-	$(BIN)/python -m everyrank.study.code > $(SHIPPED)
 
 # Takes options, as in `make bench ARGS="cnn audit --repeats 5"`.
 bench: $(INSTALLED)-bench

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from everyrank.utils import moved_modules as _moved_modules
 from everyrank.utils.installation import version as _version
 from everyrank.utils.lazy import lazy_exports
 
@@ -31,7 +30,7 @@ _PUBLIC = {
     "ShardStream": "everyrank.data.shards.stream",
     "Source": "everyrank.data.sources.base",
     "Steps": "everyrank.core.steps",
-    "Task": "everyrank.tasks.specialized",
+    "Task": "everyrank.tasks.base",
     "accompany": "everyrank.tasks.piano.accompaniment.player",
     "accuracy_reward": "everyrank.tasks.grpo.rewards",
     "collate": "everyrank.data.shards.stream",
@@ -46,6 +45,3 @@ _look_up = lazy_exports(__name__, _PUBLIC)
 
 def __getattr__(name: str) -> Any:
     return _version() if name == "__version__" else _look_up(name)
-
-
-_moved_modules.install()

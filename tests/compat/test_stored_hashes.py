@@ -33,13 +33,12 @@ def test_every_task_has_its_stored_hash():
 
 def hashes():
     """It imports by the released names, so that a release can run it too."""
-    from everyrank.launch.rank import restart_pinned
+    from everyrank.workflow.launch.rank import restart_pinned
 
     restart_pinned()
-    from everyrank.doctor.trial_study import make_study
-    from everyrank.training.job import Job, train
-
     from everyrank import load_study
+    from everyrank.cli.doctor.trial_study import make_study
+    from everyrank.train.job import Job, train
 
     with tempfile.TemporaryDirectory() as folder:
         path = make_study(Path(folder), "cpu")[0].files[0]

@@ -1,14 +1,12 @@
 """The last release's code, taken from git, beside today's: an upgrade changes no run's hash."""
 
 import json
-import shutil
 import sys
 
 import pytest
 from grpo_lab import experiment as grpo_experiment
 from helpers import ROOT, check_out, run, write_idx, write_songs
 
-from everyrank import load_tables
 from everyrank.cli import main
 
 RELEASE = "7ebf85f"
@@ -22,7 +20,9 @@ EXPERIMENTS = {
     "own": {"task": "examples/mesh_task.py:MeshTask", "dataset": "shapes", "steps": 4},
 }
 NAMES = [*EXPERIMENTS, "grpo"]
-# Shards and trains a whole study in one launch, with names that both versions have.
+RENAMED = {"launch.rank": "workflow.launch.rank", "parallel.ranks": "core.ranks"}
+RENAMED |= {"sources.build": "study.jobs", "training.job": "train.job"}
+# Shards and trains a whole study in one launch, with the release's names of modules.
 WHOLE_STUDY = """
 import json, sys
 import torch.distributed as dist
@@ -81,6 +81,10 @@ def lab(release, tmp_path_factory, tiny):
     run(*launch, json.dumps({"results": "then"}), cwd=folder, env=release)
     # The release took packed rows in order, which is listed among the corrections.
     in_order = {"piano": {"model": {"shuffle_rows": False}}}
+    script = WHOLE_STUDY
+    for then, now in RENAMED.items():
+        script = script.replace(f"everyrank.{then} ", f"everyrank.{now} ")
+    (folder / "whole_study.py").write_text(script)
     run(*launch, json.dumps({"results": "now", "experiments": in_order}), cwd=folder)
     return folder
 
@@ -102,29 +106,3 @@ def test_reproduce_confirms_the_old_run(lab, name, monkeypatch):
     monkeypatch.chdir(lab)
     ranks = "2" if name == "mlp" else "1"
     assert main(["reproduce", f"then/runs/{name}/default", "--world-size", ranks]) == 0
-
-
-def test_the_old_folders_rules_and_scripts_work_and_keep_its_runs(lab, tmp_path):
-    folder = shutil.copytree(lab, tmp_path / "lab", symlinks=True)
-    study = json.loads((folder / "study.yaml").read_text())
-    study["datasets"] = {"songs": study["datasets"]["songs"] | {"audit": {"world_size": 1}}}
-    piano = study["experiments"]["piano"]
-    piano["model"]["generate"] = {"tokens": 9}
-    study["experiments"] = {"piano": piano, "new": piano | {"model": {"generate": {"samples": 0}}}}
-    (folder / "study.yaml").write_text(json.dumps(study | {"results": "then"}))
-
-    def snakemake(*arguments):
-        command = [sys.executable, "-m", "snakemake", *arguments, "--cores", 2]
-        return run(*command, "--configfile", "study.yaml", cwd=folder).stdout
-
-    assert "everyrank keep study.yaml --only piano" in snakemake("-n")
-    kept = run(sys.executable, "-m", "everyrank", "keep", "study.yaml", cwd=folder).stdout
-    assert "model.shuffle_rows: False then, True now" in kept
-    assert "piano/default: has already finished" in snakemake()
-    assert load_tables(folder / "then")["runs"]["status"].tolist() == ["finished"] * 2
-    assert (folder / "then/runs/piano/default/samples/notes.json").exists()
-    assert "Nothing to be done" in snakemake()
-    download = run(
-        sys.executable, "scripts/download.py", "study.yaml", "songs", cwd=folder, check=False
-    )
-    assert "is not a download" in download.stdout

@@ -21,7 +21,7 @@ from everyrank.core.order import permutation
 from everyrank.core.rows import Packed, Windows
 from everyrank.data.shards import codec, stream, tar
 from everyrank.data.sources import splits
-from everyrank.data.sources.settings import Split
+from everyrank.data.sources.split_settings import Split
 from everyrank.utils.errors import DataError, ShardError
 
 UNLIMITED = (2**40, 2**40)

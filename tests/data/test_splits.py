@@ -16,8 +16,8 @@ from everyrank.data.shards.codec import GROUP, STRATUM
 from everyrank.data.shards.manifest import Manifest
 from everyrank.data.sources import splits
 from everyrank.data.sources.dates import chronological_ranks
-from everyrank.data.sources.settings import Split
 from everyrank.data.sources.split_checks import check_split
+from everyrank.data.sources.split_settings import Split
 from everyrank.utils.errors import DataError, StudyError
 from everyrank.utils.storage import sha256_of
 

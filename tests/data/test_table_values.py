@@ -14,10 +14,8 @@ from pyarrow import parquet
 
 from everyrank.data.sources import parquet as parquet_files
 from everyrank.data.sources.table import numbers
-from everyrank.data.sources.table.corrections import VALUES_AS_WRITTEN
 from everyrank.data.sources.table.names import tidy
 from everyrank.inference.predicting import predict
-from everyrank.utils.corrections import Stored
 from everyrank.utils.errors import DataError
 
 WHOLE = {"kind": "table", "split": {"train": 1}}
@@ -31,10 +29,6 @@ def of_csv(folder, columns, **settings):
 def of_parquet(folder, columns, **settings):
     parquet.write_table(pa.table(columns), folder / "t.parquet")
     return shard(folder, source=folder / "t.parquet", **WHOLE | settings)
-
-
-def is_affected(folder, record):
-    return VALUES_AS_WRITTEN.affects(Stored(record, folder, record))
 
 
 def predictions(study, source):
@@ -58,7 +52,6 @@ def test_codes_keep_their_spelling_and_stay_apart(tmp_path, codes):
     assert record["info"]["classes"] == record["info"]["categories"]["code"] == codes
     assert [sample["label"] for sample in splits["train"]] == list(range(len(codes)))
     assert "kept apart as codes" in record["warnings"][0]
-    assert is_affected(tmp_path, record)
 
 
 def test_spellings_of_one_number_are_joined_with_a_warning(tmp_path):
@@ -69,7 +62,6 @@ def test_spellings_of_one_number_are_joined_with_a_warning(tmp_path):
     floats, _ = of_csv(tmp_path, {"x": range(4), "label": ["0.0", "1.0", "1.0", "1.0"]})
     assert (floats["info"]["classes"], floats["warnings"]) == (["0.0", "1.0"], [])
     assert clean["fingerprint"] == mixed["fingerprint"] == floats["fingerprint"]
-    assert not is_affected(tmp_path, floats)
 
 
 def test_predict_writes_names_and_classes_as_the_source_has_them(tmp_path, capsys):
@@ -85,7 +77,7 @@ def test_predict_writes_names_and_classes_as_the_source_has_them(tmp_path, capsy
 
     # A run of an earlier release knows the category 01 as 1.
     stored = study.run("e").folder / "dataset.json"
-    stored.write_text(json.dumps(json.loads(stored.read_text()) | {"corrections": []}))
+    stored.write_text(json.dumps(json.loads(stored.read_text()) | {"version": 1}))
     frame.assign(v=["01", "02"] * 4).to_csv(tmp_path / "new.csv", index=False)
     assert predictions(study, tmp_path / "new.csv") == rows
 
@@ -99,7 +91,6 @@ def test_mlp_tells_unix_times_apart(tmp_path, settings):
     assert [s["features_float64"][0] for s in splits["train"]] == seconds.tolist()
     assert splits["train"][0]["features"].dtype == np.float32
     assert "'seconds' (1 of 40)" in record["warnings"][0]
-    assert is_affected(tmp_path, record)
     experiment = {"task": "mlp", "dataset": "d", "steps": 30, "optimizer": {"lr": 0.05}}
     datasets = {"d": WHOLE | settings | {"source": source}}
     train_here(study := sharded_study(tmp_path, datasets, {"e": experiment}))
@@ -110,7 +101,6 @@ def test_numbers_that_float32_tells_apart_are_stored_as_before(tmp_path):
     columns = {"people": [1_402_112_001, 83_000_001, 5], "x": [0.1, 0.1 + 1e-12, 7], "label": 0}
     record, splits = of_csv(tmp_path, columns)
     assert splits["train"][0].keys() == {"features", "label", "__key__"}
-    assert not is_affected(tmp_path, record)
     record, _ = of_csv(tmp_path, {"ns": [2**60, 2**60 + 1], "label": [0, 1]})
     assert "even float64 rounds, to steps of 256" in record["warnings"][0]
 
@@ -155,7 +145,6 @@ def test_in_parquet_only_a_null_is_missing(tmp_path):
     record, _ = of_parquet(tmp_path, columns, **settings)
     assert record["info"]["categories"]["area"] == ["1", "1.0", "", '""', "NA"]
     assert record["info"]["classes"] == ["0", "1"]
-    assert is_affected(tmp_path, record)
     record, _ = of_parquet(tmp_path, columns, missing_values=["NA"], **settings)
     assert "NA" not in record["info"]["categories"]["area"]
 

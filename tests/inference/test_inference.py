@@ -17,9 +17,9 @@ from everyrank import EveryrankError, ShardDataset, collate, load_model
 OWN = """
 import torch
 from torch import nn
-from everyrank import DatasetKind, Item, Reader, Source, Task
+from everyrank import DatasetKind, FineTuningTask, Item, Reader, Source, Task
 
-class Count(Task):
+class Count(FineTuningTask):
     saves_frozen_weights = False
 
     def build_model(self):

@@ -11,11 +11,11 @@ from everyrank import load_model, load_study, load_tables
 from everyrank.cli import main
 from everyrank.report.evidence import Evidence
 from everyrank.report.page import write_report
-from everyrank.study.code import code_digests
 from everyrank.study.jobs import shard_dataset
 from everyrank.study.state import StudyState, code_of
 from everyrank.utils import import_graph
 from everyrank.utils.errors import DataError, StudyError
+from everyrank.utils.import_graph import code_digests
 
 FILES = {
     "study.yaml": """
@@ -195,21 +195,7 @@ def test_a_result_without_its_weights_is_no_result(folder, harm):
     assert current() is None
 
 
-def test_the_code_digest_covers_every_module_that_a_run_loads(folder):
-    code = (
-        "import sys; from everyrank import load_study; study = load_study('study.yaml');"
-        "before = set(sys.modules); from everyrank.train.job import Job, train;"
-        "train(Job.from_study(study, study.run('e')));"
-        "new = [name for name in set(sys.modules) - before if name.startswith('everyrank.')];"
-        "print(*(sys.modules[name].__file__ for name in new))"
-    )
-    loaded = set(run(sys.executable, "-c", code).stdout.splitlines()[-1].split())
-    covered = import_graph.modules_behind(code_of(study().run("e").settings))
-    assert len(loaded) > 30
-    assert loaded <= {str(module.path) for module in covered}
-
-
-def test_everyranks_code_counts_for_the_tasks_that_use_it(tmp_path, monkeypatch):
+def test_in_a_checkout_a_tasks_own_modules_count(tmp_path, monkeypatch):
     package = shutil.copytree(import_graph.PACKAGE, tmp_path / "everyrank")
     monkeypatch.setattr(import_graph, "PACKAGE", package)
     monkeypatch.setattr(import_graph, "_in_everyrank", import_graph._in_everyrank.__wrapped__)
@@ -223,12 +209,9 @@ def test_everyranks_code_counts_for_the_tasks_that_use_it(tmp_path, monkeypatch)
 
     assert changed_by("tasks/cnn/model.py") == [True, False]
     assert changed_by("data/sources/midi/tokens.py") == [False, True]
-    assert changed_by("core/order.py") == [True, True]
-    assert changed_by("report/plots.py") == [False, False]
-    (package / "core/seeding.py").write_text(
-        "# A note.\n" + (package / "core/seeding.py").read_text()
-    )
-    assert "everyrank/core/seeding.py" not in code_digests(*cnn_and_piano[0])
+    assert changed_by("core/order.py") == changed_by("report/plots.py") == [False, False]
+    monkeypatch.setattr(import_graph, "IS_WHEEL", True)
+    assert changed_by("tasks/cnn/model.py") == [False, False]
     with pytest.raises(StudyError, match="is not a module of everyrank"):
         code_digests("everyrank.checks.ledger")
 

@@ -194,7 +194,7 @@ class OwnOptimizer(Plain):
     def build_optimizer(self, groups):
         return torch.optim.RMSprop(groups, momentum=0.5)
 
-    def rate_at_step(self, peak, step, steps):
+    def lr_at_step(self, peak, step, steps):
         return peak / step
 
 

@@ -6,14 +6,12 @@ from helpers import ROOT, result_of, sharded_study, steps_of, train_here, write_
 from safetensors.torch import load_file
 from training_lab import task_of
 
-from everyrank import PackedTask, Task
-from everyrank.tasks.loading import load_task
 from everyrank.train.batches import BatchSampler, prepare, to_device
 
 TASKS = """
 import torch
-from everyrank import Loss, Mean, Task
-from everyrank.shards.rows import WholeSamples
+from everyrank import FineTuningTask, Loss, Mean, PackedTask, RolloutTask, Task
+from everyrank.core.rows import WholeSamples
 
 class Plain(Task):
     def build_model(self):
@@ -47,8 +45,10 @@ class EvaluatesAMean(Plain):
     def evaluate(self, model, batch):
         return {"error": model(batch["features"]).abs().mean()}
 
-class Released(Plain):
-    '''It uses, without their subclasses, hooks that the released Task had.'''
+class HasRows(Plain):
+    rows, unit = 7, "kg"
+
+class Specialized(Plain, PackedTask, RolloutTask, FineTuningTask):
     unit, headline, evaluates_at_start = "tokens", "grad_norm", True
 
     def prepare(self, rows, training):
@@ -106,8 +106,12 @@ def test_a_mean_from_evaluate_gets_a_warning(train, capsys):
     assert "evaluate's error stays the same when the rows are doubled" in capsys.readouterr().out
 
 
-def test_a_released_task_still_gets_the_hooks_that_have_moved(train, capsys):
-    metrics = result_of(train("Released"), "e")["metrics"]
+def test_a_plain_task_may_use_the_names_of_other_classes_hooks(train):
+    assert "samples_per_s" in result_of(train("HasRows"), "e")["metrics"]
+
+
+def test_a_task_may_derive_from_all_specialized_classes(train, capsys):
+    metrics = result_of(train("Specialized"), "e")["metrics"]
     assert {"tokens_per_s", "initial_test_loss"} <= metrics.keys()
     output = capsys.readouterr().out
     assert "advice 1" in output
@@ -165,11 +169,3 @@ def test_an_expanded_tensor_is_made_contiguous_before_it_is_pinned(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "to", lambda tensor, *_, **__: tensor)
     expanded = torch.arange(3.0).expand(2, 3)
     assert to_device(expanded, torch.device("cuda")).equal(expanded)
-
-
-def test_a_released_task_finds_every_hook_that_its_base_class_had(train):
-    study = train("Plain")
-    task = load_task(study.run("e").settings, {})
-    assert (task.generates, task.unit, task.class_layer(None)) == (False, "samples", None)
-    assert Task.roll_out(task, None, "batch", 1) == "batch"
-    assert not isinstance(task, PackedTask), "it has written none of them"

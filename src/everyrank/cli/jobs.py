@@ -78,12 +78,6 @@ def _train(arguments: Arguments) -> None:
     run_as_rank(work)
 
 
-def _train_again(arguments: Arguments) -> None:
-    from everyrank.cli.reproduce.command import train_again
-
-    run_as_rank(lambda: train_again(*arguments.folders))
-
-
 def _follow_up(arguments: Arguments) -> None:
     """run a job that follows training"""
     from everyrank.study.jobs import follow_up
@@ -211,6 +205,3 @@ def add_commands(commands: Any) -> None:
         help="a study file, or a results folder for the study last started there",
     )
     add("verify", _verify, "study").add_argument("experiment", nargs="?", help="only this one")
-    again = commands.add_parser("train-again")  # A rank of `reproduce`; not listed.
-    again.add_argument("folders", nargs=3, type=Path)
-    again.set_defaults(action=_train_again)

@@ -7,14 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from everyrank.data.sources.causes import abridged
-from everyrank.study.code import code_digests
 from everyrank.study.layout import STARTED_IN
 from everyrank.study.pins import pinning_downloads
 from everyrank.study.provenance import starting_point
 from everyrank.study.run_folder import OTHER_WEIGHTS, RunFolder
 from everyrank.tasks.registry import task_named
 from everyrank.tasks.settings import WEIGHTS, Experiment
+from everyrank.utils import migrations
 from everyrank.utils.errors import DataError, StudyError
+from everyrank.utils.import_graph import code_digests
 from everyrank.utils.progress import warn
 from everyrank.utils.settings import expand_path
 from everyrank.utils.storage import Record, sha256_of
@@ -66,7 +67,7 @@ def opened(run_dir: str | Path) -> Iterator[StoredRun]:
         )
     with chdir(home_of(folder.path, result)):
         schema = task_named(result["settings"]["task"])
-        settings = schema.model_validate(schema.as_recorded(result["settings"]))
+        settings = schema.model_validate(migrations.run_record(result)["settings"])
         if changed := _changed_code(settings.code(), result):
             warn(f"{folder.path}: {abridged(changed)} has changed since the run was trained.")
         with pinning_downloads(settings, None, dict(result.get("hub_commits", {}))):

@@ -11,6 +11,7 @@ from everyrank.report.groups import as_written, settings_text
 from everyrank.report.significance import FEWEST_SEEDS
 from everyrank.study.schema import Run, Study
 from everyrank.tasks.optimization import Optimizer
+from everyrank.utils.marks import NotInKey, marked
 from everyrank.utils.settings import flattened
 from everyrank.utils.storage import Record
 
@@ -164,7 +165,8 @@ def methods(evidence: Evidence, experiment: str, comparison: Comparison | None) 
     sentences = [_data(name, evidence.datasets[name]) for name in datasets]
     baseline = [result for _, result in comparison.choices[0].group.finished] if comparison else []
     described = [run for run, result in finished if result in (baseline or results)]
-    idle = set.intersection(*(set(run.settings.idle_model_keys()) for run in described))
+    idle = set.intersection(*(marked(run.settings, NotInKey) for run in described))
+    idle = {key.removeprefix("model.") for key in idle if key.startswith("model.")}
     subject = "The baseline trains" if baseline else "We train"
     sentences.append(_training(baseline or results, subject, idle))
     if comparison:

@@ -104,6 +104,6 @@ def compile_blocks(train_module: TrainModule) -> None:
     _configure()
     compiler, model = _Compiler(train_module), train_module.model
     subclass_of: Any = cache(compiler.subclass_of)  # Blocks of one class share their kernels.
-    for block in dict.fromkeys(repeated_blocks(model, sequential_too=True) or [model]):
+    for block in dict.fromkeys(repeated_blocks(model) or [model]):
         block.__class__ = subclass_of(type(block))
     train_module.register_forward_hook(compiler.check_has_run)

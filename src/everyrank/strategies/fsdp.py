@@ -18,8 +18,7 @@ class Fsdp(Strategy):
         if any(parameter.is_complex() for parameter in self.model.parameters()):
             raise StudyError("FSDP cannot shard complex weights. Use the strategy exact or ddp.")
         mesh = self.ranks.mesh["data"]
-        # Other units would change the order of float sums, and so the hashes of old runs.
-        for block in blocks_of(self.train_module, sequential_too=False):
+        for block in blocks_of(self.train_module):
             fully_shard(block, mesh=mesh)
         root: Any = fully_shard(self.train_module, mesh=mesh, reshard_after_forward=True)
         if self.train_module.task.has_unused_parameters:

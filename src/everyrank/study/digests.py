@@ -5,14 +5,12 @@ from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
-from everyrank.compat import digests as released
 from everyrank.data.sources import stores
 from everyrank.data.sources.listing import source_files
 from everyrank.data.sources.settings import Store
-from everyrank.study.code import code_digests
 from everyrank.study.schema import Study
-from everyrank.utils.addresses import reveal
-from everyrank.utils.import_graph import PARSED
+from everyrank.utils.import_graph import PARSED, code_digests
+from everyrank.utils.marks import NotInKey, marked
 from everyrank.utils.storage import Record, digest_of, sha256_of, write_text
 from everyrank.utils.user_code import is_user_code
 
@@ -91,32 +89,12 @@ class Digests:
         code = [dataset.reader_reference, *filter(is_user_code, [dataset.kind])]
         return self.code("everyrank.data.sources.sharding", *code)
 
-    def _settings(self, name: str, exclude_defaults: bool) -> Record:
-        return self._study.datasets[name].model_dump(
-            mode="json", exclude={"audit", "mirrors"}, exclude_defaults=exclude_defaults
-        )
-
     def _dataset(self, name: str) -> str:
-        """Defaults are left out, so that a key which a later release adds changes nothing."""
-        return digest_of([self._settings(name, True) | self._source(name), self._reader_code(name)])
+        dataset = self._study.datasets[name]
+        settings = dataset.model_dump(mode="json", exclude=marked(dataset, NotInKey))
+        code = [self._reader_code(name), dataset.results_version]
+        return digest_of([settings | self._source(name), code])
 
     def audit(self, name: str) -> str:
         settings = self._study.datasets[name].audit.model_dump(exclude_defaults=True)
         return digest_of([settings, self.dataset(name), self.code("everyrank.data.audit.job")])
-
-    def matches_dataset(self, name: str, record: Record) -> bool:
-        """Whether these shards were made from the study's source, settings and code."""
-        if record["digest"] == self.dataset(name):
-            return True
-        settings = (self._settings(name, False), self._settings(name, True), record["settings"])
-        values = released.with_its_keys(*settings)
-        values |= {"source": reveal(values["source"], values.get("sha256"))} | self._source(name)
-        return record["digest"] in released.dataset_digests(values, self._reader_code(name))
-
-    def matches_audit(self, name: str, record: Record, dataset: Record | None) -> bool:
-        if record["digest"] == self.audit(name):
-            return True
-        settings = self._study.datasets[name].audit.model_dump()
-        return bool(
-            dataset and record["digest"] in released.audit_digests(settings, dataset["digest"])
-        )

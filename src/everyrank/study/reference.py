@@ -58,7 +58,7 @@ def _rows(block: BaseModel, only: Any = None, prefix: str = "") -> list[str]:
         if isinstance(inner := getattr(block, key, None), BaseModel):
             rows += _rows(inner, prefix=f"{prefix}{key}.")
             continue
-        value = field.default if field.exclude else values.get(key)
+        value = values.get(key)
         default = "" if value is None else f"`{json.dumps(value).strip(chr(34))}`"
         default = "required" if field.is_required() else default
         rows.append(f"| `{prefix}{key}` | {default} | {field.description} |")

@@ -8,7 +8,8 @@ from everyrank.data.shards.manifest import fold_folder
 from everyrank.data.sources.settings import DatasetKind
 from everyrank.study.layout import Layout
 from everyrank.study.run_folder import OTHER_WEIGHTS
-from everyrank.tasks.settings import WEIGHTS, Device, Experiment, Resources
+from everyrank.tasks.keys import Device, Resources
+from everyrank.tasks.settings import WEIGHTS, Experiment
 from everyrank.utils.errors import StudyError
 from everyrank.utils.settings import Settings, UserPath
 

@@ -21,7 +21,6 @@ from everyrank.study.run_folder import ALSO_TESTED, OTHER_WEIGHTS, RunFolder
 from everyrank.study.schema import Run, Study
 from everyrank.study.stored_work import StoredWork
 from everyrank.tasks.settings import WEIGHTS, Experiment
-from everyrank.utils.corrections import Correction, Stored, missed
 from everyrank.utils.storage import Record, digest_of, record_if_any
 
 FOLLOW_UP = "follow_up.json"
@@ -48,18 +47,11 @@ class StudyState:
     def _dataset(self, name: str) -> Record | None:
         folder = self.study.layout.data(name)
         record = record_if_any(folder / DATASET, "dataset")
-        is_current = record and self.digests.matches_dataset(name, record)
-        return record if is_current and not self.dataset_corrections(name) else None
-
-    def dataset_corrections(self, name: str) -> list[Correction]:
-        """Return the corrections in everyrank for which a dataset's shards are written again."""
-        folder, corrections = self.study.layout.data(name), self.study.datasets[name].corrections
-        record = record_if_any(folder / DATASET, "dataset") if corrections else None
-        return missed(corrections, Stored(record, folder, record)) if record else []
+        return record if record and record["digest"] == self.digests.dataset(name) else None
 
     def _audit(self, name: str) -> Record | None:
         record = record_if_any(self.study.layout.audit(name), "audit")
-        if record is None or not self.digests.matches_audit(name, record, self.dataset(name)):
+        if record is None or record["digest"] != self.digests.audit(name):
             return None
         passed = all(check["passed"] for check in record["checks"])
         return None if passed and self._shards_changed_since_audit(name) else record

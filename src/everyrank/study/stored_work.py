@@ -3,15 +3,10 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from everyrank.compat import digests as released
-from everyrank.study.corrections import corrections_of
 from everyrank.study.provenance import Recipe
 from everyrank.study.run_folder import RunFolder, tag_of
 from everyrank.tasks.settings import Experiment
-from everyrank.utils.corrections import Stored, missed
 from everyrank.utils.storage import Record
-
-_FIRST_UPGRADE = ["the code of everyrank"]
 
 
 def is_of_length(change: str) -> bool:
@@ -34,39 +29,13 @@ class StoredWork:
         """The record of the newest checkpoint with each tag."""
         return self.folder.newest_checkpoints()
 
-    def _edits_since(self, record: Record, to_resume: bool) -> list[str]:
+    def changes_since(self, record: Record, to_resume: bool = False) -> list[str]:
         now, then = self.recipe, Recipe.recorded(record, self.settings)
         return now.to_resume().edits_since(then.to_resume()) if to_resume else now.edits_since(then)
 
-    def _corrections_since(self, record: Record, had: list[str]) -> list[str]:
-        newer = [fix for fix in corrections_of(self.settings) if fix.name not in had]
-        if not newer:
-            return []
-        stored = Stored(record, self.folder.path, self.folder.dataset_of(record) or {})
-        return [f"a correction in everyrank: {fix.reason}" for fix in missed(newer, stored)]
-
-    def changes_since(self, record: Record, to_resume: bool = False) -> list[str]:
-        """Return why a result is out of date, or why a checkpoint cannot be resumed."""
-        corrections = self._corrections_since(record, record.get("corrections", []))
-        return self._edits_since(record, to_resume) + corrections
-
     def _covers(self, use: Record, record: Record, to_resume: bool) -> bool:
         """Whether the study is still what it was when `everyrank keep` was run."""
-        had = [*record.get("corrections", ()), *use.get("recipe", {}).get("corrections", ())]
-        if self._corrections_since(record, had):
-            return False
-        if "recipe" in use:
-            return not self._edits_since(use["recipe"], to_resume)
-        if "code" not in record:
-            return use["changes"] == self._edits_since(record, to_resume) == _FIRST_UPGRADE
-        values = released.with_its_keys(
-            self.settings.model_dump(mode="json"),
-            self.settings.model_dump(mode="json", exclude_defaults=True),
-            record["settings"],
-        )
-        code = self.recipe.code | {"everyrank": record["code"].get("everyrank")}
-        digest = released.recipe_digest(values, code, self.recipe.inputs, to_resume)
-        return digest == use["resumes_as" if to_resume else "as"]
+        return "recipe" in use and not self.changes_since(use["recipe"], to_resume)
 
     def kept_use(self, result: Record) -> Record | None:
         """Return the use of `everyrank keep` by which a result counts in spite of its changes."""

@@ -19,7 +19,7 @@ from everyrank.tasks.settings import WEIGHTS, Experiment
 from everyrank.utils.errors import StudyError
 from everyrank.utils.panels import Panel
 
-__all__ = ["Excerpt", "Loss", "Mean", "Row", "SampleSpan", "Task", "as_loss"]
+__all__ = ["Loss", "Mean", "Row", "SampleSpan", "Task", "as_loss"]
 
 
 class Loss(NamedTuple):
@@ -39,7 +39,6 @@ class SampleSpan(NamedTuple):
     stop: int
 
 
-Excerpt = SampleSpan  # Its released name.
 Row = list[SampleSpan]
 
 
@@ -100,10 +99,6 @@ class Task(ABC):
 
     def lr_at_step(self, peak: float, step: int, steps: int) -> float:
         """Return a group's learning rate at a step, from 1. It may depend on nothing else."""
-        return self.rate_at_step(peak, step, steps)
-
-    def rate_at_step(self, peak: float, step: int, steps: int) -> float:
-        """The older name of `lr_at_step`. Write either."""
         return self.settings.schedule.rate(peak, step, steps)
 
     def predict(self, model: nn.Module, batch: Any) -> list[dict[str, Any]]:

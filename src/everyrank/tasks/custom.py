@@ -26,8 +26,7 @@ class CustomTask(Experiment):
 
     def depends_on_length(self) -> bool:
         read = {node.attr for node in self._nodes() if isinstance(node, ast.Attribute)}
-        has_schedule = self._defines("lr_at_step") or self._defines("rate_at_step")
-        return has_schedule or bool(read & {"steps", "epochs", "model_dump"})
+        return self._defines("lr_at_step") or bool(read & {"steps", "epochs", "model_dump"})
 
     def panels_reference(self) -> str | None:
         return f"{self.task}.panels" if self._defines("panels") else None

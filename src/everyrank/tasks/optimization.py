@@ -1,10 +1,12 @@
 """The settings of the optimizer, the learning-rate schedule and early stopping."""
 
 import math
-from typing import Any, Literal, NamedTuple, Self
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import model_validator
 
+from everyrank.utils.marks import FixedForRun, NotInKey
 from everyrank.utils.settings import (
     Count,
     NonNegative,
@@ -15,6 +17,7 @@ from everyrank.utils.settings import (
     Share,
     Whole,
 )
+from everyrank.utils.user_code import is_user_code
 
 
 class ParameterGroup(Settings):
@@ -45,20 +48,29 @@ OPTIMIZERS = {
 }
 
 
+def _unused(when: Callable[[Any], bool]) -> NotInKey:
+    """A custom task's optimizer or schedule may read any key."""
+    return NotInKey(lambda experiment: not is_user_code(experiment.task) and when(experiment))
+
+
+def _if_unread(key: str) -> NotInKey:
+    return _unused(lambda experiment: key in experiment.optimizer.unused_keys())
+
+
 class Optimizer(Settings):
     """The optimizer's settings. `strategies/optimizers.py` builds it."""
 
-    name: Literal["adam", "adamw", "sgd"] = "adam"
+    name: Annotated[Literal["adam", "adamw", "sgd"], FixedForRun()] = "adam"
     """`adamw` applies no weight decay to biases and normalisation weights."""
     lr: Positive = 1e-3
     """The peak learning rate."""
     weight_decay: NonNegative = 0.0
     """L2 penalty, or decoupled decay under `adamw`."""
-    betas: tuple[Probability, Probability] = (0.9, 0.999)
+    betas: Annotated[tuple[Probability, Probability], _if_unread("betas")] = (0.9, 0.999)
     """For `adam` and `adamw`."""
-    eps: Positive = 1e-8
+    eps: Annotated[Positive, _if_unread("eps")] = 1e-8
     """For `adam` and `adamw`."""
-    momentum: Probability = 0.0
+    momentum: Annotated[Probability, _if_unread("momentum")] = 0.0
     """For `sgd`."""
     groups: tuple[ParameterGroup, ...] = ()
     """A weight belongs to the first group that matches it."""
@@ -79,11 +91,11 @@ class Schedule(Settings):
     """What follows the warm-up."""
     warmup_steps: Whole = 0
     """Steps over which the learning rate rises to its peak."""
-    final_share: Share = 0.1
+    final_share: Annotated[Share, _unused(lambda e: e.schedule.name in ("constant", "step"))] = 0.1
     """The share of the peak at which `cosine`, `linear` and `wsd` end."""
     every: Count | None = None
     """For `step`: steps between two drops of the learning rate; by default a third of the run."""
-    factor: Share = 0.1
+    factor: Annotated[Share, _unused(lambda e: e.schedule.name != "step")] = 0.1
     """For `step`: what each drop multiplies the learning rate by."""
     decay_steps: Count | None = None
     """For `wsd`: the last steps, over which it falls linearly; by default a tenth of the run."""

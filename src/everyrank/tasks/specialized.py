@@ -66,16 +66,6 @@ class FineTuningTask(Task):
         return None
 
 
-def hooks_of(kind: type) -> dict[str, Any]:
-    return {name: value for name, value in vars(kind).items() if not name.startswith("_")}
-
-
-# Earlier releases had these in `Task`, and code that was written for them may call or read any.
-for _kind in (PackedTask, RolloutTask, FineTuningTask):
-    for _name, _default in hooks_of(_kind).items():
-        setattr(Task, _name, False if _name == "generates" else _default)
-
-
 def collate_rows(task: Task, rows: list[Row], training: bool) -> Any:
     if isinstance(task, PackedTask):
         return task.prepare(rows, training)

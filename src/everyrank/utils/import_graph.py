@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from everyrank.utils.errors import StudyError
-from everyrank.utils.installation import PACKAGE
-from everyrank.utils.moved_modules import current_name
+from everyrank.utils.installation import IS_WHEEL, PACKAGE
 from everyrank.utils.storage import sha256_of
 from everyrank.utils.user_code import (
     definition_of,
@@ -75,7 +74,13 @@ def _source(path: Path) -> _Source:
 
 @cache
 def _in_everyrank(dotted: str) -> tuple[Path, ...]:
-    return tuple(_files_of(PACKAGE.parent, current_name(dotted)))
+    return tuple(filter(_counts_by_source, _files_of(PACKAGE.parent, dotted)))
+
+
+def _counts_by_source(path: Path) -> bool:
+    """In a checkout, each task's and kind's own modules are the user's to edit."""
+    folders = (PACKAGE / "tasks", PACKAGE / "data" / "sources")
+    return not IS_WHEEL and any(folder in path.parents[1:] for folder in folders)
 
 
 def _files_of(root: Path, dotted: str) -> Iterator[Path]:
@@ -102,7 +107,7 @@ def _entry_file(reference: str) -> Path:
     if is_user_code(reference):
         path = split_reference(reference)[0]
         return path.parent.resolve() / path.name
-    module = current_name(reference.partition(":")[0])
+    module = reference.partition(":")[0]
     path = PACKAGE.parent / f"{module.replace('.', '/')}.py"
     if not path.is_file():
         raise StudyError(f"{module} is not a module of everyrank. Name a file as file.py:name")
@@ -138,17 +143,22 @@ def modules_behind(references: Iterable[str]) -> list[Module]:
     """
     references = list(references)
     roots, found = _own_roots(references), dict[Path, Module]()
-    _follow(
-        [(_entry_file(reference), is_user_code(reference)) for reference in references],
-        roots,
-        found,
-    )
+    entries = [(_entry_file(reference), is_user_code(reference)) for reference in references]
+    _follow([(file, own) for file, own in entries if own or _counts_by_source(file)], roots, found)
     own = [module for module in found.values() if module.is_user_code]
     imported = {name.partition(".")[0] for m in own for _, name in _source(m.path).imports}
     if imported & {"importlib", "pkgutil"}:
         packages = [root / name for root in roots for name in imported - {PACKAGE.name, ""}]
         _follow([(file, True) for p in packages for file in p.rglob("*.py")], roots, found)
     return sorted(found.values(), key=lambda module: (module.name, module.digest))
+
+
+def code_digests(*references: str) -> dict[str, str]:
+    """Return a digest for each module behind the references, by its name."""
+    digests: dict[str, str] = {}
+    for module in modules_behind(references):  # Two folders may each have a module of one name.
+        digests[module.name] = digests.get(module.name, "") + module.digest
+    return digests
 
 
 def settings_class(reference: str, base: type[T]) -> type[T] | None:

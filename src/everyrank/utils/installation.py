@@ -11,9 +11,9 @@ from importlib import metadata
 from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1]
-_IS_WHEEL = (PACKAGE / "template").is_dir()
+IS_WHEEL = (PACKAGE / "template").is_dir()
 # A wheel carries the workflow inside the package; an editable install finds it in the checkout.
-TEMPLATE = PACKAGE / "template" if _IS_WHEEL else PACKAGE.parent.parent
+TEMPLATE = PACKAGE / "template" if IS_WHEEL else PACKAGE.parent.parent
 SCRIPTS = TEMPLATE / "scripts"
 SNAKEFILE = str(TEMPLATE / "Snakefile")
 """The path of the installed rules, for `include:` or `module:` in a Snakefile of your own."""
@@ -38,7 +38,7 @@ def git(*arguments: str, folder: Path | None = None) -> str:
 @cache
 def version() -> str:
     """Such as `0.2.131+g1a2b3c4`: the count of commits, the last one, and `.dirty` after edits."""
-    if _IS_WHEEL:
+    if IS_WHEEL:
         return metadata.version("everyrank")
     count = git("rev-list", "--count", "HEAD", folder=TEMPLATE)
     if not (count and (TEMPLATE / ".git").exists()):

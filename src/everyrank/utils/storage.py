@@ -18,7 +18,7 @@ FORMAT_VERSIONS = {
     "audit": 1,
     "bundle": 1,
     "checkpoint": 3,
-    "dataset": 1,
+    "dataset": 2,
     "existing-shards": 1,
     "follow-up": 1,
     "kept": 2,

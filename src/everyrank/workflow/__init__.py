@@ -2,5 +2,5 @@
 
 from everyrank.utils.lazy import lazy_exports
 
-_PUBLIC = {"Planner": "everyrank.workflow.planner", "Pipeline": "everyrank.workflow.released_rules"}
+_PUBLIC = {"Planner": "everyrank.workflow.planner"}
 __getattr__ = lazy_exports(__name__, _PUBLIC)

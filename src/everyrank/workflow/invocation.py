@@ -103,9 +103,6 @@ class Invocation:
     def _say_what_has_changed(self) -> None:
         by_changes: dict[tuple[str, ...], list[Run]] = defaultdict(list)
         keepable = set[str]()
-        for name in self._study.datasets:
-            if reasons := [fix.reason for fix in self._state.dataset_corrections(name)]:
-                echo(f"{name} will be sharded again, for a correction:{bullets(reasons)}")
         for run in self._runs_to_train():
             if self._stamp_of(run) not in self._forced and (
                 work := outdated_work(self._state, run)

@@ -9,10 +9,10 @@ import sys
 from pathlib import Path
 
 from everyrank.data.mixtures import read_dataset, stored_fingerprint
-from everyrank.study.code import code_digests
 from everyrank.study.loading import load_started
 from everyrank.study.schema import Run, Study
 from everyrank.tasks.settings import Footprint
+from everyrank.utils.import_graph import code_digests
 from everyrank.utils.progress import warn
 from everyrank.utils.storage import digest_of, write_text
 

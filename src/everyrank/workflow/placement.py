@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from everyrank.study.schema import Run
-from everyrank.tasks.settings import Experiment, Footprint, Resources
+from everyrank.tasks.keys import Resources
+from everyrank.tasks.settings import Experiment, Footprint
 from everyrank.utils.errors import StudyError
 from everyrank.workflow.launch import cuda_check
 from everyrank.workflow.launch.gpus import most_for_one_job, ranks_that_fit, visible_gpus

@@ -22,11 +22,10 @@ from everyrank.data.shards.manifest import DATASET, fold_folder
 from everyrank.data.shards.reader import ShardDataset
 from everyrank.data.sources.listing import source_files
 from everyrank.data.tokens.files import TOKENS
-from everyrank.study.code import code_digests
 from everyrank.study.digests import content_digest
 from everyrank.study.run_folder import RunFolder, tag_of
 from everyrank.utils.errors import DataError, bullets, describe
-from everyrank.utils.import_graph import modules_behind
+from everyrank.utils.import_graph import code_digests, modules_behind
 from everyrank.utils.progress import echo, warn
 from everyrank.utils.storage import FORMAT_VERSIONS, Record, read_record, sha256_of
 from everyrank.utils.user_code import is_user_code

@@ -16,11 +16,6 @@ from everyrank.utils.progress import echo
 from everyrank.utils.storage import read_record, sha256_of
 
 
-def train_again(folder: Path, data: Path, target: Path) -> None:
-    """One rank of a second run, as the scripts in a study folder of release 7ebf85f start it."""
-    second_run.train_on_this_rank(SecondRun(folder, data, target))
-
-
 def _refuse_before_launch(run: Recorded, keep: Path | None) -> None:
     settings, weights = second_run.settings_of(run.record), run.path / WEIGHTS
     if weights.exists() and sha256_of(weights) != run.record["weights_sha256"]:

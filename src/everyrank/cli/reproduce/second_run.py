@@ -12,7 +12,6 @@ from everyrank.data.mixtures import dataset_folders, read_dataset
 from everyrank.data.shards.manifest import fold_folder
 from everyrank.data.sources.registry import kind_named
 from everyrank.inference.stored import home_of
-from everyrank.study.code import code_digests
 from everyrank.study.digests import content_digest
 from everyrank.study.provenance import Provenance, Recipe, starting_point
 from everyrank.study.run_folder import RunFolder
@@ -20,7 +19,9 @@ from everyrank.study.schema import Run
 from everyrank.study.state import code_of
 from everyrank.tasks.registry import task_named
 from everyrank.tasks.settings import WEIGHTS, Experiment
+from everyrank.utils import migrations
 from everyrank.utils.errors import DataError, TrainingError
+from everyrank.utils.import_graph import code_digests
 from everyrank.utils.installation import SCRIPTS
 from everyrank.utils.storage import Record, sha256_of
 from everyrank.workflow.launch.gpus import most_for_one_job, ranks_that_fit
@@ -56,7 +57,7 @@ def in_working_directory(run: Recorded) -> chdir:
 
 def settings_of(record: Record) -> Experiment:
     schema = task_named(record["settings"]["task"])
-    return schema.model_validate(schema.as_recorded(record["settings"]))
+    return schema.model_validate(migrations.run_record(record)["settings"])
 
 
 def dataset_settings(record: Record) -> list[Record]:

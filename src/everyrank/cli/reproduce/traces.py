@@ -22,7 +22,15 @@ _STAGES = {
 }
 # The largest relative difference that a few roundings explain.
 _ROUNDING = {"float64": 1e-14, "float32": 4e-6, "float16": 4e-3, "bfloat16": 3e-2}
-_OF_A_RUN = ["settings", "environment", "code", "inputs", "corrections", "dataset", "world_size"]
+_OF_A_RUN = [
+    "settings",
+    "environment",
+    "code",
+    "inputs",
+    "results_version",
+    "dataset",
+    "world_size",
+]
 _OF_A_RUN += ["data_fingerprint", "starting_point", "revisions", "hub_commits"]
 
 

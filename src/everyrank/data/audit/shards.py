@@ -16,8 +16,9 @@ from everyrank.data.shards.manifest import DATASET, differences, fold_folder
 from everyrank.data.shards.reader import REPAIR, ShardDataset
 from everyrank.data.shards.stream import ShardStream
 from everyrank.data.sources.listing import existing_shards
-from everyrank.data.sources.settings import SPLITS, DatasetKind, Split
+from everyrank.data.sources.settings import SPLITS, DatasetKind
 from everyrank.data.sources.split_checks import check_split
+from everyrank.data.sources.split_settings import Split
 from everyrank.data.sources.splits import UNASSIGNED, Assignment
 from everyrank.utils.checks import check_result
 from everyrank.utils.errors import DataError, ShardError

@@ -9,8 +9,9 @@ import numpy as np
 from everyrank.data.shards.codec import STRATUM
 from everyrank.data.sources import splits
 from everyrank.data.sources.causes import abridged
-from everyrank.data.sources.settings import SPLITS, Split
+from everyrank.data.sources.settings import SPLITS
 from everyrank.data.sources.split_checks import counts_by_split
+from everyrank.data.sources.split_settings import Split
 
 _MOST_EXTENSIONS = 10
 _LARGEST_QUIET_GAP = 0.05

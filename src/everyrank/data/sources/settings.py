@@ -1,7 +1,6 @@
 """The keys that all datasets share, and what the pipeline asks of a kind before it reads it."""
 
 import codecs
-import math
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -10,9 +9,11 @@ from urllib.parse import unquote, urlsplit
 from pydantic import Field, field_validator, model_validator
 
 from everyrank.data.shards.limits import Limits
+from everyrank.data.sources.split_settings import Split
 from everyrank.utils import addresses
-from everyrank.utils.corrections import Correction
-from everyrank.utils.settings import Count, Positive, Settings, Share, Whole, expand_path
+from everyrank.utils.findings import Allow
+from everyrank.utils.marks import NotInKey
+from everyrank.utils.settings import Count, Positive, Settings, Whole, expand_path
 from everyrank.utils.user_code import beside
 
 
@@ -49,70 +50,6 @@ SPLITS = ("train", "validation", "test")
 MISSING_MARKERS = ("NA", "N/A", "#N/A", "<NA>", "NaN", "null", "?")
 ALL = "all"
 """Stands for every sample. A dataset with folds stores them in a folder of this name."""
-_OR_A_NUMBER: dict[str, Any] = {"type": ["string", "integer"]}
-
-
-class Split(Settings):
-    """Shares of the samples. A source's own split takes their place."""
-
-    train: Share | None = None
-    """The share for training; by default what the others leave."""
-    validation: Share = 0.0
-    """The share that `keep_best` chooses by."""
-    test: Share | None = None
-    """The held-out share; by default what the others leave, or 0.2 without `train`."""
-    seed: Whole = 0
-    """Decides which samples fall where."""
-    keep_duplicates_together: bool = False
-    """Put samples of the same content, such as repeated rows of a table, in the same split."""
-    group_by: Annotated[str, Field(min_length=1, json_schema_extra=_OR_A_NUMBER)] | None = None
-    """Keep each group in one split: a column, a field, `file`, `folder`, or a folder level."""
-    order_by: Annotated[str, Field(min_length=1, json_schema_extra=_OR_A_NUMBER)] | None = None
-    """Hold out the latest samples, by this column or field of dates or numbers."""
-    date_format: str | None = None
-    """How `order_by`'s dates are written, such as `%d/%m/%Y`, if they can be read in two ways."""
-    stratify: bool = False
-    """Give each split the same share of every class."""
-    folds: Annotated[int, Field(ge=2, le=100)] | None = None
-    """Cross-validate: one run for each fold. `validation` is then a share of its training part."""
-
-    @property
-    def columns(self) -> tuple[str, ...]:
-        """The columns or fields that the split reads."""
-        return tuple(name for name in (self.group_by, self.order_by) if name)
-
-    @property
-    def shares(self) -> dict[str, float]:
-        if self.folds:
-            rest = 1 - 1 / self.folds
-            held_out = {"validation": rest * self.validation, "test": 1 / self.folds}
-            return {"train": rest * (1 - self.validation), **held_out}
-        train, test = self.train, self.test
-        if test is None:
-            test = 0.2 if train is None else max(0.0, round(1 - train - self.validation, 12))
-        if train is None:
-            train = round(1 - test - self.validation, 12)
-        return {"train": train, "validation": self.validation, "test": test}
-
-    @model_validator(mode="after")
-    def _keys_go_together(self) -> Self:
-        if self.folds and (self.train, self.test) != (None, None):
-            raise ValueError("folds decides the shares of train and test; remove them")
-        if self.date_format and not self.order_by:
-            raise ValueError("date_format goes with order_by; remove it")
-        for key in ("group_by", "stratify", "folds", "keep_duplicates_together"):
-            if self.order_by and getattr(self, key):
-                raise ValueError(f"order_by splits by time alone; remove it, or {key}")
-        return self
-
-    @model_validator(mode="after")
-    def _adds_up(self) -> Self:
-        total = sum(self.shares.values())
-        if not math.isclose(total, 1, abs_tol=1e-6):
-            raise ValueError(f"the shares add up to {total:g}; make them add up to 1")
-        if self.shares["train"] <= 0:
-            raise ValueError("nothing is left to train on; give train a share above 0")
-        return self
 
 
 class Audit(Settings):
@@ -148,8 +85,8 @@ class DatasetKind(Settings):
     """The kind's `Reader`. It is imported only to shard, audit and preview."""
     built_in: ClassVar[dict[str, Bundled | Download]] = {}
     """The names that `source` may give in place of a path."""
-    corrections: ClassVar[tuple[Correction, ...]] = ()
-    """Fixes of the reader. Shards that one of them affects are written again."""
+    results_version: ClassVar[int] = 1
+    """Raise it when the same source and settings give other samples, to have them sharded anew."""
 
     kind: str
     """One of the kinds below, or your own Dataset or kind as `file.py:ClassName`."""
@@ -157,7 +94,7 @@ class DatasetKind(Settings):
     """A built-in name, a folder, a file, an archive, a URL, or an address such as `s3://...`."""
     sha256: Annotated[str, Field(pattern=r"^[0-9a-fA-F]{64}$")] | None = None
     """The checksum that a URL's file must have."""
-    mirrors: tuple[str, ...] = ()
+    mirrors: Annotated[tuple[str, ...], NotInKey()] = ()
     """Addresses of folders that hold a download's files, tried before the usual ones."""
     encoding: str | None = None
     """Of its text files, such as `latin-1`; by default UTF-8, UTF-16, UTF-32 or Windows-1252."""
@@ -169,6 +106,10 @@ class DatasetKind(Settings):
     """`skip` leaves unreadable files out and lists them in the `rejected` table."""
     trust_labels: bool = False
     """Let `cnn` and `mlp` train although the classes look wrong, as in open-set testing."""
+    positive: str | None = None
+    """Of two classes, the one that F1 is about; by default 1, true or yes, or else the rarer."""
+    allow: Allow = ()
+    """Codes of findings to overrule, where they are guesses."""
     expect_samples: Count | None = None
     """Fail unless the dataset has exactly this many samples."""
     shard_samples: Count = 10_000
@@ -177,10 +118,9 @@ class DatasetKind(Settings):
     """A shard ends once it has reached this size, in MiB."""
     limits: Limits = Limits()
     """Bounds on unpacking."""
-    audit: Audit = Audit()
+    audit: Annotated[Audit, NotInKey()] = Audit()
     """The size of the audit job."""
-    # Excluded from every dump, so that it enters no digest and no record.
-    jobs: Count | Literal["auto"] = Field("auto", exclude=True)
+    jobs: Annotated[Count | Literal["auto"], NotInKey()] = "auto"
     """Jobs that share the sharding and tokenizing of text; `auto` is one a GiB on a cluster."""
 
     @property

@@ -54,7 +54,6 @@ def write_dataset(dataset: DatasetKind, folder: Path, digest: str = "", cores: i
         shared = {
             "digest": digest,
             "settings": dataset.model_dump(mode="json"),
-            "corrections": [fix.name for fix in dataset.corrections],
             "found": reading.found,
             "encodings": _announced_encodings(reading.encodings),
             "rejected": [entry.as_record() for entry in reading.spool.rejected],

@@ -7,7 +7,8 @@ import numpy as np
 from everyrank.data.shards.codec import GROUP, ORDER, STRATUM
 from everyrank.data.sources.causes import abridged
 from everyrank.data.sources.dates import chronological_ranks
-from everyrank.data.sources.settings import SPLITS, Split
+from everyrank.data.sources.settings import SPLITS
+from everyrank.data.sources.split_settings import Split
 from everyrank.data.sources.splits import TEST, UNASSIGNED, Assignment, Keys, hashed
 from everyrank.utils.checks import check_result
 from everyrank.utils.storage import Record

@@ -16,7 +16,7 @@ import numpy as np
 from everyrank.data.shards.codec import GROUP, ORDER, STRATUM
 from everyrank.data.sources.base import BadCell, Item
 from everyrank.data.sources.labels import NO_LABEL
-from everyrank.data.sources.settings import Split
+from everyrank.data.sources.split_settings import Split
 from everyrank.utils.errors import BadFile, DataError, suggest
 
 _LEVELS = {"file": 0, "folder": -1}

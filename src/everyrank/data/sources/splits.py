@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from everyrank.core.order import derive_seed, scramble
 from everyrank.data.shards.codec import GROUP, ORDER, STRATUM
 from everyrank.data.sources.dates import chronological_ranks
-from everyrank.data.sources.settings import SPLITS, Split
+from everyrank.data.sources.settings import SPLITS
+from everyrank.data.sources.split_settings import Split
 from everyrank.utils.errors import DataError
 
 UNASSIGNED = len(SPLITS)

@@ -64,7 +64,7 @@ class ExactSharded(Exact):
         self._entered: set[nn.Module] = set()
         self._buckets: dict[nn.Module, tuple[list[str], ShardedBucket]] = {}
         self._units: list[Any] = [
-            *blocks_of(self.train_module, sequential_too=True),
+            *blocks_of(self.train_module),
             self.train_module,
         ]
         self._execution_order = ExecutionOrderCheck(self._units, self.ranks)

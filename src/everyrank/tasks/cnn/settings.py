@@ -2,12 +2,13 @@
 
 import re
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import field_validator, model_validator
 
 from everyrank.tasks.settings import WEIGHTS, Experiment
 from everyrank.utils.errors import StudyError, suggest
+from everyrank.utils.marks import NotInKey
 from everyrank.utils.settings import Count, PathOrName, Positive, Probability, Settings, expand_path
 
 AUGMENTATIONS = (
@@ -43,7 +44,9 @@ class CnnModel(Settings):
     """Scale images inside the model, until their shorter side has this many pixels."""
     augment: tuple[str | dict[str, dict[str, Any]], ...] = ()
     """Changes to training images, such as `crop`, `flip` or `{RandomRotation: {degrees: 5}}`."""
-    dropout: tuple[Probability, Probability] = (0.5, 0.3)
+    dropout: Annotated[
+        tuple[Probability, Probability], NotInKey(lambda e: bool(e.model.architecture))
+    ] = (0.5, 0.3)
     """Before the first and the second linear layer of the small built-in network."""
 
     @property
@@ -102,9 +105,6 @@ class Cnn(Experiment):
     task_defaults = {"optimizer": {"weight_decay": 1e-4}}
 
     model: CnnModel = CnnModel()
-
-    def idle_model_keys(self) -> tuple[str, ...]:
-        return ("dropout",) if self.model.architecture else ()
 
     def libraries(self) -> list[str]:
         return ["torchvision"]

@@ -7,7 +7,6 @@ from pydantic import model_validator
 
 from everyrank.data.sources.settings import DatasetKind
 from everyrank.tasks.grpo.signatures import arguments_of, signature_in_source
-from everyrank.tasks.language import corrections as fixes
 from everyrank.tasks.language.settings import LanguageExperiment, LanguageModel
 from everyrank.tasks.settings import Footprint
 from everyrank.utils.errors import StudyError, require
@@ -88,7 +87,6 @@ class Grpo(LanguageExperiment):
     panels = "everyrank.tasks.language.panels:panels"
     trials = "everyrank.tasks.grpo.trials:trials"
     memory_keys = ("model.completions_per_pass: 2", "lower model.max_new_tokens")
-    corrections = (fixes.TEMPLATE_DATE, fixes.TIED_MERGE, fixes.EXPERT_ADAPTERS)
     dataset_kind = "prompts"
     task_defaults = {
         "global_batch": 8,

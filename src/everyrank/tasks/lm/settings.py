@@ -4,7 +4,6 @@ from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
-from everyrank.tasks.language import corrections as fixes
 from everyrank.tasks.language.settings import (
     LanguageExperiment,
     LanguageModel,
@@ -64,13 +63,6 @@ class Lm(LanguageExperiment):
         "model.activation_checkpointing: true",
         "model.lora: true",
         "lower model.max_seq_len",
-    )
-    corrections = (
-        fixes.TEMPLATE_DATE,
-        fixes.TIED_MERGE,
-        fixes.ROUTER_LOSS,
-        fixes.CHAT_TOKENS,
-        fixes.SPECIAL_TOKENS,
     )
     dataset_kind = ("text", "prompts")
     task_defaults = {

@@ -1,12 +1,13 @@
 """The keys and defaults of `task: piano`."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import model_validator
 
 from everyrank.tasks.language.settings import refuse_unfit_attention
 from everyrank.tasks.settings import ALL_STRATEGIES, Experiment, FollowUp, Footprint
 from everyrank.utils.errors import StudyError, require
+from everyrank.utils.marks import NotInKey
 from everyrank.utils.settings import (
     Count,
     PathOrName,
@@ -63,12 +64,15 @@ PIANO_PRESETS = {
 }
 
 
+_IF_NOT_ACCOMPANYING = NotInKey(lambda experiment: experiment.model.mode != "accompany")
+
+
 class PianoModel(Settings):
     """`model` for `piano`."""
 
     mode: Literal["continue", "accompany"] = "continue"
     """`accompany` learns to play along with a melody, and needs a dataset that has one."""
-    lookahead: Whole = 1
+    lookahead: Annotated[Whole, _IF_NOT_ACCOMPANYING] = 1
     """Beats of melody that `accompany` sees ahead: with 1, the beat that it is about to play."""
     preset: Literal["tiny", "small", "medium", "large"] = "tiny"
     """Gives the five sizes below, unless they are set."""
@@ -94,9 +98,9 @@ class PianoModel(Settings):
     """Recompute each layer in the backward pass, to save memory."""
     transpose: Whole = 0
     """Shift each training piece by up to this many semitones, anew each epoch."""
-    generate: Generate = Generate()
+    generate: Annotated[Generate, NotInKey(lambda e: e.model.mode == "accompany")] = Generate()
     """The music written after training."""
-    accompany: Accompany = Accompany()
+    accompany: Annotated[Accompany, _IF_NOT_ACCOMPANYING] = Accompany()
     """The accompaniments that are generated and scored in each evaluation."""
 
     @model_validator(mode="before")
@@ -123,7 +127,6 @@ class Piano(Experiment):
     commands = "everyrank.tasks.piano.commands:add_commands"
     follow_up_keys = ("generate",)
     keys_that_lay_out_rows = ("max_seq_len", "shuffle_rows", "mode", "lookahead")
-    before_it_was_a_key = {"model": {"shuffle_rows": False}}
     trials = "everyrank.tasks.piano.trials:trials"
     memory_keys = ("model.activation_checkpointing: true", "lower model.max_seq_len")
     run_files = ("samples", "tokenizer.json")
@@ -146,9 +149,6 @@ class Piano(Experiment):
         if self.model.mode == "accompany" and self.implementation == Piano.implementation:
             return "everyrank.tasks.piano.accompaniment.task:AccompanimentTask"
         return super().task_reference
-
-    def idle_model_keys(self) -> tuple[str, ...]:
-        return ("generate",) if self.model.mode == "accompany" else ("lookahead", "accompany")
 
     def sizes_to_split(self) -> dict[str, int]:
         return {"heads": self.model.heads, "feed_forward": self.model.feed_forward}

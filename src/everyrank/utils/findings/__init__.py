@@ -1,5 +1,9 @@
 """What a job has found about its data or its run. The codes are in a module for each subject."""
 
+from typing import Annotated
+
+from pydantic import AfterValidator
+
 from everyrank.utils.errors import suggest
 from everyrank.utils.findings import reading, running, splits, training
 from everyrank.utils.findings.base import (
@@ -16,6 +20,7 @@ from everyrank.utils.findings.base import (
 __all__ = [
     "CODES",
     "SUBJECTS",
+    "Allow",
     "Code",
     "Finding",
     "as_line",
@@ -42,3 +47,7 @@ def check_allowed(name: str) -> str:
     if name not in CODES:
         raise ValueError(f"no finding has the code '{name}'; {suggest(name, guesses)}")
     return name
+
+
+Allow = tuple[Annotated[str, AfterValidator(check_allowed)], ...]
+"""The type of the key `allow`."""

@@ -16,7 +16,6 @@ from everyrank.data.sources.base import Batch, Item, Reader, Source
 from everyrank.data.sources.causes import abridged
 from everyrank.data.sources.table import as_trained, fitting
 from everyrank.data.sources.table.columns import Block, Columns
-from everyrank.data.sources.table.corrections import VALUES_AS_WRITTEN
 from everyrank.data.sources.table.names import find
 from everyrank.data.sources.table.parsed import ParsedBlocks
 from everyrank.data.sources.table.settings import Table
@@ -24,6 +23,7 @@ from everyrank.data.sources.table.sheet import open_sheet
 from everyrank.data.sources.table.spelling import Renamed, Spelling
 from everyrank.data.sources.table.survey import Survey, check_classes, decimal_mark
 from everyrank.utils.errors import DataError
+from everyrank.utils.migrations import knows_codes_as_numbers
 from everyrank.utils.panels import Panel
 
 _DEMO_SIDE = 16
@@ -48,8 +48,6 @@ class TableReader(Reader):
     _files: dict[str, Columns] = {}
     _encoding: Encoding | None = None
     _spelling = Spelling(".")
-    differs_from_old_releases = False
-    """Whether `VALUES_AS_WRITTEN` changes what is stored of the files that were opened."""
 
     def open_bundled(self) -> Source:
         random = np.random.RandomState(0)
@@ -97,8 +95,7 @@ class TableReader(Reader):
     @property
     def _is_for_an_old_run(self) -> bool:
         """Such a run knows `007` as `7`, and took Parquet's `NA` for a missing value."""
-        had = self.trained_on.get("corrections", ()) if self.trained_on else None
-        return had is not None and VALUES_AS_WRITTEN.name not in had
+        return bool(self.trained_on and knows_codes_as_numbers(self.trained_on))
 
     def _open(self, name: str, path: Path) -> Columns:
         if not self.trained_on:
@@ -156,10 +153,6 @@ class TableReader(Reader):
             renamed, warning = self._spelling.as_known(names, known, self._is_for_an_old_run)
         if warning:
             self.warnings.append(f"in the column '{column}', {warning}")
-        self.differs_from_old_releases |= bool(warning and not renamed) or any(
-            self._spelling.plain(name) != self._spelling.as_number(name) or first.is_missing(name)
-            for name in filter(None, names)
-        )
         return renamed
 
     def _float64_columns(self, survey: Survey, first: Columns) -> list[str]:
@@ -167,7 +160,6 @@ class TableReader(Reader):
             return self.trained_on["info"].get("float64_columns", [])
         joined = {first.numbers[place]: n for place, n in survey.joined_by_float32().items()}
         if joined:
-            self.differs_from_old_releases = True
             counts = (f"'{name}' ({now:,} of {was:,})" for name, (was, now) in joined.items())
             self.warnings.append(
                 f"float32 tells apart only some of the values of {', '.join(counts)}. Samples "

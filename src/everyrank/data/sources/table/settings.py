@@ -5,7 +5,6 @@ from typing import Literal, Self
 from pydantic import model_validator
 
 from everyrank.data.sources.settings import MISSING_MARKERS, Bundled, DatasetKind, Download
-from everyrank.data.sources.table.corrections import VALUES_AS_WRITTEN
 
 _BUILT_IN: dict[str, Bundled | Download] = {
     "demo-table": Bundled(),
@@ -17,7 +16,6 @@ class Table(DatasetKind):
 
     implementation = "everyrank.data.sources.table.reader:TableReader"
     built_in = _BUILT_IN
-    corrections = (VALUES_AS_WRITTEN,)
 
     label: str = "label"
     """The column to predict."""

@@ -5,11 +5,9 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator
 
 from everyrank.data.sources.settings import Bundled, DatasetKind
-from everyrank.utils.corrections import Correction, Stored
-from everyrank.utils.settings import Patterns, expand_path
+from everyrank.utils.settings import Patterns
 
 CHAT_FIELDS = ("messages", "tools", "chat_template_kwargs")
-_PLAIN_SUFFIXES = (".txt", ".text", ".md", ".rst")
 
 
 def not_among(*own_fields: str) -> AfterValidator:
@@ -23,30 +21,11 @@ def not_among(*own_fields: str) -> AfterValidator:
     return AfterValidator(check)
 
 
-def _may_hold_chats(stored: Stored) -> bool:
-    """A chat in a string, in a CSV file or beside a `text` was stored as a document."""
-    settings = stored.record["settings"]
-    if settings.get("extensions") or settings["source"] in Text.built_in:
-        return False
-    if not stored.record["info"].get("only_documents"):
-        return True
-    source = expand_path(settings["source"])
-    files = (p for p in source.rglob("*") if p.is_file()) if source.is_dir() else [source]
-    return settings.get("field") != "text" and any(
-        path.suffix.lower() not in _PLAIN_SUFFIXES for path in files
-    )
-
-
 class Text(DatasetKind):
     """`kind: text`: text files, or JSON Lines, Parquet or CSV with a text field or chats."""
 
     implementation = "everyrank.data.sources.text.reader:TextReader"
     built_in = {"python-docs": Bundled()}
-    corrections = (
-        Correction(
-            "chat_layouts", "tools, system prompts, calls or speakers were misread", _may_hold_chats
-        ),
-    )
 
     field: str | None = None
     """By default `text`, `messages`, `conversations`, or `prompt` with `completion`."""

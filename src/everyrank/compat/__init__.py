@@ -1,1 +1,0 @@
-"""What it takes to recognise the stored work of earlier releases."""

@@ -1,0 +1,58 @@
+"""Refuses an experiment whose keys do not go together."""
+
+from everyrank.tasks.keys import ExperimentKeys
+from everyrank.tasks.strategies import strategies_with
+
+
+def refuse_conflicts(keys: ExperimentKeys) -> None:
+    if (keys.epochs is None) == (keys.steps is None):
+        raise ValueError("give either epochs or steps")
+    _refuse_what_the_strategy_lacks(keys)
+    if keys.steps and max(keys.shares_from_step, default=0) > keys.steps:
+        raise ValueError(f"shares_from_step names a step after the last, {keys.steps:,}")
+    if (keys.shard_weights or keys.tensor_slices) and keys.threads > 1 and keys.device == "cpu":
+        raise ValueError(
+            "threads would round a shard differently from a whole tensor; add ranks instead"
+        )
+    if keys.compile and (keys.portable or keys.tensor_slices or keys.tensor_parallel > 1):
+        raise ValueError("compile does not go with portable or tensor parallelism; remove one")
+    if keys.workers and keys.threads > 1:
+        raise ValueError("a worker has one thread, and could round differently; remove threads")
+    if not keys.best_direction:
+        raise ValueError(f"is a higher {keys.best_by} better? Add best_is: highest or lowest")
+    if keys.early_stopping and keys.evaluate_every == 0:
+        raise ValueError("early_stopping counts evaluations; remove evaluate_every: 0")
+    if keys.world_size == "auto" and keys.nodes > 1:
+        raise ValueError("on several nodes, world_size has to be a number")
+    for key, parts in (("tensor_parallel", keys.tensor_parallel), ("nodes", keys.nodes)):
+        if keys.world_size != "auto" and keys.world_size % parts:
+            raise ValueError(f"make world_size ({keys.world_size}) a multiple of {key} ({parts})")
+
+
+def _refuse_what_the_strategy_lacks(keys: ExperimentKeys) -> None:
+    for key, is_set, capability in (
+        ("shard_weights", keys.shard_weights, "sharded_implementation"),
+        ("tensor_parallel", keys.tensor_parallel > 1, "can_tensor_parallel"),
+        ("tensor_slices", keys.tensor_slices, "is_exact"),
+        ("offload", keys.offload, "can_offload"),
+        ("ema", keys.ema, "can_ema"),
+        ("compile", keys.compile, "can_compile"),
+    ):
+        if is_set and not getattr(keys.strategy_spec, capability):
+            able = strategies_with(capability)
+            raise ValueError(f"{key} goes with strategy {able}, not {keys.strategy}")
+
+
+def refuse_uneven_split(keys: ExperimentKeys, sizes: dict[str, int] | None) -> None:
+    """Check tensor parallelism against the sizes that the task says it divides."""
+    key = "tensor_slices" if keys.tensor_slices else "tensor_parallel"
+    parts = getattr(keys, key)
+    if sizes is None:
+        raise ValueError(f"{keys.task} has no tensor-parallel plan; remove {key}")
+    if parts % keys.tensor_parallel:
+        raise ValueError(
+            f"make {key} ({parts}) a multiple of tensor_parallel ({keys.tensor_parallel})"
+        )
+    for name, size in sizes.items():
+        if size % parts:
+            raise ValueError(f"make model.{name} ({size}) a multiple of {key} ({parts})")

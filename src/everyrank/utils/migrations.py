@@ -1,0 +1,58 @@
+"""Brings what earlier releases stored into today's form, in memory. The files stay as they are.
+
+The releases are the commits 7ebf85f, 68737ac and 4554455.
+"""
+
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
+
+from everyrank.utils.settings import merged
+
+Record = dict[str, Any]
+
+# What runs did before these were keys, where today's default is another.
+_BEFORE_IT_WAS_A_KEY = {
+    "piano": {"model": {"shuffle_rows": False}},
+    "mlp": {"model": {"activation": "none"}},
+}
+
+
+def run_record(record: Record) -> Record:
+    """Migrate what a result, a checkpoint or a use of `keep` says that its run was made from."""
+    if "results_version" in record:
+        return record
+    task = record["settings"]["task"]
+    if "code" in record:  # Of everyrank's modules it has one digest, or only the edited ones.
+        code = {k: v for k, v in record["code"].items() if k.partition("/")[0] != "everyrank"}
+    else:  # 7ebf85f has one digest for all code, in which an edit of the user's may hide.
+        code = {"the task": record["source_digest"]} if ".py:" in task else {}
+    is_before_language_fixes = task in ("lm", "grpo") and "corrections" not in record
+    return (
+        {"inputs": {}}
+        | record
+        | {
+            "settings": merged(_BEFORE_IT_WAS_A_KEY.get(task, {}), record["settings"]),
+            "code": code,
+            "results_version": 0 if is_before_language_fixes else 1,
+        }
+    )
+
+
+def with_new_keys(stored: Record, block: BaseModel) -> Record:
+    """Give the keys that a later release has added their defaults."""
+    filled = dict(stored)
+    for key, field in type(block).model_fields.items():
+        if key not in stored:
+            filled[key] = to_jsonable_python(field.get_default(call_default_factory=True))
+        elif isinstance(inner := getattr(block, key), BaseModel) and isinstance(stored[key], dict):
+            filled[key] = with_new_keys(stored[key], inner)
+    return filled
+
+
+def knows_codes_as_numbers(dataset: Record) -> bool:
+    """Whether a table's record is from before 4554455, which read `007` as `7`."""
+    return dataset["version"] == 1 and "table-values-as-written" not in dataset.get(
+        "corrections", ()
+    )
