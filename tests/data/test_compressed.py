@@ -18,7 +18,7 @@ from everyrank.data.sources.text import plain
 from everyrank.data.sources.text.settings import Text
 from everyrank.utils import text as text_module
 from everyrank.utils.errors import BadFile, DataError
-from everyrank.utils.text import Texts
+from everyrank.utils.text import TextOpener
 
 PACK = {".gz": gzip.compress, ".zst": zstd, ".xz": lzma.compress, ".bz2": bz2.compress}
 each_format = pytest.mark.parametrize("suffix", PACK)
@@ -75,12 +75,12 @@ def test_every_cut_is_noticed_and_no_changed_bit_changes_the_text(tmp_path, suff
     for end in set(range(len(data))) - {len(first)}:
         path.write_bytes(data[:end])
         with pytest.raises(BadFile, match=f"{path} is cut short"):
-            Texts().read(path)
+            TextOpener().read(path)
     outcomes = set()
     for place in range(len(data)):
         path.write_bytes(data[:place] + bytes([data[place] ^ 1]) + data[place + 1 :])
         try:
-            outcomes.add(Texts().read(path))
+            outcomes.add(TextOpener().read(path))
         except BadFile as error:
             outcomes.add(re.search("is damaged|is cut short|$", str(error))[0])
     assert {"is damaged"} <= outcomes <= {"is damaged", "is cut short", "one\ntwo\n"}
@@ -90,11 +90,11 @@ def test_every_cut_is_noticed_and_no_changed_bit_changes_the_text(tmp_path, suff
 def test_padding_is_no_damage_but_other_bytes_are(tmp_path, suffix):
     path = tmp_path / f"a.txt{suffix}"
     path.write_bytes((PACK[suffix](b"one\n") + bytes(8)) * 2)
-    assert Texts().read(path) == "one\none\n"
+    assert TextOpener().read(path) == "one\none\n"
     for data in (b"plain text, misnamed", bytes(99), PACK[suffix](b"one\n") + b"and some more"):
         path.write_bytes(data)
         with pytest.raises(BadFile, match=r"is damaged|is cut short"):
-            Texts().read(path)
+            TextOpener().read(path)
 
 
 @pytest.mark.parametrize(("kind", "name"), [("text", "a.jsonl.gz"), ("table", "a.csv.gz")])
@@ -126,10 +126,10 @@ def test_the_encoding_goes_by_the_whole_file(tmp_path, monkeypatch):
     monkeypatch.setattr(text_module, "BLOCK", 4)
     path, start = tmp_path / "a.txt", b"plain " * 5000
     path.write_bytes(start + "été".encode("cp1252"))
-    assert Texts().read(path).endswith("été")
+    assert TextOpener().read(path).endswith("été")
     path.write_bytes("é".encode("cp1252") + start + "é".encode())
     with pytest.raises(BadFile, match="not UTF-8 text throughout"):
-        Texts().read(path)
+        TextOpener().read(path)
 
 
 def test_a_bad_end_rejects_all_lines_of_a_file(tmp_path, monkeypatch):
@@ -151,8 +151,8 @@ def test_parts_do_not_depend_on_where_blocks_end(tmp_path, monkeypatch, unit, se
         path.write_text(text)
         text = text.strip("\ufeff\x1a")
         parts = [part.strip("\n") for part in re.split(separator, text) if part.strip()]
-        assert list(plain.cut_up(path, Texts(), unit)) == parts
-        assert plain.whole(path, Texts(), 99) == text
+        assert list(plain.cut_up(path, TextOpener(), unit)) == parts
+        assert plain.whole(path, TextOpener(), 99) == text
 
 
 @pytest.mark.parametrize("block", [1, 2, 3, 7, 50])

@@ -18,7 +18,7 @@ from everyrank.data.sources.delimited import Delimited
 from everyrank.tasks.mlp.settings import Mlp
 from everyrank.tasks.mlp.task import MlpTask
 from everyrank.utils.errors import DataError
-from everyrank.utils.text import Texts
+from everyrank.utils.text import TextOpener
 
 CLEAN = "a,b,label\n1.5,-2000,1\n0.25,3,0\n"
 EXPECTED = [([1.5, -2000], 1), ([0.25, 3], 0)]
@@ -110,11 +110,11 @@ def test_no_row_vanishes_behind_stray_quotes(tmp_path, seed):
         row[2] = dice.choice(['"open', 'shut"', '"', '5" nail', f'"a{delimiter} b', '"a"'])
     (tmp_path / "t").write_text("".join(delimiter.join(row) + "\n" for row in rows))
     try:
-        found = list(Delimited(tmp_path / "t", Texts()).rows(delimiter))
+        found = list(Delimited(tmp_path / "t", TextOpener()).rows(delimiter))
     except DataError as error:
         line = int(str(error).partition("line ")[2].partition(":")[0])
         assert rows[line - 1][2].startswith('"')
-        found = list(Delimited(tmp_path / "t", Texts(), "never").rows(delimiter))
+        found = list(Delimited(tmp_path / "t", TextOpener(), "never").rows(delimiter))
     assert [cells[0] for _, cells in found] == [row[0] for row in rows]
 
 

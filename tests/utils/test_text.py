@@ -6,7 +6,7 @@ import pytest
 from helpers import in_source_order, shard
 
 from everyrank.utils.errors import DataError
-from everyrank.utils.text import Texts
+from everyrank.utils.text import TextOpener
 
 ROWS = "x,label\n" + "".join(f"{n},{('tea', 'café')[n == 700]}\n" for n in range(1500))
 
@@ -17,7 +17,7 @@ def test_any_unicode_text_comes_back_as_it_was(tmp_path, encoding):
     for _ in range(300):
         text = "".join(dice.choices("abc ,1\n{}$" * 3 + "éÉß±²€π猫😀\xa0ñ©", k=dice.randint(1, 60)))
         (tmp_path / "file").write_text(text, encoding=encoding)
-        assert Texts().read(tmp_path / "file") == text
+        assert TextOpener().read(tmp_path / "file") == text
 
 
 def table_of(folder, content, **settings):

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from everyrank.utils.errors import BadFile, StudyError
-from everyrank.utils.text import Texts
+from everyrank.utils.text import TextOpener
 from everyrank.utils.validation import KeyPath
 
 _TAG = "tag:yaml.org,2002:"
@@ -82,7 +82,7 @@ def _index_keys(node: yaml.Node, path: Path, at: KeyPath, lines: dict[KeyPath, s
 def read_document(path: Path) -> tuple[dict[str, Any], dict[KeyPath, str]]:
     """Return a study file's content, and where in the file each key stands."""
     try:
-        text = Texts().read(path)
+        text = TextOpener().read(path)
     except OSError as error:
         raise StudyError(f"{path}: {error.strerror}. Give the path of a study file.") from error
     except BadFile as error:

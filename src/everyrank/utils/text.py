@@ -17,7 +17,7 @@ BLOCK = 1 << 20
 _USUAL = ("utf_8", "utf_32", "utf_16", "cp1252")
 
 
-class Texts:
+class TextOpener:
     """Opens text files, compressed or not, and remembers those that are not UTF-8.
 
     `most_unpacked` gives the bytes that a compressed file of some size may unpack to.

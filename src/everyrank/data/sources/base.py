@@ -19,7 +19,7 @@ from everyrank.data.sources.settings import DatasetKind
 from everyrank.utils.errors import BadFile, DataError, describe
 from everyrank.utils.panels import Panel
 from everyrank.utils.storage import Record, sha256_of
-from everyrank.utils.text import Texts
+from everyrank.utils.text import TextOpener
 from everyrank.utils.user_code import load_reference
 
 _MOST_CHARACTERS_SHOWN = 300
@@ -142,7 +142,7 @@ class Reader(ABC):
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
         """The dataset's settings."""
-        self.texts = Texts(dataset.encoding, dataset.limits.unpacked_bytes)
+        self.texts = TextOpener(dataset.encoding, dataset.limits.unpacked_bytes)
         """Open text files through this: it unpacks them, and records their encodings."""
         self.cores = 1
         self.scratch: Path | None = None
@@ -157,7 +157,7 @@ class Reader(ABC):
         """False when reading files to predict for. Any label will then do."""
         self.part = Part()
         """What to read of the source, if the dataset `is_read_in_parts`."""
-        self.noticed: dict[str, dict[str, None]] = defaultdict(dict)
+        self.seen: dict[str, dict[str, None]] = defaultdict(dict)
         """Ordered sets of names, to word `info` and warnings from. Those of parts are joined."""
 
     def map(self, function: Callable[[T], R], inputs: Iterable[T], batch: int = 8) -> Iterator[R]:

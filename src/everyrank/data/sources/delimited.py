@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from everyrank.utils.errors import DataError
-from everyrank.utils.text import Texts
+from everyrank.utils.text import TextOpener
 
 DELIMITERS = ",;\t|"
 Quotes = Literal["auto", "always", "never"]
@@ -55,7 +55,7 @@ def _look_like_rows(lines: list[str], delimiter: str, neighbours: list[list[str]
 
 
 class Delimited:
-    def __init__(self, path: Path, texts: Texts, quotes: Quotes = "auto") -> None:
+    def __init__(self, path: Path, texts: TextOpener, quotes: Quotes = "auto") -> None:
         self.path, self._texts, self._quotes = path, texts, quotes
         self.long_rows: set[int] = set()
         """The lines, of those read so far, that start a row of several lines."""

@@ -13,9 +13,9 @@ from everyrank.data.sources import splits
 from everyrank.data.sources.base import reader_of
 from everyrank.data.sources.causes import abridged
 from everyrank.data.sources.labels import NO_LABEL
-from everyrank.data.sources.reading import Reading, read_source
+from everyrank.data.sources.reading import ReadResult, read_source
+from everyrank.data.sources.sample_buffer import Transform
 from everyrank.data.sources.settings import ALL, SPLITS, DatasetKind
-from everyrank.data.sources.spool import Transform
 from everyrank.utils.errors import DataError, suggest
 from everyrank.utils.storage import Record
 
@@ -44,28 +44,28 @@ def read_new_data(
     reader = reader_of(dataset)
     reader.trained_on, reader.needs_labels = trained_on, labelled
     with read_source(reader, scratch, Path(dataset.source).name, split in SPLITS) as reading:
-        spool = reading.spool
+        buffer = reading.buffer
         keys, split = _wanted(reading, split, trained_on.get("fold"))
         transforms = [reader.fitted_before(trained_on["info"])]
         if labelled:
-            labels = spool.rows["label"][keys]
+            labels = buffer.rows["label"][keys]
             transforms.append(_relabelling(dataset, reading.info, trained_on["info"], labels))
         reading.write(scratch / "test", keys, _in_turn(transforms))
     tally = f"{reading.found:,} found = {len(keys):,} used"
-    if others := len(spool.rows) - len(keys):
+    if others := len(buffer.rows) - len(keys):
         tally += f" + {others:,} outside the {split} split"
     return NewData(
         ShardDataset(scratch / "test"),
-        spool.origins.columns(keys.tolist()),
-        [spool.cells.get(key, {}) for key in keys.tolist()],
+        buffer.origins.columns(keys.tolist()),
+        [buffer.cells.get(key, {}) for key in keys.tolist()],
         [*reading.passed_over, *reading.left_out, *reader.warnings, *reader.warnings_of_fit()],
-        f"{tally} + {len(spool.rejected):,} rejected",
+        f"{tally} + {len(buffer.rejected):,} rejected",
     )
 
 
-def _wanted(reading: Reading, split: str | None, fold: int | None) -> tuple[np.ndarray, str]:
+def _wanted(reading: ReadResult, split: str | None, fold: int | None) -> tuple[np.ndarray, str]:
     """Return the keys of a split's samples, and its name."""
-    dataset, chosen = reading.dataset, reading.spool.rows["split"]
+    dataset, chosen = reading.dataset, reading.buffer.rows["split"]
     if split is None:
         own = set(chosen.tolist()) if splits.has_named_splits(chosen) else set()
         split = next((name for name in ("test", "validation") if SPLITS.index(name) in own), ALL)

@@ -1,4 +1,4 @@
-"""Which stretch of a source one of several jobs reads, and where it leaves its work."""
+"""Which range of a source one of several jobs reads, and where it leaves its work."""
 
 import math
 import re
@@ -13,7 +13,7 @@ from everyrank.utils.errors import DataError
 EVERY_RECORD = range(2**63 - 1)
 
 
-class Stretch(NamedTuple):
+class ByteRange(NamedTuple):
     """Where a part starts and ends within a file, each from 0 to 1."""
 
     start: Fraction
@@ -29,7 +29,7 @@ class Stretch(NamedTuple):
 
 @dataclass(frozen=True)
 class Part:
-    """One of `count` equal stretches of a source's bytes. Laid end to end, they are the source."""
+    """One of `count` equal ranges of a source's bytes. Laid end to end, they are the source."""
 
     number: int = 1
     """From 1. Part 0 is empty: the job that joins the others opens the source as that."""
@@ -49,10 +49,10 @@ class Part:
         """Under the dataset's digest, so that the parts of another source are never joined."""
         return parts_folder(dataset_folder) / digest[:16] / str(self)
 
-    def stretches(self, files: dict[str, Path]) -> dict[str, Stretch]:
+    def ranges(self, files: dict[str, Path]) -> dict[str, ByteRange]:
         """Return the files that this part reaches into."""
         if self == Part():
-            return dict.fromkeys(files, Stretch(Fraction(0), Fraction(1)))
+            return dict.fromkeys(files, ByteRange(Fraction(0), Fraction(1)))
         # An empty file and a link to nothing need a part too, which reports them.
         sizes = {name: path.stat().st_size if path.exists() else 0 for name, path in files.items()}
         length = Fraction(sum(sizes.values()) + len(sizes), self.count)
@@ -60,13 +60,13 @@ class Part:
         for name, size in sizes.items():
             if start < size + 1 and start + length > 0:
                 ends = (edge / (size + 1) for edge in (start, start + length))
-                found[name] = Stretch(*(min(max(end, Fraction(0)), Fraction(1)) for end in ends))
+                found[name] = ByteRange(*(min(max(end, Fraction(0)), Fraction(1)) for end in ends))
             start -= size + 1
         return found
 
     def whole_files(self, files: dict[str, Path]) -> list[str]:
         """Return the files that start in this part."""
-        return [name for name, stretch in self.stretches(files).items() if stretch.start == 0]
+        return [name for name, span in self.ranges(files).items() if span.start == 0]
 
 
 def parts_of(count: int) -> list[Part]:

@@ -16,10 +16,10 @@ from everyrank.data.sources.base import Reader, Source
 from everyrank.data.sources.causes import by_cause
 from everyrank.data.sources.listing import only_shards, source_files
 from everyrank.data.sources.parts import Part
+from everyrank.data.sources.sample_buffer import FRAMES, SampleBuffer, Transform
 from everyrank.data.sources.settings import Bundled, DatasetKind
 from everyrank.data.sources.split_checks import check_split
 from everyrank.data.sources.split_keys import keys_of
-from everyrank.data.sources.spool import FRAMES, Spool, Transform
 from everyrank.utils.errors import DataError, bullets
 from everyrank.utils.progress import echo
 from everyrank.utils.storage import Record, read_record, sha256_of, write_record
@@ -29,11 +29,11 @@ _PART = "part.json"
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadResult:
     """A source that has been read to its end."""
 
     dataset: DatasetKind
-    spool: Spool
+    buffer: SampleBuffer
     info: Record
     passed_over: list[str]
     """Warnings about files that were not used."""
@@ -42,22 +42,22 @@ class Reading:
 
     @property
     def found(self) -> int:
-        return len(self.spool.rows) + len(self.spool.rejected)
+        return len(self.buffer.rows) + len(self.buffer.rejected)
 
     @property
     def left_out(self) -> list[str]:
-        return [f"left out {cause}" for cause in by_cause(self.spool.rejected)]
+        return [f"left out {cause}" for cause in by_cause(self.buffer.rejected)]
 
     @property
     def keeps_own_split(self) -> bool:
-        return not self.dataset.split.folds and splits.has_named_splits(self.spool.rows["split"])
+        return not self.dataset.split.folds and splits.has_named_splits(self.buffer.rows["split"])
 
     def divide(self) -> list[splits.Assignment]:
         """Return each fold's assignment of the samples to splits, or else the only one."""
-        dataset, spool = self.dataset, self.spool
+        dataset, buffer = self.dataset, self.buffer
         try:
-            assignments = splits.assign(spool.rows, spool.split_keys, dataset.split)
-            checks = check_split(dataset.split, spool.split_keys, assignments, None)
+            assignments = splits.assign(buffer.rows, buffer.split_keys, dataset.split)
+            checks = check_split(dataset.split, buffer.split_keys, assignments, None)
         except DataError as error:
             raise DataError(f"{dataset.source}: {error}") from error
         if self.keeps_own_split:
@@ -70,29 +70,29 @@ class Reading:
         return assignments
 
     def write(self, folder: Path, keys: np.ndarray, transform: Transform | None) -> Manifest:
-        frames, dataset = self.spool.frames(keys, transform, folder.name), self.dataset
-        lengths, shard_bytes = self.spool.rows["length"][keys], dataset.shard_mb * 2**20
+        frames, dataset = self.buffer.frames(keys, transform, folder.name), self.dataset
+        lengths, shard_bytes = self.buffer.rows["length"][keys], dataset.shard_mb * 2**20
         return write_split(folder, keys, lengths, frames, dataset.shard_samples, shard_bytes)
 
 
 @contextmanager
 def read_source(
     reader: Reader, scratch: Path, name: str, will_divide: bool = True, parts: Sequence[Path] = ()
-) -> Iterator[Reading]:
+) -> Iterator[ReadResult]:
     """The samples lie in `scratch` for as long as the block lasts.
 
     `parts` are the folders of `read_part`, in order. No sample is then read from the source.
     """
     with (scratch / FRAMES).open("w+b") as frames:
-        spool, encodings = Spool(frames, reader.cores), dict[str, str]()
+        buffer, encodings = SampleBuffer(frames, reader.cores), dict[str, str]()
         for folder in parts:
             record = _checked_part(folder)
-            spool.append(folder, record, f"{name}, part {folder.name}")
+            buffer.append(folder, record, f"{name}, part {folder.name}")
             encodings |= record["encodings"]
-            for topic, names in record["noticed"].items():
-                reader.noticed[topic] |= names
+            for topic, names in record["seen"].items():
+                reader.seen[topic] |= names
             reader.part = Part(0, len(parts))
-        reading = _read(reader, spool, scratch, name, will_divide)
+        reading = _read(reader, buffer, scratch, name, will_divide)
         _check_counts(reading)
         yield replace(reading, encodings=encodings | reading.encodings)
 
@@ -100,9 +100,9 @@ def read_source(
 def read_part(reader: Reader, scratch: Path, folder: Path, name: str) -> int:
     """Read `reader.part` into an empty folder, and return how many samples were found."""
     with (folder / FRAMES).open("w+b") as frames:
-        reading = _read(reader, Spool(frames, reader.cores), scratch, name, will_divide=True)
-    record = reading.spool.save(folder) | {"encodings": reading.encodings}
-    record |= {"noticed": reader.noticed, "sha256": _checksums(folder)}
+        reading = _read(reader, SampleBuffer(frames, reader.cores), scratch, name, will_divide=True)
+    record = reading.buffer.save(folder) | {"encodings": reading.encodings}
+    record |= {"seen": reader.seen, "sha256": _checksums(folder)}
     write_record(folder / _PART, "part", record)
     return reading.found
 
@@ -120,18 +120,20 @@ def _checked_part(folder: Path) -> Record:
     return record
 
 
-def _read(reader: Reader, spool: Spool, scratch: Path, name: str, will_divide: bool) -> Reading:
+def _read(
+    reader: Reader, buffer: SampleBuffer, scratch: Path, name: str, will_divide: bool
+) -> ReadResult:
     dataset, unpacked = reader.dataset, scratch / UNPACKED
     reader.scratch = scratch
     source, files = _open_source(reader, unpacked)
     passed_over = review.passed_over(files, source.files_read)
-    spool.read(source, partial(keys_of, split=dataset.split, needed=will_divide), name)
-    spool.finish()
+    buffer.read(source, partial(keys_of, split=dataset.split, needed=will_divide), name)
+    buffer.finish()
     encodings = {
         os.fspath(path.relative_to(unpacked) if path.is_relative_to(unpacked) else path): encoding
         for path, encoding in reader.texts.other_encodings.items()
     }
-    return Reading(dataset, spool, source.info, passed_over, encodings)
+    return ReadResult(dataset, buffer, source.info, passed_over, encodings)
 
 
 def _open_source(reader: Reader, unpacked: Path) -> tuple[Source, dict[str, Path]]:
@@ -153,8 +155,8 @@ def _open_source(reader: Reader, unpacked: Path) -> tuple[Source, dict[str, Path
     return reader.open_files(files), files
 
 
-def _check_counts(reading: Reading) -> None:
-    dataset, rejected, samples = reading.dataset, reading.spool.rejected, len(reading.spool.rows)
+def _check_counts(reading: ReadResult) -> None:
+    dataset, rejected, samples = reading.dataset, reading.buffer.rejected, len(reading.buffer.rows)
     if rejected and dataset.on_bad_file == "fail":
         raise DataError(
             f"{dataset.source}: {len(rejected):,} could not be read:{bullets(by_cause(rejected))}\n"

@@ -22,7 +22,7 @@ from everyrank.data.sources.parts import EVERY_RECORD
 from everyrank.utils.compression import compression_of, plain_name
 from everyrank.utils.errors import BadFile, DataError, suggest
 from everyrank.utils.progress import warn
-from everyrank.utils.text import Texts
+from everyrank.utils.text import TextOpener
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 CSV_SUFFIXES = (".csv", ".tsv")
@@ -134,7 +134,7 @@ def splits_of(reader: Reader, files: dict[str, Path]) -> dict[str, str | None]:
 
 
 def _json_records(
-    path: Path, texts: Texts, numbers_as_text: bool, wanted: range
+    path: Path, texts: TextOpener, numbers_as_text: bool, wanted: range
 ) -> Iterator[tuple[str, Any]]:
     """Yield each record's place and its value, or the error that it gave."""
     number = Number if numbers_as_text else None
@@ -171,13 +171,13 @@ def _entries(path: Path, file: TextIO, decoder: json.JSONDecoder) -> Iterator[tu
         ) from error
 
 
-def _csv_delimiter(path: Path, texts: Texts) -> str:
+def _csv_delimiter(path: Path, texts: TextOpener) -> str:
     """Go by the header alone, since the cells are full of commas."""
     with texts.open(path) as file:
         return max(DELIMITERS, key=file.readline().count)
 
 
-def _csv_records(path: Path, texts: Texts) -> Iterator[tuple[str, Any]]:
+def _csv_records(path: Path, texts: TextOpener) -> Iterator[tuple[str, Any]]:
     csv.field_size_limit(_LONGEST_CELL)
     with texts.open(path) as file:
         rows = csv.reader(file, delimiter=_csv_delimiter(path, texts), strict=True)
@@ -197,7 +197,9 @@ def _csv_records(path: Path, texts: Texts) -> Iterator[tuple[str, Any]]:
             ) from error
 
 
-def csv_files_with(files: dict[str, Path], texts: Texts, names: Collection[str]) -> dict[str, Path]:
+def csv_files_with(
+    files: dict[str, Path], texts: TextOpener, names: Collection[str]
+) -> dict[str, Path]:
     """Return the CSV files, if the header of one of them has one of these names."""
     found = with_suffix(files, *CSV_SUFFIXES)
     for path in filter(Path.is_file, found.values()):
@@ -209,7 +211,7 @@ def csv_files_with(files: dict[str, Path], texts: Texts, names: Collection[str])
 
 
 def records_in(
-    path: Path, texts: Texts, numbers_as_text: bool = False, wanted: range = EVERY_RECORD
+    path: Path, texts: TextOpener, numbers_as_text: bool = False, wanted: range = EVERY_RECORD
 ) -> Iterator[tuple[str, Any]]:
     """The value of a record that is not at one of the `wanted` places means nothing."""
     if parquet.is_parquet(path):
@@ -219,7 +221,7 @@ def records_in(
     return _json_records(path, texts, numbers_as_text, wanted)
 
 
-def _count_records(path: Path, texts: Texts) -> int:
+def _count_records(path: Path, texts: TextOpener) -> int:
     return sum(1 for _ in records_in(path, texts, wanted=range(0)))
 
 
@@ -240,11 +242,11 @@ def one_sample_a_record(
     numbers_as_text: bool = False,
 ) -> Iterator[Item | Rejected]:
     """`read` gets a record and its file's own split. The fields under `keep` are added here."""
-    noticed, splits = reader.noticed, splits_of(reader, files)
-    for name, stretch in reader.part.stretches(files).items():
+    seen, splits = reader.seen, splits_of(reader, files)
+    for name, span in reader.part.ranges(files).items():
         path, partition, split = files[name], parquet.partition_of(name), splits[name]
         is_from_parquet = parquet.is_parquet(path)
-        wanted = stretch.of_records(partial(_count_records, path, reader.texts))
+        wanted = span.of_records(partial(_count_records, path, reader.texts))
         found = enumerate(records_in(path, reader.texts, numbers_as_text, wanted), 1)
         for row, (place, values) in itertools.islice(found, wanted.start, wanted.stop):
             try:
@@ -258,9 +260,9 @@ def one_sample_a_record(
             except BadFile as error:
                 yield Rejected.of(f"{name}, {place}", error)
                 continue
-            noticed["fields"] |= {key: None for key in values if not _is_empty(values[key])}
+            seen["fields"] |= {key: None for key in values if not _is_empty(values[key])}
             for topic in ("used", "unused_in_messages", "unknown_roles"):
-                noticed[topic] |= dict.fromkeys(getattr(record, topic))
+                seen[topic] |= dict.fromkeys(getattr(record, topic))
             yield replace(item, fields=fields, origin=Origin(name, row), record=record)
     reader.warnings += _warnings(reader)
 
@@ -270,16 +272,16 @@ def _quoted(names: list[str]) -> str:
 
 
 def _warnings(reader: Reader) -> Iterator[str]:
-    noticed, to_split_by = reader.noticed, getattr(reader.dataset.split, "columns", ())
-    used = {*noticed["used"], *to_split_by, *(name.partition(".")[0] for name in to_split_by)}
-    if unused := [name for name in noticed["fields"] if name and name not in used]:
+    seen, to_split_by = reader.seen, getattr(reader.dataset.split, "columns", ())
+    used = {*seen["used"], *to_split_by, *(name.partition(".")[0] for name in to_split_by)}
+    if unused := [name for name in seen["fields"] if name and name not in used]:
         yield (
             f"these fields of the records were not used: {_quoted(unused)}. To pass one on to "
             "tasks and rewards, list it under the dataset's keep."
         )
-    if keys := sorted(noticed["unused_in_messages"]):
+    if keys := sorted(seen["unused_in_messages"]):
         yield f"these keys of the messages were not used: {_quoted(keys)}."
-    if roles := sorted(noticed["unknown_roles"]):
+    if roles := sorted(seen["unknown_roles"]):
         yield (
             f"messages of the unknown roles {_quoted(roles)} are context, and have no "
             "loss. If the model is to learn them, give them the role assistant."

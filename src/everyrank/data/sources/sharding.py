@@ -18,7 +18,7 @@ from everyrank.data.shards.zstd import size_and_xxh128
 from everyrank.data.sources import labels, review, splits
 from everyrank.data.sources.base import Reader, reader_of
 from everyrank.data.sources.parts import Part, finished_parts, parts_folder
-from everyrank.data.sources.reading import Reading, read_part, read_source
+from everyrank.data.sources.reading import ReadResult, read_part, read_source
 from everyrank.data.sources.settings import ALL, SPLITS, DatasetKind
 from everyrank.utils.errors import DataError, bullets
 from everyrank.utils.progress import echo, warn
@@ -56,7 +56,7 @@ def write_dataset(dataset: DatasetKind, folder: Path, digest: str = "", cores: i
             "settings": dataset.model_dump(mode="json"),
             "found": reading.found,
             "encodings": _announced_encodings(reading.encodings),
-            "rejected": [entry.as_record() for entry in reading.spool.rejected],
+            "rejected": [entry.as_record() for entry in reading.buffer.rejected],
         }
         if dataset.split.folds:
             record = _write_folds(reader, reading, assignments, fresh, shared)
@@ -64,7 +64,7 @@ def write_dataset(dataset: DatasetKind, folder: Path, digest: str = "", cores: i
             record = shared | _write_splits(reader, reading, assignments[0], fresh)
         if dataset.split.stratify and not reading.keeps_own_split:
             record["largest_unit"] = _largest_unit(reading)
-        reading.spool.origins.write(fresh)
+        reading.buffer.origins.write(fresh)
         write_record(fresh / DATASET, "dataset", record)
     remove_folder(parts_folder(folder))
     _announce(folder.name, record)
@@ -86,15 +86,15 @@ def write_part(dataset: DatasetKind, folder: Path, digest: str, part: Part, core
 
 def _write_splits(
     reader: Reader,
-    reading: Reading,
+    reading: ReadResult,
     chosen: splits.Assignment,
     folder: Path,
     view_of: Path | None = None,
 ) -> Record:
     """Fit the reader to the training split, write all splits, and return their record."""
-    spool, manifests = reading.spool, {}
+    buffer, manifests = reading.buffer, {}
     train = np.flatnonzero(chosen == splits.TRAIN)
-    transform = reader.fit_to_training(spool.sample(int(key)) for key in train)
+    transform = reader.fit_to_training(buffer.sample(int(key)) for key in train)
     encoding = transform if isinstance(transform, Encoding) else None
     if view_of and transform and not encoding:
         raise DataError(
@@ -111,14 +111,14 @@ def _write_splits(
         manifests[name] = write_view(folder / name, view_of, keys, fitted)
         if encoding and name != "train":
             for key in keys.tolist():  # So that it counts the categories that training lacks.
-                encoding(spool.sample(key))
+                encoding(buffer.sample(key))
     info = reading.info | reader.describe_training(ShardDataset(folder / "train"))
     fingerprints = {name: manifest.fingerprint for name, manifest in manifests.items()}
-    counts = labels.class_counts(info.get("classes"), spool.rows["label"], chosen)
+    counts = labels.class_counts(info.get("classes"), buffer.rows["label"], chosen)
     label_problems = labels.problems(counts)
     warnings = [*reading.passed_over, *reader.warnings, *reader.warnings_of_fit(), *label_problems]
-    warnings += review.of_splits(reading.dataset.split, spool.rows, spool.split_keys, chosen)
-    warnings += review.uneven_fields(spool.field_counts, len(spool.rows))
+    warnings += review.of_splits(reading.dataset.split, buffer.rows, buffer.split_keys, chosen)
+    warnings += review.uneven_fields(buffer.field_counts, len(buffer.rows))
     return {
         "fingerprint": digest_of([fingerprints, reader.fingerprinted(info)]),
         "splits": {name: manifest.samples for name, manifest in manifests.items()},
@@ -130,10 +130,14 @@ def _write_splits(
 
 
 def _write_folds(
-    reader: Reader, reading: Reading, folds: list[splits.Assignment], folder: Path, shared: Record
+    reader: Reader,
+    reading: ReadResult,
+    folds: list[splits.Assignment],
+    folder: Path,
+    shared: Record,
 ) -> Record:
     """Store the samples once. Each fold is a dataset of its own, whose splits index them."""
-    whole = reading.write(folder / ALL, np.arange(len(reading.spool.rows)), None)
+    whole = reading.write(folder / ALL, np.arange(len(reading.buffer.rows)), None)
     records = []
     for fold, chosen in enumerate(folds, 1):
         place = fold_folder(folder, fold)
@@ -164,9 +168,9 @@ def _write_folds(
     }
 
 
-def _largest_unit(reading: Reading) -> int:
-    spool = reading.spool
-    identities = splits.identities_of(spool.rows, spool.split_keys, reading.dataset.split)
+def _largest_unit(reading: ReadResult) -> int:
+    buffer = reading.buffer
+    identities = splits.identities_of(buffer.rows, buffer.split_keys, reading.dataset.split)
     return int(np.unique(identities, return_counts=True)[1].max())
 
 

@@ -18,7 +18,7 @@ from everyrank.data.sources.causes import abridged
 from everyrank.data.sources.images.settings import Images
 from everyrank.data.sources.named_splits import NamedSplits, split_mentioned, without_split_words
 from everyrank.utils.errors import BadFile, DataError, describe
-from everyrank.utils.text import Texts
+from everyrank.utils.text import TextOpener
 
 _IDX = re.compile(r"(.*)(images|labels)(.*?)[-._]idx(\d[-._]ubyte)?(\.gz)?", re.IGNORECASE)
 _CIFAR = re.compile(r"(data_batch_\d+|test_batch)\.bin", re.IGNORECASE)
@@ -120,7 +120,7 @@ def _refuse_several_datasets(dataset: Images, names: list[str]) -> None:
 
 
 def open_records(
-    dataset: Images, files: dict[str, Path], texts: Texts, labelled: bool = True
+    dataset: Images, files: dict[str, Path], texts: TextOpener, labelled: bool = True
 ) -> Source | None:
     """Return the source if the files are IDX or CIFAR-10."""
     groups: dict[str, dict[str, Path]] = {}

@@ -12,7 +12,7 @@ from everyrank.data.sources.images.settings import Images
 from everyrank.data.sources.labels import MISSING_MARKERS
 from everyrank.data.sources.named_splits import NamedSplits, split_named
 from everyrank.utils.errors import BadFile, DataError, suggest
-from everyrank.utils.text import Texts
+from everyrank.utils.text import TextOpener
 
 LABEL_COLUMNS = ("label", "labels", "class", "category", "target")
 _MISSING = {"", *(marker.casefold() for marker in MISSING_MARKERS)}
@@ -59,7 +59,7 @@ def _locate(wanted: str, files: dict[str, Path], dataset: Images) -> str:
 
 class LabelFile:
     def __init__(
-        self, dataset: Images, files: dict[str, Path], pictures: list[str], texts: Texts
+        self, dataset: Images, files: dict[str, Path], pictures: list[str], texts: TextOpener
     ) -> None:
         self._dataset, self._index = dataset, _by_ending(pictures)
         self._own_splits = NamedSplits(pictures)

@@ -123,19 +123,19 @@ def open_rows(reader: Reader, files: dict[str, Path]) -> Source:
         for name, path in files.items()
     }
 
-    def survey(row: _Row) -> tuple[str, pictures.Survey | Rejected]:
+    def inspect(row: _Row) -> tuple[str, pictures.ImageInfo | Rejected]:
         own, place = columns[str(row.origin.file)], str(row.origin)
         return place, or_rejected(
-            place, lambda: pictures.survey_of(_file_in(row, own), _class_in(row, own), limits)
+            place, lambda: pictures.info_of(_file_in(row, own), _class_in(row, own), limits)
         )
 
-    results = dict(reader.map(survey, _rows(files, columns), _ROWS_FOR_A_WORKER))
-    surveys = {n: found for n, found in results.items() if isinstance(found, pictures.Survey)}
+    results = dict(reader.map(inspect, _rows(files, columns), _ROWS_FOR_A_WORKER))
+    infos = {n: found for n, found in results.items() if isinstance(found, pictures.ImageInfo)}
     # The file's own numbering stays. A class that only some files name comes after the others.
     named = dict.fromkeys(name for own in columns.values() for name in own.classes)
-    classes = [*named, *in_class_order({found.label for found in surveys.values()} - set(named))]
+    classes = [*named, *in_class_order({found.label for found in infos.values()} - set(named))]
     places = {name: place for place, name in enumerate(classes)}
-    pixels_of = pictures.converter(reader, surveys)
+    pixels_of = pictures.converter(reader, infos)
 
     def item(row: _Row, label: str) -> Item:
         name = str(row.origin.file)

@@ -38,7 +38,7 @@ _GREY = ("1", "L", "LA", "I", "F", "I;16", "I;16B", "I;16L", "I;16N")
 _QUARTER_TURNS = (5, 6, 7, 8)
 
 
-class Survey(NamedTuple):
+class ImageInfo(NamedTuple):
     label: str
     size: tuple[int, int]
     grey: bool
@@ -48,7 +48,7 @@ class Survey(NamedTuple):
     has_nan: bool
 
 
-def survey_of(file: pillow.File, label: str, limits: Limits) -> Survey:
+def info_of(file: pillow.File, label: str, limits: Limits) -> ImageInfo:
     with pillow.open_image(file, limits) as image:
         is_deep, grey = depth.is_deep(image), image.mode in _GREY
         turned = image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
@@ -56,11 +56,11 @@ def survey_of(file: pillow.File, label: str, limits: Limits) -> Survey:
         # A camera's MPO has a preview as its second frame, and a PSD's frames are its layers.
         pages = 1 if image.format in ("MPO", "PSD") else getattr(image, "n_frames", 1)
     if not is_deep:
-        return Survey(label, size, grey, pages, None, False)
+        return ImageInfo(label, size, grey, pages, None, False)
     values = depth.read(file, limits)[0]
     if (found := depth.range_of(values)) is None:
         raise BadFile("has no finite value")
-    return Survey(label, size, grey, pages, found, not np.isfinite(values).all())
+    return ImageInfo(label, size, grey, pages, found, not np.isfinite(values).all())
 
 
 def _in_bytes(file: pillow.File, limits: Limits, scale: depth.Range | None) -> Image.Image:
@@ -110,12 +110,12 @@ def _scale_as_trained(reader: Reader, record: Record, ranges: list[depth.Range])
     return scale._replace(of_integers=record.get("pixel_range_of_integers", scale.of_integers))
 
 
-def _scale(reader: Reader, surveys: dict[str, Survey]) -> depth.Range | None:
+def _scale(reader: Reader, infos: dict[str, ImageInfo]) -> depth.Range | None:
     ranges, record = (
-        [survey.range for survey in surveys.values() if survey.range],
+        [info.range for info in infos.values() if info.range],
         reader.trained_on,
     )
-    if record and "pixel_range" in record and (plain := len(surveys) - len(ranges)):
+    if record and "pixel_range" in record and (plain := len(infos) - len(ranges)):
         reader.warnings.append(
             f"{plain:,} images are of 8 bits, and are taken as they are. The run scaled its "
             f"deeper ones from the range {record['pixel_range']}."
@@ -135,7 +135,7 @@ def _scale(reader: Reader, surveys: dict[str, Survey]) -> depth.Range | None:
             f"{flat:,} images use so little of the range {span} that they are nearly flat in "
             "8 bits. If outliers widen that range, set  pixel_range: [low, high]"
         )
-    if holed := [name for name, survey in surveys.items() if survey.has_nan]:
+    if holed := [name for name, info in infos.items() if info.has_nan]:
         reader.warnings.append(
             f"{len(holed):,} images have values that are not finite ({abridged(holed)}). "
             "NaN is stored as black, and infinities are clipped."
@@ -143,8 +143,8 @@ def _scale(reader: Reader, surveys: dict[str, Survey]) -> depth.Range | None:
     return scale
 
 
-def _warn_of_pages(reader: Reader, surveys: dict[str, Survey]) -> None:
-    if stacks := {name: survey.pages - 1 for name, survey in surveys.items() if survey.pages > 1}:
+def _warn_of_pages(reader: Reader, infos: dict[str, ImageInfo]) -> None:
+    if stacks := {name: info.pages - 1 for name, info in infos.items() if info.pages > 1}:
         reader.warnings.append(
             f"{sum(stacks.values()):,} pages are unused: only the first page or frame is read of "
             f"{abridged(stacks)}. To use them, save each as a file, or write your own Dataset."
@@ -164,14 +164,14 @@ def _warn_of_folders(reader: Reader, folders: ClassFolders, classes: list[str]) 
         )
 
 
-def converter(reader: Reader, surveys: dict[str, Survey]) -> Callable[[pillow.File], np.ndarray]:
+def converter(reader: Reader, infos: dict[str, ImageInfo]) -> Callable[[pillow.File], np.ndarray]:
     """Return what brings each of these images to their common size, channels and 8 bits."""
     dataset = reader.dataset
-    _warn_of_pages(reader, surveys)
-    scale = _scale(reader, surveys)
-    size = _size(dataset, [survey.size for survey in surveys.values()])
-    channels = dataset.channels or (1 if all(survey.grey for survey in surveys.values()) else 3)
-    if resized := sum(survey.size != size for survey in surveys.values()):
+    _warn_of_pages(reader, infos)
+    scale = _scale(reader, infos)
+    size = _size(dataset, [info.size for info in infos.values()])
+    channels = dataset.channels or (1 if all(info.grey for info in infos.values()) else 3)
+    if resized := sum(info.size != size for info in infos.values()):
         echo(f"scaling and cropping {resized:,} images to {size[1]} x {size[0]} (image_size)")
     return lambda file: fitted(_in_bytes(file, dataset.limits, scale), size, channels)
 
@@ -192,16 +192,16 @@ def open_image_files(reader: Reader, files: dict[str, Path]) -> Source:
         pictures = {name: path for name, path in pictures.items() if listed.covers(name)}
     labels = listed or ClassFolders(list(pictures))
 
-    def survey(name: str) -> Survey:
+    def inspect(name: str) -> ImageInfo:
         label = labels.of(name) if reader.needs_labels else ""
         check_size(pictures[name], dataset.limits.member_bytes)
-        return survey_of(pictures[name], label, dataset.limits)
+        return info_of(pictures[name], label, dataset.limits)
 
-    results = list(reader.map(lambda name: or_rejected(name, partial(survey, name)), pictures))
-    surveys = {n: s for n, s in zip(pictures, results, strict=True) if isinstance(s, Survey)}
+    results = list(reader.map(lambda name: or_rejected(name, partial(inspect, name)), pictures))
+    infos = {n: s for n, s in zip(pictures, results, strict=True) if isinstance(s, ImageInfo)}
     rejected = [result for result in results if isinstance(result, Rejected)]
     rejected += listed.rejected if listed else []
-    found = {survey.label for survey in surveys.values()}
+    found = {info.label for info in infos.values()}
     classes = in_class_order(found) if listed else sorted(found)
     if isinstance(labels, ClassFolders) and reader.needs_labels:
         _warn_of_folders(reader, labels, classes)
@@ -211,15 +211,15 @@ def open_image_files(reader: Reader, files: dict[str, Path]) -> Source:
             f"from their folder: {abridged(listed.by_folder)}."
         )
     places = {name: place for place, name in enumerate(classes)}
-    pixels_of = converter(reader, surveys)
+    pixels_of = converter(reader, infos)
 
     def read(name: str, path: Path) -> Sample:
-        return {"image": pixels_of(path), "label": places[surveys[name].label]}
+        return {"image": pixels_of(path), "label": places[infos[name].label]}
 
     def items() -> Iterator[Item | Rejected]:
         yield from rejected
-        readable = {name: pictures[name] for name in surveys}
+        readable = {name: pictures[name] for name in infos}
         yield from one_sample_each(reader, readable, read, listed.splits if listed else {})
 
     files_read = [*pictures, *(listed.files if listed else [])]
-    return Source(items(), len(surveys) + len(rejected), {"classes": classes}, files_read)
+    return Source(items(), len(infos) + len(rejected), {"classes": classes}, files_read)

@@ -15,7 +15,7 @@ import numpy as np
 
 from everyrank.data.sources.meshes import triangles
 from everyrank.utils.errors import BadFile
-from everyrank.utils.text import Texts
+from everyrank.utils.text import TextOpener
 
 Geometry = tuple[np.ndarray, np.ndarray]
 _CUT_SHORT = "is cut short: it has less than its header declares"
@@ -35,12 +35,12 @@ def _triangulated(points: list[Any], polygons: list[list[int]]) -> Geometry:
     return vertices, triangles.of_polygons(vertices, polygons)
 
 
-def _lines(path: Path, texts: Texts) -> list[list[str]]:
+def _lines(path: Path, texts: TextOpener) -> list[list[str]]:
     lines = texts.read(path).replace("\\\n", " ").split("\n")
     return [words for line in lines if (words := line.partition("#")[0].split())]
 
 
-def read_obj(path: Path, texts: Texts) -> Geometry:
+def read_obj(path: Path, texts: TextOpener) -> Geometry:
     points: list[list[str]] = []
     polygons = []
     for keyword, *values in _lines(path, texts):
@@ -52,7 +52,7 @@ def read_obj(path: Path, texts: Texts) -> Geometry:
     return _triangulated(points, polygons)
 
 
-def read_off(path: Path, texts: Texts) -> Geometry:
+def read_off(path: Path, texts: TextOpener) -> Geometry:
     first, *lines = _lines(path, texts)
     if "OFF" not in first[0]:
         raise BadFile("does not start with OFF")

@@ -20,7 +20,7 @@ from everyrank.data.sources.named_splits import split_named
 from everyrank.utils.errors import BadFile
 from everyrank.utils.panels import Panel
 from everyrank.utils.progress import echo
-from everyrank.utils.text import Texts
+from everyrank.utils.text import TextOpener
 
 _MIDI = (".mid", ".midi", ".rmi", ".kar")
 _SCORES = (".mxl", ".musicxml", ".xml")
@@ -36,7 +36,7 @@ def read_notes(path: Path, sustain_pedal: bool = True) -> list[Note]:
     return read_song(path, sustain_pedal).notes
 
 
-def _official_split(files: dict[str, Path], texts: Texts) -> dict[str, dict[str, str | None]]:
+def _official_split(files: dict[str, Path], texts: TextOpener) -> dict[str, dict[str, str | None]]:
     """MAESTRO's split: a CSV file beside the music, with `midi_filename` and `split`."""
     by_table = {}
     for name, path in with_suffix(files, ".csv").items():

@@ -9,7 +9,7 @@ from everyrank.data.sources.table.settings import Table
 from everyrank.data.sources.table.sheet import Sheet, open_sheet, rows_of
 from everyrank.utils.errors import DataError
 from everyrank.utils.storage import Record
-from everyrank.utils.text import Texts
+from everyrank.utils.text import TextOpener
 
 
 def numeric_columns(info: Record) -> list[str]:
@@ -32,7 +32,9 @@ def settings_as_trained(dataset: Table, trained_on: Record) -> Table:
     )
 
 
-def _open_unlabelled(name: str, path: Path, dataset: Table, texts: Texts, used: list[str]) -> Sheet:
+def _open_unlabelled(
+    name: str, path: Path, dataset: Table, texts: TextOpener, used: list[str]
+) -> Sheet:
     sheet = open_sheet(name, path, dataset, texts, used)
     if dataset.columns or dataset.header is False:
         width = len(used) + len({*dataset.ignore, *dataset.split.columns}) + 1
@@ -45,7 +47,7 @@ def _open_unlabelled(name: str, path: Path, dataset: Table, texts: Texts, used: 
 
 
 def open_columns(
-    name: str, path: Path, dataset: Table, texts: Texts, info: Record, labelled: bool
+    name: str, path: Path, dataset: Table, texts: TextOpener, info: Record, labelled: bool
 ) -> tuple[Columns, list[str]]:
     """Return the file's columns in the run's order, and those that nothing accounts for."""
     numbers = numeric_columns(info)

@@ -16,7 +16,7 @@ from everyrank.data.sources.table.names import find, folded, header_of, tidy
 from everyrank.data.sources.table.numbers import Column
 from everyrank.data.sources.table.settings import Table
 from everyrank.utils.errors import DataError, suggest
-from everyrank.utils.text import Texts
+from everyrank.utils.text import TextOpener
 
 EMPTY_STRING = '""'
 """The cell of a Parquet string that is empty, and yet not null."""
@@ -63,7 +63,9 @@ class CsvSheet:
     partitions: frozenset[str] = frozenset()
     types: Mapping[str, parquet.ColumnType] = MappingProxyType({})
 
-    def __init__(self, path: Path, dataset: Table, texts: Texts, features: Sequence[str]) -> None:
+    def __init__(
+        self, path: Path, dataset: Table, texts: TextOpener, features: Sequence[str]
+    ) -> None:
         self.path, self._file = path, Delimited(path, texts, dataset.quotes)
         self._header_line, self.long_rows = 0, self._file.long_rows
         if dataset.columns or dataset.header is False:
@@ -282,7 +284,7 @@ def rows_of(sheet: Sheet) -> Iterator[Row]:
 
 
 def open_sheet(
-    name: str, path: Path, dataset: Table, texts: Texts, features: Sequence[str] = ()
+    name: str, path: Path, dataset: Table, texts: TextOpener, features: Sequence[str] = ()
 ) -> Sheet:
     """The header is found by the label's name, or in a file to predict for by `features`."""
     if parquet.is_parquet(path):

@@ -6,13 +6,13 @@ from functools import partial
 from pathlib import Path
 
 from everyrank.utils.errors import BadFile
-from everyrank.utils.text import BLOCK, Texts
+from everyrank.utils.text import BLOCK, TextOpener
 
 _SEPARATORS = {"paragraph": re.compile(r"\n\s*\n"), "line": re.compile(r"\n")}
 _MARKS = "\ufeff\x1a"  # Of the byte order, and of the end of a DOS file.
 
 
-def _blocks(path: Path, texts: Texts) -> Iterator[str]:
+def _blocks(path: Path, texts: TextOpener) -> Iterator[str]:
     """Yield the text without the marks at its ends."""
     held, has_begun = "", False
     with texts.open(path) as file:
@@ -34,7 +34,7 @@ def _checked(blocks: Iterator[str]) -> Iterator[str]:
         raise BadFile("holds only white space")
 
 
-def whole(path: Path, texts: Texts, longest: int) -> str:
+def whole(path: Path, texts: TextOpener, longest: int) -> str:
     blocks, length = [], 0
     for block in _checked(_blocks(path, texts)):
         blocks.append(block)
@@ -60,7 +60,7 @@ def _cut(blocks: Iterator[str], separator: re.Pattern[str]) -> Iterator[str]:
     yield from separator.split("".join([rest, *waiting]))
 
 
-def cut_up(path: Path, texts: Texts, unit: str) -> Iterator[str]:
+def cut_up(path: Path, texts: TextOpener, unit: str) -> Iterator[str]:
     """Return the lines or paragraphs. A bad file raises here, before any of it is a sample."""
     for _ in _checked(_blocks(path, texts)):
         pass

@@ -35,7 +35,7 @@ def _source(
     reader: Reader, items: Iterable[Item | Rejected], files_read: Collection[str] | None = None
 ) -> Source:
     """Note whether there is any chat, which a task may not cut into rows as it does a document."""
-    info, of_chats = {"only_documents": True}, reader.noticed["chat_fields"]
+    info, of_chats = {"only_documents": True}, reader.seen["chat_fields"]
 
     def noting_chats() -> Iterator[Item | Rejected]:
         for item in items:

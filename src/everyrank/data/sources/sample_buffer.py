@@ -88,7 +88,7 @@ def _row(key: int, item: Item, label: int) -> bytes:
     )
 
 
-class Spool:
+class SampleBuffer:
     """The splits depend on how many samples turn out readable, so all are read first.
 
     Add samples with `read` and `append`, and then call `finish`.
@@ -225,7 +225,7 @@ class Spool:
         }
 
     def append(self, folder: Path, saved: Record, name: str) -> None:
-        """Add the samples of another job's spool. Their keys change, and so do their frames."""
+        """Add the samples of another job's buffer. Their keys change, and so do their frames."""
         origins, sizes = Origins.read(folder), np.load(folder / _SIZES)
         assert origins
         files = np.array([self._number_of(file) for file in origins.files], np.uint32)
