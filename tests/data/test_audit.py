@@ -13,6 +13,7 @@ from helpers import (
     flip_byte,
     in_source_order,
     mesh,
+    messages_in,
     on_ranks,
     shard,
     sharded_study,
@@ -176,8 +177,8 @@ def test_odd_but_whole_shards_pass_and_are_not_copied(lab):
 def test_imbalance_and_idle_ranks_are_shown(lab):
     record = record_of(lab, "uneven")
     assert [row["samples"] for row in record["ranks"]] == [20, 6, 0]
-    assert "idle: rank 2" in record["warnings"][0]
-    assert "would hang" in record["warnings"][0]
+    assert "idle: rank 2" in messages_in(record)[0]
+    assert "would hang" in messages_in(record)[0]
 
 
 def test_expect_samples_is_checked(lab):

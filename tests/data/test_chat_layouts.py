@@ -5,7 +5,7 @@ import json
 
 import pyarrow as pa
 import pytest
-from helpers import in_source_order, shard
+from helpers import in_source_order, messages_in, shard
 from pyarrow import parquet
 
 from everyrank.utils.errors import DataError, StudyError
@@ -89,7 +89,7 @@ def test_every_layout_and_file_gives_one_fingerprint(tmp_path, layout):
         source = save(tmp_path / f"b.{suffix}", [chats[layout] for chats in both], nested)
         record, _ = shard(tmp_path, kind="text", source=source)
         assert record["fingerprint"] == expected["fingerprint"], source
-        assert not any("not used" in warning for warning in record["warnings"])
+        assert not any("not used" in warning for warning in messages_in(record))
 
 
 def one(tmp_path, *rows, kind="text", **settings):
@@ -122,7 +122,7 @@ def test_what_cannot_be_honoured_is_refused(tmp_path, row, cause):
 def test_unused_fields_keys_and_unknown_roles_are_named_once(tmp_path):
     chat = [{"from": "narrator", "value": "a", "mood": "calm"}, {"from": "gpt", "value": "b"}]
     row = {"conversations": chat, "id": 0, "topic": "x", "note": None}
-    said = "\n".join(one(tmp_path, row, row, keep="topic")[0]["warnings"])
+    said = "\n".join(messages_in(one(tmp_path, row, row, keep="topic")[0]))
     for words in ("records were not used: 'id'.", "messages were not used: 'mood'", "'narrator'"):
         assert said.count(words) == 1
 
@@ -150,7 +150,9 @@ def test_prompts_have_answers_all_or_none_and_may_be_chats(tmp_path):
 
 def test_a_csv_file_is_read_by_rows_or_says_why_not(tmp_path):
     (source := tmp_path / "a.csv").write_text('Body\tn\r\n"a,\r\nb"\t007\r\n\r\n  \r\n', "utf-16")
-    assert "names no column 'text'" in shard(tmp_path, kind="text", source=source)[0]["warnings"][0]
+    assert (
+        "names no column 'text'" in messages_in(shard(tmp_path, kind="text", source=source)[0])[0]
+    )
     (sample,) = shard(tmp_path, kind="text", source=source, field="Body", keep="n")[1]["train"]
     assert (sample["text"], sample["n"]) == ("a,\nb", "007")
     source.write_text('text\n"a\nb\n')

@@ -10,7 +10,7 @@ import re
 import tracemalloc
 
 import pytest
-from helpers import in_source_order, shard, zstd
+from helpers import in_source_order, messages_in, shard, zstd
 
 from everyrank.data.sources import json_array
 from everyrank.data.sources.base import Item, reader_of
@@ -57,7 +57,7 @@ def test_compressed_files_give_the_shards_of_plain_ones(tmp_path, name, data, se
         records.append(shard(source.parent, source=source, **settings)[0])
     assert list(records[1]["splits"]) == ["train", "validation", "test"]
     assert records[1]["fingerprint"] == records[0]["fingerprint"]
-    assert records[1]["warnings"] == records[0]["warnings"]
+    assert messages_in(records[1]) == messages_in(records[0])
 
 
 @pytest.mark.parametrize("kind", ["text", "prompts"])
@@ -116,10 +116,10 @@ def test_beside_plain_files_compressed_ones_are_read_on_request_and_copies_once(
     source = write(tmp_path / "s", dict.fromkeys(["a.jsonl", "a.jsonl.gz", "b.jsonl.xz"], LINES))
     record, _ = shard(tmp_path, kind="text", source=source)
     assert record["found"] == 20
-    assert any(re.match("b.jsonl.xz: .*read_compressed: true", w) for w in record["warnings"])
+    assert any(re.match("b.jsonl.xz: .*read_compressed: true", w) for w in messages_in(record))
     record, _ = shard(tmp_path, kind="text", source=source, read_compressed=True)
     assert record["found"] == 40
-    assert record["warnings"][0] == "files that were passed over: 1 .gz (a.jsonl.gz)."
+    assert messages_in(record)[0] == "files that were passed over: 1 .gz (a.jsonl.gz)."
 
 
 def test_the_encoding_goes_by_the_whole_file(tmp_path, monkeypatch):

@@ -10,7 +10,16 @@ import numpy as np
 import pytest
 import torch
 import zstandard
-from helpers import ROOT, in_source_order, run, shard, snakemake, write_songs, write_study
+from helpers import (
+    ROOT,
+    in_source_order,
+    messages_in,
+    run,
+    shard,
+    snakemake,
+    write_songs,
+    write_study,
+)
 from PIL import Image
 
 from everyrank import ShardDataset, collate, load_study
@@ -112,7 +121,7 @@ def test_equal_items_share_a_split_and_a_field_called_source_is_data(tmp_path):
     dataset = own(tmp_path, '{"source": f"text {i % 10}", "label": 0}', options={"count": 20})
     record, splits = shard(tmp_path, **dataset)
     train, test = ({s["source"] for s in splits[name]} for name in ("train", "test"))
-    assert (len(train), len(test), record["warnings"]) == (8, 2, [])
+    assert (len(train), len(test), messages_in(record)) == (8, 2, [])
 
 
 def test_an_item_that_raises_is_a_bad_file(tmp_path):

@@ -6,7 +6,7 @@ import zlib
 
 import numpy as np
 import pytest
-from helpers import in_source_order, shard, write_idx
+from helpers import in_source_order, messages_in, shard, write_idx
 from PIL import Image, ImageFile
 
 from everyrank.utils.errors import DataError
@@ -77,7 +77,7 @@ def test_signed_bytes_keep_their_order(tmp_path):
 def test_outliers_and_nan_are_pointed_out_and_a_range_can_be_given(tmp_path):
     save(tmp_path, "a/a.tif", (RAMP / 255).astype(np.float32))
     save(tmp_path, "b/b.tif", np.where(RAMP % 2, -9999, np.nan).astype(np.float32))
-    flat, holed = read(tmp_path)[0]["warnings"][:2]
+    flat, holed = messages_in(read(tmp_path)[0])[:2]
     assert ("nearly flat" in flat, "not finite (b/b.tif)" in holed) == (True, True)
     np.testing.assert_array_equal(read(tmp_path, pixel_range=[0, 1])[1][0]["image"][..., 0], RAMP)
 
@@ -86,7 +86,7 @@ def test_further_pages_are_counted(tmp_path):
     pages = [Image.new("RGB", (8, 8), (shade, 0, 0)) for shade in range(4)]
     for name in ("a/a.tif", "b/b.gif"):
         save(tmp_path, name, save_all=True, append_images=pages)
-    assert read(tmp_path)[0]["warnings"][0].startswith("8 pages are unused")
+    assert messages_in(read(tmp_path)[0])[0].startswith("8 pages are unused")
 
 
 def test_all_that_pillow_reads_is_read_and_the_rest_is_counted(tmp_path):
@@ -97,7 +97,7 @@ def test_all_that_pillow_reads_is_read_and_the_rest_is_counted(tmp_path):
         (tmp_path / "s/c" / name).write_text("?")
     record, _ = read(tmp_path)
     assert record["found"] == 7
-    assert "passed over: 2 .dcm (c/1.dcm and 1 more), 1 .eps (c/7.eps)" in record["warnings"][0]
+    assert "passed over: 2 .dcm (c/1.dcm and 1 more), 1 .eps (c/7.eps)" in messages_in(record)[0]
 
 
 def test_a_huge_picture_is_refused_before_it_is_decoded(tmp_path, monkeypatch):
@@ -132,7 +132,7 @@ def test_labels_in_a_file_as_people_save_it(tmp_path, content, settings):
     (tmp_path / "s/labels.csv").write_bytes(content.encode())
     record, samples = read(tmp_path, labels="labels.csv", **settings)
     assert classes_by_file(record, samples) == {"train/0.jpg": "cat", "train/1.jpg": "dog"}
-    assert "passed over: 1 .jpg (test/0.jpg)" in record["warnings"][0]
+    assert "passed over: 1 .jpg (test/0.jpg)" in messages_in(record)[0]
 
 
 def test_every_picture_and_every_row_is_accounted_for(tmp_path):
@@ -140,7 +140,7 @@ def test_every_picture_and_every_row_is_accounted_for(tmp_path):
         save(tmp_path, f"images/{number}.png")
     rows = "0,cat,train\n1,dog,val\n2,NA,\n3,cat,\n3,dog,\n4,cat,later\n9,cat,\n"
     (tmp_path / "s/l.csv").write_text("id,label,split\n" + rows)
-    assert "labels: labels.csv" in read(tmp_path)[0]["warnings"][1]
+    assert "labels: labels.csv" in messages_in(read(tmp_path)[0])[1]
     record, _ = read(tmp_path, labels="l.csv", on_bad_file="skip")
     assert record["splits"] == {"train": 1, "validation": 1}
     causes = [
@@ -187,7 +187,7 @@ def test_tiny_imagenets_layout(tmp_path):
     record, samples = read(tmp_path, labels="notes.txt", label_column=2)
     assert classes_by_file(record, samples) == expected
     assert record["splits"] == {"train": 2, "validation": 1}
-    assert "2 images are not in the labels file" in record["warnings"][1]
+    assert "2 images are not in the labels file" in messages_in(record)[1]
 
 
 def test_idx_files_are_one_data_set_with_splits_in_whole_words(tmp_path):

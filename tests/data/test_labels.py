@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import shard, sharded_study, write_idx
+from helpers import messages_in, shard, sharded_study, write_idx
 
 from everyrank import ShardDataset
 from everyrank.data.sources import labels, splits
@@ -61,7 +61,7 @@ def test_repeated_rows_are_reported_and_can_be_kept_together(tmp_path):
         leaked = sum(value in train for value in test)
         assert (leaked == 0) == together
         expected = [] if together else [f"{leaked} of 8 test samples also occur in training"]
-        assert [warning.partition(".")[0] for warning in record["warnings"]] == expected
+        assert [warning.partition(".")[0] for warning in messages_in(record)] == expected
 
 
 @pytest.mark.parametrize("seed", range(10))

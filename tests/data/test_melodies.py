@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import symusic
-from helpers import SHARED, in_source_order, needs_shared, shard
+from helpers import SHARED, in_source_order, messages_in, needs_shared, shard
 from music_lab import random_roll, roll_of, save, save_measures, track_of
 
 from everyrank.data.sources.midi import parts, smf
@@ -165,7 +165,7 @@ def test_names_that_spoil_the_split_get_a_warning(tmp_path, names, warning):
     for number, name in enumerate(names):
         save_measures(tmp_path / f"s/{name}.npz", random_roll(number, 16))
     record, _ = shard(tmp_path, kind="piano_roll", source=tmp_path / "s")
-    assert warning in " ".join(record["warnings"])
+    assert warning in " ".join(messages_in(record))
 
 
 def test_each_bad_roll_is_rejected_with_its_cause_and_no_pickle_runs(tmp_path):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import trimesh
-from helpers import SHARED, in_source_order, mesh, needs_shared, shard, tar_of, zstd
+from helpers import SHARED, in_source_order, mesh, messages_in, needs_shared, shard, tar_of, zstd
 
 from everyrank.data.sources.meshes import triangles, unpickle
 from everyrank.utils.errors import BadFile, DataError
@@ -251,4 +251,4 @@ def test_loose_pickles_are_read_without_running_code(tmp_path):
     trimesh.creation.box().export(source / "box.obj")
     (source / "buffer.bin").write_bytes(bytes(99))
     record, _ = shard(tmp_path, kind="meshes", source=source, on_bad_file="skip")
-    assert (record["found"], record["warnings"][0][-20:]) == (3, "1 .bin (buffer.bin).")
+    assert (record["found"], messages_in(record)[0][-20:]) == (3, "1 .bin (buffer.bin).")

@@ -7,7 +7,7 @@ import tracemalloc
 import numpy as np
 import pyarrow as pa
 import pytest
-from helpers import in_source_order, shard
+from helpers import in_source_order, messages_in, shard
 from PIL import Image
 from pyarrow import parquet
 
@@ -53,7 +53,7 @@ def test_a_repository_keeps_its_pixels_splits_and_numbering(tmp_path):
         assert (sample["image"] == pixels(seed)).all()
         assert record["info"]["classes"][sample["label"]] == NAMES[seed % 3]
     assert record["splits"] == {"train": 6, "test": 3}
-    assert record["warnings"] == ["files that were passed over: 1 .png (banner.png)."]
+    assert messages_in(record) == ["files that were passed over: 1 .png (banner.png)."]
 
 
 def test_class_folders_come_before_parquet_unless_its_column_is_named(tmp_path):

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import checks_of, shard, sharded_study
+from helpers import checks_of, messages_in, shard, sharded_study
 from PIL import Image
 
 from everyrank import ShardDataset
@@ -196,7 +196,7 @@ def test_folds_share_their_shards_and_fit_on_their_own_training_part(tmp_path):
         assert record["info"]["mean"][:2] == pytest.approx([train.x.mean(), fill], abs=1e-6)
         expected = np.c_[test.x, test.gappy.fillna(fill), test.town.to_numpy()[:, None] == towns]
         np.testing.assert_allclose([s["features"] for s in parts["test"]], expected, atol=1e-6)
-        assert ("rare" in towns) != any("training lacks" in w for w in record["warnings"])
+        assert ("rare" in towns) != any("training lacks" in w for w in messages_in(record))
         tested, with_rare = [*tested, *test.x], with_rare + ("rare" in towns)
     assert sorted(tested) == list(range(120)) and with_rare < 4
     checks = audit(study)

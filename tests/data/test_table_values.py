@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
-from helpers import in_source_order, shard, sharded_study, train_here
+from helpers import in_source_order, messages_in, shard, sharded_study, train_here
 from pyarrow import parquet
 
 from everyrank.data.sources import parquet as parquet_files
@@ -51,16 +51,16 @@ def test_codes_keep_their_spelling_and_stay_apart(tmp_path, codes):
     record, splits = of_csv(tmp_path, columns, label_type="class", categories=["code"])
     assert record["info"]["classes"] == record["info"]["categories"]["code"] == codes
     assert [sample["label"] for sample in splits["train"]] == list(range(len(codes)))
-    assert "kept apart as codes" in record["warnings"][0]
+    assert "kept apart as codes" in messages_in(record)[0]
 
 
 def test_spellings_of_one_number_are_joined_with_a_warning(tmp_path):
     clean, _ = of_csv(tmp_path, {"x": range(4), "label": ["0", "1", "1", "1"]})
     mixed, _ = of_csv(tmp_path, {"x": range(4), "label": ["0", "1", "1.0", "+1"]})
     assert mixed["info"]["classes"] == ["0", "1"]
-    assert "'1' and '+1' and '1.0' are one number, and were joined" in mixed["warnings"][0]
+    assert "'1' and '+1' and '1.0' are one number, and were joined" in messages_in(mixed)[0]
     floats, _ = of_csv(tmp_path, {"x": range(4), "label": ["0.0", "1.0", "1.0", "1.0"]})
-    assert (floats["info"]["classes"], floats["warnings"]) == (["0.0", "1.0"], [])
+    assert (floats["info"]["classes"], messages_in(floats)) == (["0.0", "1.0"], [])
     assert clean["fingerprint"] == mixed["fingerprint"] == floats["fingerprint"]
 
 
@@ -90,7 +90,7 @@ def test_mlp_tells_unix_times_apart(tmp_path, settings):
     record, splits = shard(tmp_path, source=source, **WHOLE | settings)
     assert [s["features_float64"][0] for s in splits["train"]] == seconds.tolist()
     assert splits["train"][0]["features"].dtype == np.float32
-    assert "'seconds' (1 of 40)" in record["warnings"][0]
+    assert "'seconds' (1 of 40)" in messages_in(record)[0]
     experiment = {"task": "mlp", "dataset": "d", "steps": 30, "optimizer": {"lr": 0.05}}
     datasets = {"d": WHOLE | settings | {"source": source}}
     train_here(study := sharded_study(tmp_path, datasets, {"e": experiment}))
@@ -102,7 +102,7 @@ def test_numbers_that_float32_tells_apart_are_stored_as_before(tmp_path):
     record, splits = of_csv(tmp_path, columns)
     assert splits["train"][0].keys() == {"features", "label", "__key__"}
     record, _ = of_csv(tmp_path, {"ns": [2**60, 2**60 + 1], "label": [0, 1]})
-    assert "even float64 rounds, to steps of 256" in record["warnings"][0]
+    assert "even float64 rounds, to steps of 256" in messages_in(record)[0]
 
 
 @pytest.mark.parametrize("decimal", ".,")
@@ -165,7 +165,7 @@ def test_partition_folders_are_columns(tmp_path):
     )
     frame.to_parquet(source := tmp_path / "rows", partition_cols=["region"])
     record, _ = shard(tmp_path, source=source, **WHOLE)
-    assert "partition columns region, which are not used" in record["warnings"][0]
+    assert "partition columns region, which are not used" in messages_in(record)[0]
     record, splits = shard(tmp_path, source=source, categories=["region"], missing="mean", **WHOLE)
     names = record["info"]["categories"]["region"]
     found = {s["features"][0]: names[s["features"][1:].argmax()] for s in in_source_order(splits)}

@@ -10,7 +10,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 import torch
-from helpers import in_source_order, on_ranks, result_of, shard, sharded_study
+from helpers import in_source_order, messages_in, on_ranks, result_of, shard, sharded_study
 from pyarrow import parquet
 
 from everyrank import collate
@@ -133,7 +133,7 @@ def test_quoted_cells_may_span_lines(tmp_path):
     rows = read(tmp_path, text.getvalue(), ignore=["note"], quotes="always")[1]
     assert rows == [([0], 0), ([1], 1), ([2], 0)]
     record, _ = read(tmp_path, 'x,label,note\n0,0,"a\nb"\n', ignore=["note"])
-    assert "quoted cells span several lines, from line 2." in record["warnings"][0]
+    assert "quoted cells span several lines, from line 2." in messages_in(record)[0]
 
 
 @pytest.mark.parametrize("label", ["label", "oak", "elm", "5.5"])
@@ -196,7 +196,7 @@ def test_filling_and_categories_agree_with_pandas_on_the_training_split(tmp_path
     assert [s["label"] for s in splits["train"]] == [0.7, 2, 3, 4]
     assert info["mean"][0] == pytest.approx(train.x.fillna(fill).mean())
     assert (info["label_mean"], info["label_std"]) == pytest.approx((2.425, train.y.std(ddof=0)))
-    assert "1 held-out rows have a value in the column 'town'" in record["warnings"][0]
+    assert "1 held-out rows have a value in the column 'town'" in messages_in(record)[0]
 
 
 @pytest.mark.parametrize(
@@ -224,7 +224,7 @@ def test_categories_that_are_spelt_alike_are_pointed_out(tmp_path):
     content = "sex,label\nmale,0\nMale,1\nfemale,0\n"
     record, rows = read(tmp_path, content, categories=["sex"], split={"train": 1})
     assert [features for features, _ in rows] == [[0, 0, 1], [1, 0, 0], [0, 1, 0]]
-    assert "different categories: 'Male' and 'male'" in record["warnings"][0]
+    assert "different categories: 'Male' and 'male'" in messages_in(record)[0]
 
 
 def test_the_names_of_the_hubs_classes_are_used(tmp_path):

@@ -5,7 +5,7 @@ import random
 
 import pyarrow as pa
 import pytest
-from helpers import in_source_order, shard
+from helpers import in_source_order, messages_in, shard
 from pyarrow import parquet
 
 from everyrank.data.sources.named_splits import splits_of_files
@@ -43,7 +43,7 @@ def test_a_folder_of_text_files_as_people_save_them(tmp_path):
     record, splits = shard(tmp_path, kind="text", source=source, on_bad_file="skip")
     assert [sample["text"] for sample in splits["train"]] == [text] * 4
     assert [entry["file"] for entry in record["rejected"]] == ["e.txt", "f.txt"]
-    assert "1 .md (README.md), 1 .json (index.json)" in record["warnings"][0]
+    assert "1 .md (README.md), 1 .json (index.json)" in messages_in(record)[0]
 
 
 def test_plain_ascii_is_not_reported_as_another_encoding(tmp_path):
@@ -126,7 +126,7 @@ def test_a_repository_of_the_hub_works_as_it_lies(tmp_path):
     write(tmp_path, {"socratic/train-00000-of-00001.parquet": rows(1)})
     record, splits = shard(tmp_path, **dataset, question="Solve {{q}} in \\boxed{}")
     assert in_source_order(splits)[0]["question"] == "Solve 4? in \\boxed{}"
-    assert "the folders main, socratic each hold a training split" in record["warnings"][1]
+    assert "the folders main, socratic each hold a training split" in messages_in(record)[1]
 
 
 def test_a_cut_file_of_many_records_is_never_skipped(tmp_path):
@@ -161,4 +161,4 @@ def test_splits_are_named_by_whole_words_in_any_order(expected):
 def test_samples_beside_the_own_splits_are_pointed_out(tmp_path):
     files = {f"{name}.jsonl": [{"text": name}] for name in ("train", "test", "extra")}
     record, _ = shard(tmp_path, kind="text", source=write(tmp_path, files))
-    assert "1 samples are in none of the source's own splits" in record["warnings"][0]
+    assert "1 samples are in none of the source's own splits" in messages_in(record)[0]

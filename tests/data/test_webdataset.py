@@ -9,7 +9,7 @@ import pickle
 import numpy as np
 import pytest
 import webdataset
-from helpers import flip_byte, in_source_order, shard, tar_of, write_study, zstd
+from helpers import flip_byte, in_source_order, messages_in, shard, tar_of, write_study, zstd
 
 from everyrank import collate, load_study
 from everyrank.data.audit.existing import audit_existing
@@ -58,8 +58,8 @@ def test_own_splits_gaps_and_bytes_that_are_kept(tmp_path):
     record, splits = shard(tmp_path, kind="webdataset", source=tmp_path / "s", keep_bytes=["png"])
     assert record["splits"] == {"train": 3, "validation": 2}
     assert splits["train"][0]["png"].startswith(b"\x89PNG")
-    assert "gaps, at train-001.tar" in record["warnings"][0]
-    assert "1 of 2 validation samples also occur in training" in record["warnings"][1]
+    assert "gaps, at train-001.tar" in messages_in(record)[0]
+    assert "1 of 2 validation samples also occur in training" in messages_in(record)[1]
 
 
 @pytest.mark.parametrize("suffix", PACKINGS)
@@ -95,7 +95,7 @@ def test_bad_members_are_named(tmp_path, members, settings, message):
 def test_a_field_that_only_some_samples_have_is_pointed_out(tmp_path):
     (tmp_path / "a.tar").write_bytes(tar_of({"a.txt": b"1", "b.txt": b"2", "b.cls": b"1"}))
     record, splits = shard(tmp_path, kind="webdataset", source=tmp_path / "a.tar")
-    assert "only some of the 2 samples have the fields 'cls' (1)." in record["warnings"]
+    assert "only some of the 2 samples have the fields 'cls' (1)." in messages_in(record)
     assert collate(in_source_order(splits))["cls"] == [None, 1]
 
 

@@ -50,6 +50,14 @@ def shard(folder, **dataset):
     return record, {split: list(ShardDataset(data / split)) for split in record["splits"]}
 
 
+def messages_in(record):
+    return [finding["message"] for finding in record["findings"]]
+
+
+def codes_in(record):
+    return [finding["code"] for finding in record["findings"]]
+
+
 def in_source_order(splits):
     return sorted((s for samples in splits.values() for s in samples), key=lambda s: s["__key__"])
 

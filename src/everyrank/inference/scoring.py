@@ -21,6 +21,7 @@ from everyrank.train.epochs import chosen_samples
 from everyrank.train.evaluation import evaluate as evaluate_split
 from everyrank.train.history import numbers_of
 from everyrank.utils.errors import DataError, StudyError
+from everyrank.utils.findings import collecting
 from everyrank.utils.progress import echo, warn
 from everyrank.utils.settings import expand_path
 from everyrank.utils.storage import Record, write_record
@@ -106,7 +107,8 @@ def also_test(study: Study, run: Run) -> None:
         raise DataError(f"{run.folder}: has no result for the study as it stands. Train it first.")
     for name in run.settings.also_test_on:
         if state.further_test(run, name) is None:
-            record = _score(study, run, name)
+            with collecting(name, run.settings.allow) as findings:
+                record = _score(study, run, name) | {"findings": findings}
             record["digest"] = state.further_test_digest(run, name)
             write_record(run.folder / ALSO_TESTED / f"{name}.json", "follow-up", record)
             shown = (f"{k} {v:.4f}" for k, v in record["metrics"].items() if type(v) is float)
@@ -135,4 +137,4 @@ def _score(study: Study, run: Run, name: str) -> Record:
             overlap, warnings = _overlap(_trained_on(stored), data.samples, most)
             metrics = numbers_of(scored) | {f"test_{name}_{key}": n for key, n in overlap.items()}
             warnings += scorers.warnings_of(scored)
-            return {"metrics": metrics, "tally": data.tally, "warnings": data.warnings + warnings}
+            return {"metrics": metrics, "tally": data.tally, "warnings": warnings}

@@ -16,7 +16,8 @@ from everyrank.inference.stored import StoredRun
 from everyrank.tasks.train_module import TrainModule
 from everyrank.train.environment import runs_bf16_natively
 from everyrank.utils.errors import DataError, StudyError
-from everyrank.utils.progress import echo, warn
+from everyrank.utils.findings import collecting, keep
+from everyrank.utils.progress import echo
 from everyrank.utils.settings import expand_path, merged
 from everyrank.utils.storage import Record
 from everyrank.utils.validation import Problems
@@ -79,9 +80,8 @@ def new_data(
 ) -> Iterator[NewData]:
     """`near` is the folder for the temporary shards; by default the system's."""
     with tempfile.TemporaryDirectory(prefix=".everyrank-", dir=near) as scratch:
-        with _explaining_keys():
+        with _explaining_keys(), collecting(allow=dataset.allow, shown=False) as findings:
             data = read_new_data(dataset, run.dataset, Path(scratch), labelled, split)
-        for warning in data.warnings:
-            warn(warning)
+        keep(findings)
         echo(f"{dataset.source}: {data.tally}")
         yield data

@@ -8,7 +8,7 @@ from pathlib import Path
 from torch.utils.data import IterableDataset
 
 from everyrank.core.ranks import Ranks
-from everyrank.data.audit.findings import Findings, in_batches
+from everyrank.data.audit.outcome import Outcome, in_batches
 from everyrank.data.shards.manifest import MANIFEST, differences, recorded_shards
 from everyrank.data.shards.stream import worker_place
 from everyrank.data.shards.zstd import CompressedTar
@@ -17,6 +17,7 @@ from everyrank.data.sources.causes import by_cause
 from everyrank.data.sources.settings import DatasetKind
 from everyrank.utils.checks import check_result
 from everyrank.utils.errors import ShardError
+from everyrank.utils.findings.splits import UNCHECKED_SHARDS, UNEVEN_SHARDS
 from everyrank.utils.progress import Progress
 from everyrank.utils.storage import Record, digest_of, write_record
 
@@ -70,22 +71,20 @@ class _Readings(IterableDataset[_Reading]):
             yield reading
 
 
-def _warnings(rows: list[Record], readings: list[_Reading]) -> list[str]:
-    warnings = []
+def _review(rows: list[Record], readings: list[_Reading]) -> None:
     idle = [str(row["rank"]) for row in rows if not row["samples"]]
     fewest, most = (pick(row["batches"] for row in rows) for pick in (min, max))
     if fewest != most:
-        warnings.append(
+        UNEVEN_SHARDS.report(
             f"these shards cannot be split, and ranks get between {fewest:,} and {most:,} batches"
             + (f" (idle: rank {', '.join(idle)})" if idle else "")
             + ". Plain data-parallel training on them would hang; repack: true balances them."
         )
     if unchecked := sum(not reading.checksummed for reading in readings):
-        warnings.append(
+        UNCHECKED_SHARDS.report(
             f"{unchecked:,} shards have no checksums of their own, so a byte that changed before "
             "the first audit may go unnoticed. Later changes are caught by the manifest."
         )
-    return warnings
 
 
 def _count_checks(dataset: DatasetKind, samples: int, rejected: list[Rejected]) -> list[Record]:
@@ -103,7 +102,7 @@ def _count_checks(dataset: DatasetKind, samples: int, rejected: list[Rejected]) 
     return checks
 
 
-def audit_existing(dataset: DatasetKind, folder: Path, ranks: Ranks) -> Findings:
+def audit_existing(dataset: DatasetKind, folder: Path, ranks: Ranks) -> Outcome:
     shards, manifest = dataset.existing_shards(), folder / MANIFEST
     held = recorded_shards(manifest)
     mine, own = share_by_size(shards, ranks.size)[ranks.rank], []
@@ -126,18 +125,18 @@ def audit_existing(dataset: DatasetKind, folder: Path, ranks: Ranks) -> Findings
     rejected = [entry for reading in readings for entry in reading.rejected]
     samples = sum(row["samples"] for row in rows)
     checks = _count_checks(dataset, samples, rejected)
+    _review(rows, readings)
 
     if ranks.is_rank_zero and not faults and all(check["passed"] for check in checks):
         listed = [{key: getattr(reading, key) for key in _IN_MANIFEST} for reading in readings]
         record = {"source": dataset.source, "samples": samples, "fingerprint": digest_of(listed)}
         write_record(manifest, "existing-shards", record | {"shards": listed})
     accept = f" If the change is intended, delete {manifest}." if held else ""
-    return Findings(
+    return Outcome(
         shards=len(readings),
         ranks=rows,
         damaged=[f"{shards.get(name, name)}: {fault}" for name, fault in sorted(faults.items())],
         checks=checks,
         fix=f"Restore what is named from a copy.{accept}",
-        warnings=_warnings(rows, readings),
         rejected=[entry.as_record() for entry in rejected],
     )

@@ -9,7 +9,8 @@ from everyrank.data.audit.shards import audit_shards
 from everyrank.data.sources.settings import DatasetKind
 from everyrank.utils.checks import check_result
 from everyrank.utils.errors import bullets
-from everyrank.utils.progress import echo, warn
+from everyrank.utils.findings import collecting
+from everyrank.utils.progress import echo
 from everyrank.utils.storage import Record
 
 # A rank with no shard waits for as long as the others take to read terabytes.
@@ -21,29 +22,28 @@ def audit_dataset(dataset: DatasetKind, folder: Path) -> tuple[Record, str] | No
     name, ranks = folder.name, Ranks(stall_timeout=_LONGEST_WAIT_S)
     read = audit_existing if dataset.is_read_in_place else audit_shards
     started = time.perf_counter()
-    findings = read(dataset, folder, ranks)
+    with collecting(name, dataset.allow, shown=ranks.is_rank_zero) as findings:
+        outcome = read(dataset, folder, ranks)
     seconds = time.perf_counter() - started
     if not ranks.is_rank_zero:
         return None
 
-    totals = {key: sum(row[key] for row in findings.ranks) for key in ("batches", "samples")}
-    for row in findings.ranks:
+    totals = {key: sum(row[key] for row in outcome.ranks) for key in ("batches", "samples")}
+    for row in outcome.ranks:
         counts = ", ".join(f"{row[key]:,} {key}" for key in ("shards", "batches", "samples"))
         echo(f"{name}: rank {row['rank']}: {counts}")
     echo(
-        f"{name}: in total: {findings.shards:,} shards, {totals['batches']:,} batches, "
+        f"{name}: in total: {outcome.shards:,} shards, {totals['batches']:,} batches, "
         f"{totals['samples']:,} samples"
     )
-    for warning in findings.warnings:
-        warn(f"{name}: {warning}")
-    whole = "; ".join(findings.damaged) or f"all {findings.shards:,} shards are whole"
-    checks = [check_result("shards_intact", len(findings.damaged), 0, whole), *findings.checks]
+    whole = "; ".join(outcome.damaged) or f"all {outcome.shards:,} shards are whole"
+    checks = [check_result("shards_intact", len(outcome.damaged), 0, whole), *outcome.checks]
     record = {
         "seconds": seconds,
-        "ranks": findings.ranks,
+        "ranks": outcome.ranks,
         "checks": checks,
-        "warnings": findings.warnings,
-        "rejected": findings.rejected,
+        "findings": findings,
+        "rejected": outcome.rejected,
     }
-    faults = findings.damaged + [c["detail"] for c in findings.checks if not c["passed"]]
-    return record, f"{bullets(faults)}\n{findings.fix}" if faults else ""
+    faults = outcome.damaged + [c["detail"] for c in outcome.checks if not c["passed"]]
+    return record, f"{bullets(faults)}\n{outcome.fix}" if faults else ""

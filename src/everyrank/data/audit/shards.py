@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from everyrank.core.ranks import Ranks
-from everyrank.data.audit.findings import Findings, in_batches
+from everyrank.data.audit.outcome import Outcome, in_batches
 from everyrank.data.shards.codec import GROUP, KEY, ORDER, STRATUM
 from everyrank.data.shards.manifest import DATASET, differences, fold_folder
 from everyrank.data.shards.reader import REPAIR, ShardDataset
@@ -91,7 +91,7 @@ def _check_split(
     return check_split(split, keys, assignments, record.get("largest_unit"))
 
 
-def audit_shards(dataset: DatasetKind, folder: Path, ranks: Ranks) -> Findings:
+def audit_shards(dataset: DatasetKind, folder: Path, ranks: Ranks) -> Outcome:
     record = read_record(folder / DATASET, "dataset")
     splits = record["splits"]
     streams = [ShardStream(folder / split) for split in splits]
@@ -137,7 +137,7 @@ def audit_shards(dataset: DatasetKind, folder: Path, ranks: Ranks) -> Findings:
             checks += _check_split(folder, record, by_rank)
         except DataError as error:
             damaged[str(folder)] = str(error).removesuffix(f". {REPAIR}")
-    return Findings(
+    return Outcome(
         shards=sum(len(stream.dataset.manifest.shards) for stream in streams),
         ranks=ranks.all_gather_object(row),
         damaged=sorted(damaged.values()),

@@ -27,7 +27,6 @@ class NewData:
     """Each sample's `file` and `row` in the source."""
     cells: list[Mapping[str, str]]
     """Each sample's values in the columns that the model does not read."""
-    warnings: list[str]
     tally: str
     """Accounts for every sample that was found."""
 
@@ -51,6 +50,8 @@ def read_new_data(
             labels = buffer.rows["label"][keys]
             transforms.append(_relabelling(dataset, reading.info, trained_on["info"], labels))
         reading.write(scratch / "test", keys, _in_turn(transforms))
+        reading.report_on(reader)
+        reading.report_skipped()
     tally = f"{reading.found:,} found = {len(keys):,} used"
     if others := len(buffer.rows) - len(keys):
         tally += f" + {others:,} outside the {split} split"
@@ -58,7 +59,6 @@ def read_new_data(
         ShardDataset(scratch / "test"),
         buffer.origins.columns(keys.tolist()),
         [buffer.cells.get(key, {}) for key in keys.tolist()],
-        [*reading.passed_over, *reading.left_out, *reader.warnings, *reader.warnings_of_fit()],
         f"{tally} + {len(buffer.rejected):,} rejected",
     )
 

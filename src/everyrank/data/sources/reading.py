@@ -21,6 +21,8 @@ from everyrank.data.sources.settings import Bundled, DatasetKind
 from everyrank.data.sources.split_checks import check_split
 from everyrank.data.sources.split_keys import keys_of
 from everyrank.utils.errors import DataError, bullets
+from everyrank.utils.findings.splits import PASSED_OVER, SKIPPED
+from everyrank.utils.findings.training import OTHER
 from everyrank.utils.progress import echo
 from everyrank.utils.storage import Record, read_record, sha256_of, write_record
 
@@ -36,7 +38,7 @@ class ReadResult:
     buffer: SampleBuffer
     info: Record
     passed_over: list[str]
-    """Warnings about files that were not used."""
+    """A sentence about the files that were not used, if there are any."""
     encodings: dict[str, str]
     """Of the text files that were not UTF-8."""
 
@@ -47,6 +49,17 @@ class ReadResult:
     @property
     def left_out(self) -> list[str]:
         return [f"left out {cause}" for cause in by_cause(self.buffer.rejected)]
+
+    def report_on(self, reader: Reader) -> None:
+        """Report unused files, and what a user's reader warns of once its transform has run."""
+        for line in self.passed_over:
+            PASSED_OVER.report(line)
+        for line in (*reader.warnings, *reader.warnings_of_fit()):
+            OTHER.report(line)
+
+    def report_skipped(self) -> None:
+        for line in self.left_out:
+            SKIPPED.report(line)
 
     @property
     def keeps_own_split(self) -> bool:

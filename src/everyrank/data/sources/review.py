@@ -12,6 +12,7 @@ from everyrank.data.sources.causes import abridged
 from everyrank.data.sources.settings import SPLITS
 from everyrank.data.sources.split_checks import counts_by_split
 from everyrank.data.sources.split_settings import Split
+from everyrank.utils.findings.splits import UNEVEN_FIELDS
 
 _MOST_EXTENSIONS = 10
 _LARGEST_QUIET_GAP = 0.05
@@ -85,8 +86,8 @@ def of_splits(split: Split, rows: np.ndarray, keys: splits.Keys, chosen: np.ndar
     return warnings
 
 
-def uneven_fields(counts: Counter[str], samples: int) -> list[str]:
-    rare = [f"'{field}' ({count:,})" for field, count in counts.items() if count < samples]
-    if not rare:
-        return []
-    return [f"only some of the {samples:,} samples have the fields {abridged(rare, 6)}."]
+def uneven_fields(counts: Counter[str], samples: int) -> None:
+    if rare := [f"'{field}' ({count:,})" for field, count in counts.items() if count < samples]:
+        UNEVEN_FIELDS.report(
+            f"only some of the {samples:,} samples have the fields {abridged(rare, 6)}."
+        )

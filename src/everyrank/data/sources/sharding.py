@@ -21,7 +21,9 @@ from everyrank.data.sources.parts import Part, finished_parts, parts_folder
 from everyrank.data.sources.reading import ReadResult, read_part, read_source
 from everyrank.data.sources.settings import ALL, SPLITS, DatasetKind
 from everyrank.utils.errors import DataError, bullets
-from everyrank.utils.progress import echo, warn
+from everyrank.utils.findings import Finding, collecting, keep
+from everyrank.utils.findings.splits import SPLIT, UNFIT_LABELS
+from everyrank.utils.progress import echo
 from everyrank.utils.storage import (
     Record,
     digest_of,
@@ -46,10 +48,9 @@ def write_dataset(dataset: DatasetKind, folder: Path, digest: str = "", cores: i
     with (
         scratch_folder(folder.with_name(f".{folder.name}.scratch")) as scratch,
         replacing_folder(folder) as fresh,
+        collecting(folder.name, dataset.allow) as findings,
         read_source(reader, scratch, folder.name, parts=finished_parts(folder, digest)) as reading,
     ):
-        for line in reading.left_out:
-            warn(line)
         assignments = reading.divide()
         shared = {
             "digest": digest,
@@ -64,6 +65,8 @@ def write_dataset(dataset: DatasetKind, folder: Path, digest: str = "", cores: i
             record = shared | _write_splits(reader, reading, assignments[0], fresh)
         if dataset.split.stratify and not reading.keeps_own_split:
             record["largest_unit"] = _largest_unit(reading)
+        reading.report_skipped()
+        record["findings"] = findings
         reading.buffer.origins.write(fresh)
         write_record(fresh / DATASET, "dataset", record)
     remove_folder(parts_folder(folder))
@@ -80,6 +83,7 @@ def write_part(dataset: DatasetKind, folder: Path, digest: str, part: Part, core
     with (
         scratch_folder(place.with_name(f".{part}.scratch")) as scratch,
         replacing_folder(place) as fresh,
+        collecting(name, dataset.allow),  # The job that joins the parts finds and stores the same.
     ):
         echo(f"{name}: {read_part(reader, scratch, fresh, name):,} found")
 
@@ -116,16 +120,18 @@ def _write_splits(
     fingerprints = {name: manifest.fingerprint for name, manifest in manifests.items()}
     counts = labels.class_counts(info.get("classes"), buffer.rows["label"], chosen)
     label_problems = labels.problems(counts)
-    warnings = [*reading.passed_over, *reader.warnings, *reader.warnings_of_fit(), *label_problems]
-    warnings += review.of_splits(reading.dataset.split, buffer.rows, buffer.split_keys, chosen)
-    warnings += review.uneven_fields(buffer.field_counts, len(buffer.rows))
+    reading.report_on(reader)
+    for problem in label_problems:
+        UNFIT_LABELS.report(problem)
+    for line in review.of_splits(reading.dataset.split, buffer.rows, buffer.split_keys, chosen):
+        SPLIT.report(line)
+    review.uneven_fields(buffer.field_counts, len(buffer.rows))
     return {
         "fingerprint": digest_of([fingerprints, reader.fingerprinted(info)]),
         "splits": {name: manifest.samples for name, manifest in manifests.items()},
         "info": info,
         **({"class_counts": counts, "label_problems": label_problems} if counts else {}),
         **reader.facts,
-        "warnings": warnings,
     }
 
 
@@ -138,20 +144,19 @@ def _write_folds(
 ) -> Record:
     """Store the samples once. Each fold is a dataset of its own, whose splits index them."""
     whole = reading.write(folder / ALL, np.arange(len(reading.buffer.rows)), None)
-    records = []
+    records, by_fold = [], list[list[Finding]]()
     for fold, chosen in enumerate(folds, 1):
         place = fold_folder(folder, fold)
-        records.append(_write_splits(reader, reading, chosen, place, folder / ALL))
-        write_record(place / DATASET, "dataset", shared | {"fold": fold} | records[-1])
-    common = [
-        line for line in records[0]["warnings"] if all(line in r["warnings"] for r in records)
-    ]
-    own = [
-        f"in fold {fold}, {line}"
-        for fold, record in enumerate(records, 1)
-        for line in record["warnings"]
-        if line not in common
-    ]
+        with collecting(shown=False) as findings:
+            records.append(_write_splits(reader, reading, chosen, place, folder / ALL))
+        by_fold.append(findings)
+        own = {"fold": fold, "findings": findings}
+        write_record(place / DATASET, "dataset", shared | own | records[-1])
+    for fold, findings in enumerate(by_fold, 1):
+        for finding in findings:
+            if not all(finding in others for others in by_fold):
+                finding = finding | {"message": f"in fold {fold}, {finding['message']}"}
+            keep([finding])
     tested = {
         f"fold {n}": r["class_counts"]["test"]
         for n, r in enumerate(records, 1)
@@ -164,7 +169,6 @@ def _write_folds(
         "info": reading.info,
         **({"class_counts": tested} if tested else {}),
         **reader.facts,
-        "warnings": common + own,
     }
 
 
@@ -180,8 +184,6 @@ def _announce(name: str, record: Record) -> None:
 
     if "class_counts" in record:
         echo(f"{name}: {labels.as_table(record['class_counts'])}")
-    for warning in record["warnings"]:
-        warn(f"{name}: {warning}")
     for fold, own in enumerate(record.get("folds", ()), 1):
         echo(f"{name}: fold {fold}: {parts(own['splits'])}")
     kept = (

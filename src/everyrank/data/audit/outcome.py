@@ -10,13 +10,12 @@ from everyrank.utils.storage import Record
 
 
 @dataclass
-class Findings:
+class Outcome:
     shards: int
     ranks: list[Record]
     damaged: list[str]
     checks: list[Record]
     fix: str
-    warnings: list[str] = field(default_factory=list)
     rejected: list[Record] = field(default_factory=list)
 
 
