@@ -7,8 +7,8 @@ from helpers import sharded_study, train_here, write_study
 from lm_lab import lm_model
 
 from everyrank.cli.parser import main
-from everyrank.report.evidence import Evidence
 from everyrank.report.previews import panels_of_run
+from everyrank.report.study_results import StudyResults
 
 END = "<|endoftext|>"
 
@@ -38,7 +38,7 @@ def test_the_report_shows_the_same_rows(tmp_path):
         tmp_path, {"d": {"kind": "text", "source": tmp_path / "a.txt"}}, {"e": run}
     )
     train_here(study)
-    (panel,) = panels_of_run(Evidence.gather(study), study.run("e"))
+    (panel,) = panels_of_run(StudyResults.gather(study), study.run("e"))
     assert panel.rows == [{"samples": "1", "tokens": f"a[[<b>{END}]]"}]
 
 

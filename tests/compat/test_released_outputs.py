@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 from everyrank import ShardDataset, load_study, load_tables
 from everyrank.data.shards.manifest import recorded_shards
 from everyrank.data.shards.zstd import size_and_xxh128
-from everyrank.report.evidence import Evidence
 from everyrank.report.page import write_report
+from everyrank.report.study_results import StudyResults
 from everyrank.study.jobs import shard_dataset
 from everyrank.study.state import StudyState
 from everyrank.utils.storage import read_record
@@ -62,7 +62,7 @@ def test_its_finished_run_is_kept_and_its_checkpoint_is_trained_on(study):
     assert [{key: now[key] for key in then} for now, then in found] == expected
     torch.testing.assert_close(*(load_file(run.folder / "model.safetensors") for run in study.runs))
 
-    write_report(Evidence.gather(study))
+    write_report(StudyResults.gather(study))
     tables = load_tables()
     assert tables["runs"]["status"].tolist() == ["finished", "finished"]
     assert tables["ranks"].groupby("experiment")["samples"].sum().tolist() == [52, 52]

@@ -11,8 +11,8 @@ from everyrank import EveryrankError, load_study, load_tables
 from everyrank.inference.scoring import also_test
 from everyrank.report import plots
 from everyrank.report.comparison import comparisons_of
-from everyrank.report.evidence import Evidence
 from everyrank.report.page import write_report
+from everyrank.report.study_results import StudyResults
 from everyrank.study.state import StudyState
 from everyrank.workflow.stamps import stamps_of
 
@@ -44,10 +44,10 @@ def test_a_further_test_set_is_scored_with_the_runs_classes_and_goes_stale(tmp_p
     study = sharded_study(tmp_path, *pictures_study(tmp_path))
     run, result = study.run("e"), train_here(study)
     assert is_to_do(study)
-    assert Evidence.gather(study).awaited == ["the test on other for e/default"]
+    assert StudyResults.gather(study).awaited == ["the test on other for e/default"]
     also_test(study, run)
     assert not is_to_do(study)
-    write_report(Evidence.gather(study))
+    write_report(StudyResults.gather(study))
     tables = load_tables(study.layout.root)
     (row,) = tables["runs"].to_dict("records")
     assert (row["test_other_accuracy"], row["test_other_samples"]) == (1, 10)
@@ -59,9 +59,9 @@ def test_a_further_test_set_is_scored_with_the_runs_classes_and_goes_stale(tmp_p
 
     halved = load_study(write_study(tmp_path, *pictures_study(tmp_path, split={"test": 0.5})))
     assert is_to_do(halved)
-    assert Evidence.gather(halved).results["e/default"]["metrics"] == result["metrics"]
+    assert StudyResults.gather(halved).runs["e/default"]["metrics"] == result["metrics"]
     also_test(halved, run)
-    assert Evidence.gather(halved).results["e/default"]["metrics"]["test_other_samples"] == 5
+    assert StudyResults.gather(halved).runs["e/default"]["metrics"]["test_other_samples"] == 5
     shutil.move(tmp_path / "other/007", tmp_path / "other/dog")
     assert is_to_do(halved)
     with pytest.raises(EveryrankError, match="classes that the run does not have: 'dog'"):
@@ -87,7 +87,7 @@ def test_the_pipeline_scores_an_added_test_set_without_training_again(tmp_path):
     study = write_study(tmp_path, datasets, experiments)
     said = snakemake(study).stdout
     assert "test_other_accuracy 1.0000" in said
-    assert Evidence.gather(before).results["e/default"]["time"] == result["time"]
+    assert StudyResults.gather(before).runs["e/default"]["time"] == result["time"]
     assert "Nothing to be done" in snakemake(study, "-n").stdout
 
 
@@ -97,15 +97,15 @@ def test_warnings_and_the_scores_of_other_weights_are_shown(tmp_path, no_figures
     metrics |= {"best_test_accuracy": 0.625, "ema_test_accuracy": 0.375, "best_test_samples": 3}
     path = study.run("e").folder / "result.json"
     change_record(path, metrics=metrics, warnings=["its <accuracy> fell."])
-    evidence = Evidence.gather(study)
-    write_report(evidence)
+    results = StudyResults.gather(study)
+    write_report(results)
     page, tables = study.layout.report.read_text(), load_tables(study.layout.root)
     assert page.index("e/default: its &lt;accuracy&gt; fell.") < page.index('id="results"')
     assert 'class="verdict good"' not in page
     for words in ("best test accuracy", "ema test accuracy"):
         assert page.index(words) < page.index('id="runs"') < page.rindex(words)
     assert "stopped early" in page
-    said = evidence.closing_lines()
+    said = results.closing_lines()
     assert "best_test_accuracy 0.6250, ema_test_accuracy 0.3750, stopped early at step 2" in said
     assert "warning: e/default: its <accuracy> fell." in said
     summary = tables["summary"].set_index("metric")["mean"]
@@ -132,6 +132,6 @@ def test_swept_settings_are_chosen_by_best_by(tmp_path, keys, hidden, by):
         results[run.label] = {"metrics": metrics, "checks": [], "environment": {}}
         results[run.label] |= {"resume_digest": size, "data_fingerprint": "f"}
         results[run.label]["settings"] = {"max_test_samples": None}
-    (choice,) = comparisons_of(Evidence(study, {}, {}, results, ""))["e"].choices
+    (choice,) = comparisons_of(StudyResults(study, {}, {}, results, ""))["e"].choices
     assert (choice.group.swept["model.hidden"], choice.by) == (hidden, by)
     assert choice.is_on_test == ("test" in by)

@@ -10,11 +10,11 @@ from helpers import run, write_study
 from scipy import stats
 
 from everyrank import load_study
-from everyrank.report import findings
+from everyrank.report import conclusions
 from everyrank.report.comparison import comparisons_of
-from everyrank.report.evidence import Evidence
 from everyrank.report.scoreboard import PaperTable
 from everyrank.report.significance import Repeat, holm, spread
+from everyrank.report.study_results import StudyResults
 from everyrank.report.summary import summary_rows
 
 ACCURACY = {
@@ -38,7 +38,7 @@ def compare(tmp_path, names, sweep, scores, change=lambda run, result: result, d
         for run in study.runs
         if scores(run)
     }
-    return comparisons_of(Evidence(study, {}, {}, results, ""))["e"]
+    return comparisons_of(StudyResults(study, {}, {}, results, ""))["e"]
 
 
 def by_seed(tmp_path, values, metric="test_accuracy", **more):
@@ -71,7 +71,7 @@ def test_means_differences_intervals_and_p_values_match_scipy(tmp_path):
         [3 * p_values["down"], 2 * p_values["up"], p_values["same"]]
     )
     assert table.loc["base", ["difference", "p_value"]].isna().all()
-    assert findings.answer(comparison) == (
+    assert conclusions.answer(comparison) == (
         "Compared with base on test accuracy, up (+0.028) is better; "
         "same (+0.003) is not clearly different; down (-0.100) is worse."
     )
@@ -119,8 +119,8 @@ def test_where_no_test_can_be_made_words_stand_in_place_of_numbers(tmp_path, a, 
     comparison = by_seed(tmp_path, {"a": a, "b": b})
     assert not {"ci_low", "ci_high", "p_value"} & comparison.rows[1].keys()
     assert note in comparison.rows[1]["note"]
-    assert note in findings.differences(comparison)[0]["finding"]
-    assert findings.answer(comparison).endswith("is untested.")
+    assert note in conclusions.differences(comparison)[0]["finding"]
+    assert conclusions.answer(comparison).endswith("is untested.")
     assert len(PaperTable([comparison]).markdown().split("\n\n")[0].splitlines()) == 4
 
 
@@ -246,7 +246,7 @@ def test_the_summary_has_each_swept_dataset_and_their_mean(tmp_path):
         run.label: {"metrics": {"test_loss": run.settings.seed + 4 * (run.settings.dataset == "b")}}
         for run in study.runs
     }
-    rows = summary_rows(Evidence(study, {}, {}, results, ""))
+    rows = summary_rows(StudyResults(study, {}, {}, results, ""))
     found = [(row.get("dataset"), row["n"], row["mean"]) for row in rows]
     assert found == [("a", 2, 2), ("b", 2, 6), (None, 4, 4)]
 

@@ -15,8 +15,8 @@ from reported import HOSTILE, change_record, copy_of_trained, trained
 
 from everyrank import FollowUp, ShardDataset, load_study, load_tables
 from everyrank.report import plots
-from everyrank.report.evidence import Evidence
 from everyrank.report.page import write_report
+from everyrank.report.study_results import StudyResults
 
 pytestmark = pytest.mark.slow
 
@@ -40,7 +40,7 @@ def study(tmp_path_factory, tmp_path, monkeypatch):
 
 
 def page_of(study, **changes):
-    write_report(replace(Evidence.gather(study), **changes))
+    write_report(replace(StudyResults.gather(study), **changes))
     return study.layout.report.read_text()
 
 

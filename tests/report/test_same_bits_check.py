@@ -4,7 +4,7 @@ import json
 
 from helpers import sharded_study, train_here
 
-from everyrank.report.evidence import Evidence
+from everyrank.report.study_results import StudyResults
 
 
 def test_different_hashes_are_traced_to_a_step_and_tensor_ranks_count(tmp_path):
@@ -15,7 +15,7 @@ def test_different_hashes_are_traced_to_a_step_and_tensor_ranks_count(tmp_path):
 
     def verdict(**changes):
         results = {one.label: result, other.label: result | changes}
-        return Evidence(study, {}, {}, results, "").checks()[-1]
+        return StudyResults(study, {}, {}, results, "").checks()[-1]
 
     assert verdict()["applies"] and verdict()["passed"]
     assert verdict()["detail"].endswith("with tensor_parallel 1, 2")

@@ -15,9 +15,9 @@ from sklearn import metrics as reference
 from everyrank import ShardDataset, collate, load_model, load_study, load_tables
 from everyrank.inference.predicting import predict
 from everyrank.inference.scoring import evaluate
-from everyrank.report.evidence import Evidence
 from everyrank.report.page import write_report
 from everyrank.report.predictions import positives_by_threshold, prediction_panels
+from everyrank.report.study_results import StudyResults
 from everyrank.study.jobs import audit
 from everyrank.study.state import StudyState
 from everyrank.train import scorers
@@ -122,7 +122,7 @@ def test_a_score_of_one_step_is_listed_for_every_setting_and_not_drawn(tmp_path,
     sweep = MLP | {"evaluate_every": 0, "sweep": {"optimizer.lr": [0.001, 0.1]}}
     study = sharded_study(tmp_path, {"d": visits(tmp_path)[1]}, {"e": sweep})
     losses = [train_here(study, "e", run.name)["metrics"]["test_loss"] for run in study.runs]
-    write_report(Evidence.gather(study))
+    write_report(StudyResults.gather(study))
     page = study.layout.report.read_text()
     assert ("Plot: loss" in page, "Plot: test_loss" in page) == (True, False)
     listed = re.findall(r">([\d.]+)<", re.search(">test loss ↓</td>.*", page)[0])
@@ -241,7 +241,7 @@ def test_cross_validation_from_the_study_to_the_report(tmp_path):
     assert [run.name for run in study.runs[2:4]] == ["fold-3", "variant-slow__fold-1"]
     rows = pd.concat(map(kept_predictions, study.runs[:3])).row
     assert sorted(rows) == [row for row in frame.index + 1 if row != 3]
-    write_report(Evidence.gather(study))
+    write_report(StudyResults.gather(study))
     tables, page = load_tables(study.layout.root), study.layout.report.read_text()
     assert tables["runs"].fold.tolist() == [1, 2, 3] * 2
     mean = np.mean([result["metrics"]["test_roc_auc"] for result in results[:3]])

@@ -9,8 +9,8 @@ from helpers import ROOT, flip_byte, killed_after, run, train_here
 import everyrank
 from everyrank import load_model, load_study, load_tables
 from everyrank.cli import main
-from everyrank.report.evidence import Evidence
 from everyrank.report.page import write_report
+from everyrank.report.study_results import StudyResults
 from everyrank.study.jobs import shard_dataset
 from everyrank.study.state import StudyState, code_of
 from everyrank.utils import import_graph
@@ -110,7 +110,7 @@ def test_a_kept_checkpoint_is_carried_on_and_the_report_says_so(folder):
         train_here(study())
     main(["keep", "study.yaml", "--only", "e"])
     assert train_here(study())["resumed_from_step"] == 4
-    write_report(Evidence.gather(study()))
+    write_report(StudyResults.gather(study()))
     assert load_tables()["runs"]["kept"].tolist() == ["the code of stale_config.py"]
     assert "in spite of the code of stale_config.py" in (folder / "results/report.html").read_text()
     assert train_here(study(), force=True)["kept"] == []

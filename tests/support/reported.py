@@ -10,8 +10,8 @@ import numpy as np
 from helpers import on_ranks, write_idx
 
 from everyrank import load_study
-from everyrank.report.evidence import Evidence
 from everyrank.report.page import write_report
+from everyrank.report.study_results import StudyResults
 from everyrank.study.jobs import shard_dataset
 
 HOSTILE = "<b>50%_of $x$ & λ"
@@ -53,7 +53,7 @@ def _train_in(folder):
         for size, audits in ((1, []), (2, study.datasets)):
             runs = [run.label for run in study.runs if run.settings.world_size == size]
             on_ranks(size, study, *runs, *audits)
-        write_report(Evidence.gather(study))
+        write_report(StudyResults.gather(study))
     return folder
 
 

@@ -15,8 +15,8 @@ from torchvision.transforms import v2
 from using_lab import CLASSES, CNN, trained, write_pictures
 
 from everyrank import EveryrankError, load_model
-from everyrank.report.evidence import Evidence
 from everyrank.report.methods import methods
+from everyrank.report.study_results import StudyResults
 from everyrank.tasks.cnn.settings import AUGMENTATIONS, Cnn
 from everyrank.tasks.cnn.task import CnnTask
 from everyrank.tasks.mlp.settings import Mlp
@@ -255,6 +255,6 @@ def test_dropout_beside_an_architecture_is_called_idle_and_floats_are_refused(tm
     cnn["model"] = {"architecture": "shufflenet_v2_x0_5", "dropout": [0.9, 0.9]}
     study = sharded_study(tmp_path, images, {"e": cnn})
     assert "model.dropout has no effect" in train_here(study)["warnings"][0]
-    assert "dropout=" not in methods(Evidence.gather(study), "e", None)
+    assert "dropout=" not in methods(StudyResults.gather(study), "e", None)
     with pytest.raises(EveryrankError, match=r"uint8 of shape \[batch, 12, 12, 1\]"):
         load_model(study.run("e").folder)(torch.rand(2, 12, 12, 1))

@@ -11,8 +11,8 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from everyrank import load_tables
-from everyrank.report.evidence import Evidence
 from everyrank.report.page import write_report
+from everyrank.report.study_results import StudyResults
 from everyrank.study.state import StudyState
 
 pytestmark = pytest.mark.slow
@@ -104,8 +104,8 @@ def test_a_run_without_signal_says_so_early_with_the_cause(grpo_runs):
 
 
 def test_tables_and_report(grpo_runs):
-    write_report(evidence := Evidence.gather(grpo_runs))
-    assert ", test_reward " in evidence.closing_lines()
+    write_report(results := StudyResults.gather(grpo_runs))
+    assert ", test_reward " in results.closing_lines()
     tables = load_tables(grpo_runs.layout.root)
     steps = tables["steps"].query("experiment == 'one'")
     assert (

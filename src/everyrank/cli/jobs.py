@@ -127,12 +127,12 @@ def key_and_value(text: str) -> tuple[str, Any]:
 
 def _report(arguments: Arguments) -> None:
     """write the tables and the report from the records that there are"""
-    from everyrank.report.evidence import Evidence
     from everyrank.report.page import write_report
     from everyrank.report.started import no_study, snapshots_in, started_study
+    from everyrank.report.study_results import StudyResults
 
     def write(study: Study) -> None:
-        write_report(Evidence.gather(study))
+        write_report(StudyResults.gather(study))
         echo(f"Report: {study.layout.report.absolute()}")
 
     given = arguments.study
@@ -147,9 +147,9 @@ def _report(arguments: Arguments) -> None:
 
 def _verify(arguments: Arguments) -> None:
     """exit with status 1 if a check has failed or a run has no result"""
-    from everyrank.report.evidence import Evidence
+    from everyrank.report.study_results import StudyResults
 
-    Evidence.gather(load_started(arguments.study)).gate(arguments.experiment)
+    StudyResults.gather(load_started(arguments.study)).gate(arguments.experiment)
 
 
 _ARGUMENTS: dict[str, dict[str, Any]] = {

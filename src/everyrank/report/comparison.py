@@ -4,9 +4,9 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from everyrank.report import metrics
-from everyrank.report.evidence import Evidence
 from everyrank.report.groups import Choice, choose, groups_of, repeat_of, scores_of, settings_text
 from everyrank.report.significance import holm
+from everyrank.report.study_results import StudyResults
 from everyrank.utils.storage import Record
 
 
@@ -31,23 +31,23 @@ class Comparison:
         return [row for row in self.rows if row["metric"] == metric]
 
 
-def comparisons_of(evidence: Evidence) -> dict[str, Comparison]:
+def comparisons_of(results: StudyResults) -> dict[str, Comparison]:
     """Return one for each experiment that has variants."""
     return {
-        name: _compare(evidence, name)
-        for name in evidence.study.experiments
-        if evidence.study.runs_of(name)[0].variant is not None
+        name: _compare(results, name)
+        for name in results.study.experiments
+        if results.study.runs_of(name)[0].variant is not None
     }
 
 
-def _compare(evidence: Evidence, experiment: str) -> Comparison:
-    groups = groups_of(evidence, experiment)
+def _compare(results: StudyResults, experiment: str) -> Comparison:
+    groups = groups_of(results, experiment)
     names = dict.fromkeys(group.variant for group in groups)
     choices = [choose([group for group in groups if group.variant == name]) for name in names]
     scores = scores_of([choice.group for choice in choices])
     by_metric = [_rows(experiment, choices, metric) for metric in scores]
     rows = [row for of_variant in zip(*by_metric, strict=True) for row in of_variant]
-    return Comparison(experiment, choices, scores, rows, _caveats(evidence, experiment, choices))
+    return Comparison(experiment, choices, scores, rows, _caveats(results, experiment, choices))
 
 
 def _rows(experiment: str, choices: list[Choice], metric: str) -> list[Record]:
@@ -72,9 +72,9 @@ def _rows(experiment: str, choices: list[Choice], metric: str) -> list[Record]:
     return rows
 
 
-def _caveats(evidence: Evidence, experiment: str, choices: list[Choice]) -> list[Caveat]:
-    found, runs = [], evidence.study.runs_of(experiment)
-    finished = [(run, evidence.results[run.label]) for run in runs if run.label in evidence.results]
+def _caveats(results: StudyResults, experiment: str, choices: list[Choice]) -> list[Caveat]:
+    found, runs = [], results.study.runs_of(experiment)
+    finished = [(run, results.runs[run.label]) for run in runs if run.label in results.runs]
     if on_test := [choice.name for choice in choices if choice.is_on_test]:
         found.append(
             Caveat(
@@ -110,18 +110,18 @@ def _caveats(evidence: Evidence, experiment: str, choices: list[Choice]) -> list
         count = f"{missing} of {len(runs)} runs have no result"
         found.append(Caveat(f"{count}.", f"{count}, so the comparison is provisional"))
     subjects = {run.label for run in runs} | {n for run in runs for n in run.settings.dataset_names}
-    failed = (check["subject"].split(" = ") for check in evidence.checks() if not check["passed"])
+    failed = (check["subject"].split(" = ") for check in results.checks() if not check["passed"])
     if any(subjects.intersection(named) for named in failed):
         found.append(Caveat("A check failed.", "a check failed, so do not trust the comparison"))
     return found
 
 
-def warnings_of(evidence: Evidence, comparisons: dict[str, Comparison]) -> list[str]:
+def warnings_of(results: StudyResults, comparisons: dict[str, Comparison]) -> list[str]:
     """Return all that makes a score mean less than it seems to."""
     lines = [f"{name}: {c.in_full}" for name, found in comparisons.items() for c in found.caveats]
     kept_on_test = (
         run.experiment
-        for run, result in evidence.finished
+        for run, result in results.finished
         if "best_step" in result["metrics"]
         and not metrics.of_split(result["metrics"], "validation")
         and not (run.settings.best_by or run.settings.early_stopping)  # Those warn for themselves.

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from everyrank.report import metrics
-from everyrank.report.evidence import Evidence
 from everyrank.report.significance import FEWEST_SEEDS, Observations, Repeat, paired, spread
+from everyrank.report.study_results import StudyResults
 from everyrank.study.schema import Run
 from everyrank.study.sweeps import run_name
 from everyrank.utils.storage import Record
@@ -40,11 +40,11 @@ def repeat_of(run: Run) -> Repeat:
     return Repeat(run.settings.seed, run.settings.fold, dataset)
 
 
-def _test_to_train(evidence: Evidence, run: Run) -> float:
+def _test_to_train(results: StudyResults, run: Run) -> float:
     name = str(run.settings.dataset)
-    if (dataset := evidence.study.datasets.get(name)) is None:
+    if (dataset := results.study.datasets.get(name)) is None:
         return 0
-    stored = {} if dataset.split.folds else evidence.datasets.get(name, {})
+    stored = {} if dataset.split.folds else results.datasets.get(name, {})
     sizes = stored.get("splits", dataset.split.shares)
     tested = sizes.get("test") or sizes.get("validation", 0)
     return tested / (sum(sizes.values()) - tested)
@@ -106,16 +106,16 @@ class Group:
         return statistics.fmean(values) * self.direction(metric)
 
 
-def groups_of(evidence: Evidence, experiment: str) -> list[Group]:
+def groups_of(results: StudyResults, experiment: str) -> list[Group]:
     groups: dict[tuple[str | None, str], Group] = {}
-    for run in evidence.study.runs_of(experiment):
+    for run in results.study.runs_of(experiment):
         swept = settings_of(run)
         group = groups.setdefault((run.variant, run_name(swept)), Group(run.variant, swept))
         group.runs.append(run)
-        if result := evidence.results.get(run.label):
+        if result := results.runs.get(run.label):
             group.finished.append((run, result))
     for group in groups.values():
-        group.test_to_train = statistics.fmean(_test_to_train(evidence, run) for run in group.runs)
+        group.test_to_train = statistics.fmean(_test_to_train(results, run) for run in group.runs)
     return list(groups.values())
 
 

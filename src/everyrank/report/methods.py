@@ -6,9 +6,9 @@ from urllib.parse import urlsplit
 
 from everyrank.report import metrics
 from everyrank.report.comparison import Comparison
-from everyrank.report.evidence import Evidence
 from everyrank.report.groups import as_written, settings_text
 from everyrank.report.significance import FEWEST_SEEDS
+from everyrank.report.study_results import StudyResults
 from everyrank.study.schema import Run, Study
 from everyrank.tasks.optimization import Optimizer
 from everyrank.utils.marks import NotInKey, marked
@@ -155,28 +155,28 @@ def _machine(results: list[Record]) -> str:
     return f"{text}; runs.csv has the sha256 of each run's weights."
 
 
-def methods(evidence: Evidence, experiment: str, comparison: Comparison | None) -> str:
+def methods(results: StudyResults, experiment: str, comparison: Comparison | None) -> str:
     """Return an empty text while no run has finished."""
-    finished = [(run, r) for run, r in evidence.finished if run.experiment == experiment]
+    finished = [(run, r) for run, r in results.finished if run.experiment == experiment]
     if not finished:
         return ""
-    runs, results = [run for run, _ in finished], [result for _, result in finished]
+    runs, records = [run for run, _ in finished], [result for _, result in finished]
     datasets = dict.fromkeys(name for run in runs for name in run.settings.dataset_names)
-    sentences = [_data(name, evidence.datasets[name]) for name in datasets]
+    sentences = [_data(name, results.datasets[name]) for name in datasets]
     baseline = [result for _, result in comparison.choices[0].group.finished] if comparison else []
-    described = [run for run, result in finished if result in (baseline or results)]
+    described = [run for run, result in finished if result in (baseline or records)]
     idle = set.intersection(*(marked(run.settings, NotInKey) for run in described))
     idle = {key.removeprefix("model.") for key in idle if key.startswith("model.")}
     subject = "The baseline trains" if baseline else "We train"
-    sentences.append(_training(baseline or results, subject, idle))
+    sentences.append(_training(baseline or records, subject, idle))
     if comparison:
-        sentences += _variants(evidence.study, comparison)
+        sentences += _variants(results.study, comparison)
     elif swept := _swept(runs):
         sentences.append(f"We sweep {swept}.")
     seeds = sorted({run.settings.seed for run in runs})
     count = "The one finished run has" if len(runs) == 1 else f"The {len(runs)} finished runs have"
     sentences.append(f"{count} the seed{'s' * (len(seeds) > 1)} {_listed(map(str, seeds))}.")
-    return " ".join([*sentences, _machine(results)])
+    return " ".join([*sentences, _machine(records)])
 
 
 def command_to_reproduce(study: Study, experiment: str) -> str:

@@ -6,10 +6,10 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from everyrank.data.sources.split_checks import SPLIT_CHECKS
 from everyrank.report import previews
 from everyrank.report.comparison import Comparison, comparisons_of, warnings_of
-from everyrank.report.evidence import Evidence
 from everyrank.report.scoreboard import PaperTable
 from everyrank.report.sections import experiment_section
 from everyrank.report.significance import FEWEST_SEEDS
+from everyrank.report.study_results import StudyResults
 from everyrank.report.table_files import Tables, cell_text, write_tables
 from everyrank.report.tables import build_tables
 from everyrank.utils.progress import warn
@@ -23,34 +23,34 @@ _REWRITTEN = (
 )
 
 
-def write_report(evidence: Evidence) -> None:
-    study, layout = evidence.study, evidence.study.layout
-    tables, comparisons = build_tables(evidence), comparisons_of(evidence)
+def write_report(results: StudyResults) -> None:
+    study, layout = results.study, results.study.layout
+    tables, comparisons = build_tables(results), comparisons_of(results)
     for ours in _REWRITTEN:
         for outdated in layout.root.glob(ours):
             if outdated.suffix in (".svg", ".md", ".tex"):
                 outdated.unlink(missing_ok=True)
     write_tables(tables, layout.tables)
-    _write_paper_tables(evidence, comparisons)
-    caveats = warnings_of(evidence, comparisons)
+    _write_paper_tables(results, comparisons)
+    caveats = warnings_of(results, comparisons)
     for line in caveats:
         warn(line)
     page = _templates().get_template("report.html")
     text = page.render(
-        **_verdict(evidence, tables),
+        **_verdict(results, tables),
         tables=tables,
         caveats=caveats,
-        same_bits=evidence.same_bits_groups(),
+        same_bits=results.same_bits_groups(),
         over_seeds=_over_seeds(tables["summary"]),
-        data_warnings=_data_warnings(evidence),
-        datasets=[_dataset_section(evidence, name) for name in study.datasets],
+        data_warnings=_data_warnings(results),
+        datasets=[_dataset_section(results, name) for name in study.datasets],
         experiments=[
-            experiment_section(evidence, tables, name, comparisons.get(name))
+            experiment_section(results, tables, name, comparisons.get(name))
             for name in study.experiments
         ],
     )
     write_text(layout.report, text)
-    digest = None if evidence.failed_jobs else evidence.digest
+    digest = None if results.failed_jobs else results.digest
     write_record(layout.report_record, "report", {"digest": digest})
 
 
@@ -66,12 +66,12 @@ def _templates() -> Environment:
     return templates
 
 
-def _write_paper_tables(evidence: Evidence, comparisons: dict[str, Comparison]) -> None:
+def _write_paper_tables(results: StudyResults, comparisons: dict[str, Comparison]) -> None:
     """Where there are variants, their table takes the place of the long summary."""
 
     def write(name: str, table: PaperTable) -> None:
-        write_text(evidence.study.layout.tables / f"{name}.md", table.markdown())
-        write_text(evidence.study.layout.tables / f"{name}.tex", table.latex())
+        write_text(results.study.layout.tables / f"{name}.md", table.markdown())
+        write_text(results.study.layout.tables / f"{name}.tex", table.latex())
 
     wanted = {f"comparison-{name}": [comparison] for name, comparison in comparisons.items()}
     if comparisons:
@@ -82,7 +82,7 @@ def _write_paper_tables(evidence: Evidence, comparisons: dict[str, Comparison]) 
         write(f"intervals-{name}", PaperTable([comparison], with_intervals=True))
 
 
-def _verdict(evidence: Evidence, tables: Tables) -> Record:
+def _verdict(results: StudyResults, tables: Tables) -> Record:
     checks, runs = tables["checks"], tables["runs"]
     passed, applies = checks["passed"].astype(bool), checks["applies"].astype(bool)
     words = passed.map({True: "passed", False: "FAILED"}).where(applies, "does not apply")
@@ -94,13 +94,13 @@ def _verdict(evidence: Evidence, tables: Tables) -> Record:
         "failed_checks": in_words[~passed],
         "passed_checks": in_words[passed & applies],
         "idle_checks": in_words[passed & ~applies].drop(columns=["value", "limit"]),
-        "failed_jobs": evidence.failed_jobs,
-        "kept": evidence.kept(),
-        "run_warnings": evidence.warnings(),
+        "failed_jobs": results.failed_jobs,
+        "kept": results.kept(),
+        "run_warnings": results.warnings(),
         "unfinished": unfinished[["experiment", "run", "status", "steps_done"]],
         "unfinished_counts": unfinished["status"].value_counts().to_dict(),
-        "unaudited": [name for name in evidence.study.datasets if name not in evidence.audits],
-        "awaited": evidence.awaited,
+        "unaudited": [name for name in results.study.datasets if name not in results.audits],
+        "awaited": results.awaited,
     }
 
 
@@ -113,18 +113,18 @@ def _over_seeds(summary: pd.DataFrame) -> pd.DataFrame:
     return shown.drop(columns=["ci_low", "ci_high"]).assign(**{"95% interval": texts})
 
 
-def _data_warnings(evidence: Evidence) -> list[str]:
-    records = (*evidence.datasets.items(), *evidence.audits.items())
+def _data_warnings(results: StudyResults) -> list[str]:
+    records = (*results.datasets.items(), *results.audits.items())
     lines = (f"{name}: {line}" for name, record in records for line in record.get("warnings", ()))
     return list(dict.fromkeys(lines))
 
 
-def _dataset_section(evidence: Evidence, name: str) -> Record:
-    counts = pd.DataFrame(evidence.datasets.get(name, {}).get("class_counts") or {})
+def _dataset_section(results: StudyResults, name: str) -> Record:
+    counts = pd.DataFrame(results.datasets.get(name, {}).get("class_counts") or {})
     preview = None
-    if previews.is_readable(evidence, name):
-        panel = previews.panel_of_dataset(evidence, name)
-        preview = previews.for_page(panel, evidence.study.layout.plots / "data", name)
+    if previews.is_readable(results, name):
+        panel = previews.panel_of_dataset(results, name)
+        preview = previews.for_page(panel, results.study.layout.plots / "data", name)
     return {
         "name": name,
         "preview": preview,
@@ -134,7 +134,7 @@ def _dataset_section(evidence: Evidence, name: str) -> Record:
                 "outcome": "passed" if c["passed"] else "FAILED",
                 "detail": c["detail"],
             }
-            for c in evidence.audits.get(name, {}).get("checks", ())
+            for c in results.audits.get(name, {}).get("checks", ())
             if c["check"] in SPLIT_CHECKS
         ),
         "class_counts": counts.fillna(0).astype(int).rename_axis("class").reset_index(),

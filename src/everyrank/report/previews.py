@@ -12,7 +12,7 @@ from everyrank.data.shards.manifest import DATASET, fold_folder
 from everyrank.data.shards.reader import ShardDataset
 from everyrank.data.sources.base import reader_of
 from everyrank.report import plots
-from everyrank.report.evidence import Evidence
+from everyrank.report.study_results import StudyResults
 from everyrank.study.schema import Run
 from everyrank.tasks.finished import FinishedRun
 from everyrank.utils.panels import Panel
@@ -28,9 +28,9 @@ def _png(image: np.ndarray) -> str:
     return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()
 
 
-def is_readable(evidence: Evidence, dataset: str) -> bool:
+def is_readable(results: StudyResults, dataset: str) -> bool:
     """Damaged shards are for the audit to report; the page has to be written all the same."""
-    audit = evidence.audits.get(dataset) if dataset in evidence.datasets else None
+    audit = results.audits.get(dataset) if dataset in results.datasets else None
     return audit is not None and all(check["passed"] for check in audit["checks"])
 
 
@@ -41,28 +41,26 @@ def _preview_panels(result: Record) -> list[Panel]:
     return [Panel(f"The first rows as the model got them{legend}", rows=rows)] if rows else []
 
 
-def panels_of_run(evidence: Evidence, run: Run) -> list[Panel]:
-    result = evidence.results[run.label]
+def panels_of_run(results: StudyResults, run: Run) -> list[Panel]:
+    result = results.runs[run.label]
     drawn = [Panel("What the run has drawn", rows=result["mixture"])] if "mixture" in result else []
-    return [*drawn, *_task_panels(evidence, run), *_preview_panels(result)]
+    return [*drawn, *_task_panels(results, run), *_preview_panels(result)]
 
 
-def _task_panels(evidence: Evidence, run: Run) -> list[Panel]:
+def _task_panels(results: StudyResults, run: Run) -> list[Panel]:
     reference, datasets = run.settings.panels_reference(), run.settings.dataset_names
-    if reference is None or not evidence.datasets.keys() >= set(datasets):
+    if reference is None or not results.datasets.keys() >= set(datasets):
         return []
-    has_data = not run.settings.is_mixture and is_readable(evidence, datasets[0])
-    data = evidence.study.data_of(run) if has_data else None
-    info = evidence.dataset_of(run)["info"]
-    return load_reference(reference)(
-        FinishedRun(run.folder, evidence.results[run.label], info, data)
-    )
+    has_data = not run.settings.is_mixture and is_readable(results, datasets[0])
+    data = results.study.data_of(run) if has_data else None
+    info = results.dataset_of(run)["info"]
+    return load_reference(reference)(FinishedRun(run.folder, results.runs[run.label], info, data))
 
 
-def panel_of_dataset(evidence: Evidence, name: str) -> Panel:
+def panel_of_dataset(results: StudyResults, name: str) -> Panel:
     """Show a few samples, spread over the training split."""
-    dataset = evidence.study.datasets[name]
-    folder = fold_folder(evidence.study.layout.data(name), 1 if dataset.split.folds else None)
+    dataset = results.study.datasets[name]
+    folder = fold_folder(results.study.layout.data(name), 1 if dataset.split.folds else None)
     reader, train = reader_of(dataset), ShardDataset(folder / "train")
     places = np.unique(np.linspace(0, len(train) - 1, reader.samples_shown).astype(int))
     info = read_record(folder / DATASET, "dataset")["info"]

@@ -2,13 +2,13 @@
 
 import pandas as pd
 
-from everyrank.report import findings, metrics, plots, previews
+from everyrank.report import conclusions, metrics, plots, previews
 from everyrank.report.comparison import Comparison
-from everyrank.report.evidence import Evidence
 from everyrank.report.groups import Group, groups_of, named_by_experiment, scores_of, settings_text
 from everyrank.report.methods import command_to_reproduce, methods
 from everyrank.report.predictions import prediction_panels
 from everyrank.report.scoreboard import count_heading, heading, note_on_bold, scoreboard
+from everyrank.report.study_results import StudyResults
 from everyrank.report.table_files import Tables, cell_text
 from everyrank.utils.storage import Record
 
@@ -131,9 +131,9 @@ def _runs(runs: pd.DataFrame, scores: list[str]) -> Record:
     }
 
 
-def _details(evidence: Evidence, own: Tables, name: str) -> Record | None:
+def _details(results: StudyResults, own: Tables, name: str) -> Record | None:
     """These show the finished run with the most ranks."""
-    finished = [(run, result) for run, result in evidence.finished if run.experiment == name]
+    finished = [(run, result) for run, result in results.finished if run.experiment == name]
     if not finished:
         return None
     run, result = max(finished, key=lambda pair: pair[1]["world_size"])
@@ -143,12 +143,12 @@ def _details(evidence: Evidence, own: Tables, name: str) -> Record | None:
         if (other.variant, other.swept | {"fold": 0}) == (run.variant, run.swept | {"fold": 0})
     ]
     evaluation = result["evaluations"][-1] if result["evaluations"] else {}
-    shown = prediction_panels(folds, evaluation, evidence.dataset_of(run)["info"])
-    folder = evidence.study.layout.plots / "experiments" / name
+    shown = prediction_panels(folds, evaluation, results.dataset_of(run)["info"])
+    folder = results.study.layout.plots / "experiments" / name
     ranks, parameters = (own[t][own[t]["run"] == run.name] for t in ("ranks", "parameters"))
     panels = [
         previews.for_page(p, folder, p.title)
-        for p in (*shown, *previews.panels_of_run(evidence, run))
+        for p in (*shown, *previews.panels_of_run(results, run))
     ]
     figures = {"time of each rank": plots.embed(plots.balance(ranks), folder, "time of each rank")}
     return {
@@ -165,13 +165,13 @@ def _details(evidence: Evidence, own: Tables, name: str) -> Record | None:
 
 
 def experiment_section(
-    evidence: Evidence, tables: Tables, name: str, comparison: Comparison | None
+    results: StudyResults, tables: Tables, name: str, comparison: Comparison | None
 ) -> Record:
     own = {key: t[t["experiment"] == name] for key, t in tables.items() if "experiment" in t}
-    groups = groups_of(evidence, name)
+    groups = groups_of(results, name)
     coloured = _coloured(groups, comparison)
     grey = [] if comparison else [group for group in groups if group.label not in coloured]
-    folder = evidence.study.layout.plots / "experiments" / name
+    folder = results.study.layout.plots / "experiments" / name
     figures = _curves(own, coloured, grey)
     curves = {title: plots.embed(figure, folder, title) for title, figure in figures.items()}
     once = _scored_once(own["evaluations"], [name for name in scores_of(groups) if name in curves])
@@ -180,9 +180,9 @@ def experiment_section(
     return {
         "name": name,
         "has_variants": comparison is not None,
-        "answer": findings.answer(comparison) if comparison else "",
+        "answer": conclusions.answer(comparison) if comparison else "",
         "board": _board(groups, comparison),
-        "differences": findings.differences(comparison) if comparison else [],
+        "differences": conclusions.differences(comparison) if comparison else [],
         "leading_curves": {title: curves[title] for title in leading},
         "other_curves": {title: image for title, image in curves.items() if title not in leading},
         "scored_once": _score_table(coloured | {group.label: group for group in grey}, once),
@@ -190,7 +190,7 @@ def experiment_section(
         "has_bands": any(len(group.runs) > 1 for group in groups),
         "has_grey_curves": bool(grey),
         "runs": _runs(own["runs"], _paired_scores(groups)),
-        "details": _details(evidence, own, name),
-        "methods": methods(evidence, name, comparison),
-        "command": command_to_reproduce(evidence.study, name),
+        "details": _details(results, own, name),
+        "methods": methods(results, name, comparison),
+        "command": command_to_reproduce(results.study, name),
     }

@@ -4,10 +4,10 @@ from collections import defaultdict
 from dataclasses import replace
 from itertools import filterfalse
 
-from everyrank.report.evidence import Evidence
 from everyrank.report.groups import Group, groups_of, repeat_of
 from everyrank.report.metrics import is_bookkeeping
 from everyrank.report.significance import Repeat, spread
+from everyrank.report.study_results import StudyResults
 from everyrank.study.sweeps import run_name
 from everyrank.utils.storage import Record
 
@@ -16,10 +16,10 @@ def _shares(result: Record) -> bool:
     return result["shared_cores"] or result.get("shared_gpus", False)
 
 
-def scaling(evidence: Evidence) -> dict[str, Record]:
+def scaling(results: StudyResults) -> dict[str, Record]:
     """For runs that differ in world size alone, compare speed with the one on the fewest ranks."""
     sweeps = defaultdict(list)
-    for run, result in evidence.finished:
+    for run, result in results.finished:
         if "world_size" in run.swept:
             others = {key: value for key, value in run.swept.items() if key != "world_size"}
             sweeps[run.experiment, run.variant, run_name(others)].append((run, result))
@@ -63,12 +63,12 @@ def _with_each_dataset(group: Group) -> list[Group]:
     return [*parts.values(), group] if len(parts) != 1 else list(parts.values())
 
 
-def summary_rows(evidence: Evidence) -> list[Record]:
-    speeds = scaling(evidence)
+def summary_rows(results: StudyResults) -> list[Record]:
+    speeds = scaling(results)
     return [
         row
-        for experiment in evidence.study.experiments
-        for group in groups_of(evidence, experiment)
+        for experiment in results.study.experiments
+        for group in groups_of(results, experiment)
         for part in _with_each_dataset(group)
         for row in _rows_of(experiment, part, speeds)
     ]

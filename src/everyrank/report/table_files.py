@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 
 from everyrank.report import markup
-from everyrank.report.evidence import Evidence
 from everyrank.report.started import has_moved_on, snapshots_in, started_study
+from everyrank.report.study_results import StudyResults
 from everyrank.study.layout import Layout
 from everyrank.utils.errors import DataError, StudyError
 from everyrank.utils.progress import warn
@@ -109,6 +109,6 @@ def _from_records(layout: Layout, snapshot: Path) -> Tables:
     from everyrank.report.tables import build_tables  # Late: SciPy takes a second to import.
 
     with started_study(layout.root, snapshot) as study:
-        tables = build_tables(Evidence.gather(study))
+        tables = build_tables(StudyResults.gather(study))
     # Through CSV, so that the columns have the same types during a study and after it.
     return {name: from_csv(io.StringIO(as_csv(frame))) for name, frame in tables.items()}

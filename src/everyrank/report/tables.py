@@ -9,7 +9,7 @@ import pandas as pd
 from everyrank.data.shards.manifest import MANIFEST
 from everyrank.report.activity import history_so_far
 from everyrank.report.comparison import comparisons_of
-from everyrank.report.evidence import Evidence
+from everyrank.report.study_results import StudyResults
 from everyrank.report.summary import scaling, summary_rows
 from everyrank.study.run_folder import RunFolder
 from everyrank.study.schema import Run
@@ -38,9 +38,9 @@ _HELD_OUT = ("validation_", "test_", "ema_")
 Rows = dict[str, list[Record]]
 
 
-def _add_dataset(rows: Rows, evidence: Evidence, name: str) -> None:
-    folder, named = evidence.study.layout.data(name), {"dataset": name}
-    stored, audit = evidence.datasets.get(name, {}), evidence.audits.get(name, {})
+def _add_dataset(rows: Rows, results: StudyResults, name: str) -> None:
+    folder, named = results.study.layout.data(name), {"dataset": name}
+    stored, audit = results.datasets.get(name, {}), results.audits.get(name, {})
     manifests = {
         split: read_record(folder / split / MANIFEST, "manifest")
         for split in stored.get("splits", ())
@@ -68,12 +68,12 @@ def plain(value: Any) -> Any:
     return json.dumps(value) if isinstance(value, list | dict) else value
 
 
-def _add_unfinished(rows: Rows, evidence: Evidence, run: Run) -> int | None:
+def _add_unfinished(rows: Rows, results: StudyResults, run: Run) -> int | None:
     """Add the steps and evaluations so far, and return the last step."""
-    if (digest := evidence.resume_digests.get(run.label)) is None:
+    if (digest := results.resume_digests.get(run.label)) is None:
         return None
     history = history_so_far(RunFolder(run.folder), digest)
-    steps, activity = history["steps"], evidence.activity(run)
+    steps, activity = history["steps"], results.activity(run)
     last = steps[-1]["step"] if steps else None
     if activity.state == "running" and activity.progress:
         latest = activity.progress["latest"]
@@ -86,15 +86,15 @@ def _add_unfinished(rows: Rows, evidence: Evidence, run: Run) -> int | None:
     return last
 
 
-def _add_run(rows: Rows, evidence: Evidence, run: Run) -> None:
+def _add_run(rows: Rows, results: StudyResults, run: Run) -> None:
     named, settings = {"experiment": run.experiment, "run": run.name}, run.settings
     row = named | {"variant": run.variant} | {k: plain(value) for k, value in run.swept.items()}
-    row |= {"status": evidence.status(run), "path": str(run.folder)}
+    row |= {"status": results.status(run), "path": str(run.folder)}
     row |= settings.model_dump(include=set(_SETTINGS_SHOWN))
     row |= {"fold": settings.fold} | {f"test_{name}": None for name in settings.metrics}
     rows["runs"].append(row)
-    if (result := evidence.results.get(run.label)) is None:
-        row["steps_done"] = _add_unfinished(rows, evidence, run)
+    if (result := results.runs.get(run.label)) is None:
+        row["steps_done"] = _add_unfinished(rows, results, run)
         return
     row["steps_done"] = result["metrics"]["steps"]
     row |= {
@@ -137,21 +137,21 @@ def _frame(rows: list[Record], first: list[str]) -> pd.DataFrame:
     return frame
 
 
-def build_tables(evidence: Evidence) -> dict[str, pd.DataFrame]:
+def build_tables(results: StudyResults) -> dict[str, pd.DataFrame]:
     rows: Rows = defaultdict(list)
-    for name in evidence.study.datasets:
-        _add_dataset(rows, evidence, name)
-    for run in evidence.study.runs:
-        _add_run(rows, evidence, run)
-    speeds = scaling(evidence)
+    for name in results.study.datasets:
+        _add_dataset(rows, results, name)
+    for run in results.study.runs:
+        _add_run(rows, results, run)
+    speeds = scaling(results)
     rows["runs"] = [
         row | speeds.get(f"{row['experiment']}/{row['run']}", {}) for row in rows["runs"]
     ]
-    rows["checks"] = evidence.checks()
-    rows["summary"] = [{k: plain(v) for k, v in row.items()} for row in summary_rows(evidence)]
-    rows["comparison"] = [row for found in comparisons_of(evidence).values() for row in found.rows]
+    rows["checks"] = results.checks()
+    rows["summary"] = [{k: plain(v) for k, v in row.items()} for row in summary_rows(results)]
+    rows["comparison"] = [row for found in comparisons_of(results).values() for row in found.rows]
     columns = {table: names.split() for table, names in COLUMNS.items()}
-    swept = [key for run in evidence.study.runs for key in run.swept if key not in ("seed", "fold")]
-    has_variants = any(run.variant is not None for run in evidence.study.runs)
+    swept = [key for run in results.study.runs for key in run.swept if key not in ("seed", "fold")]
+    has_variants = any(run.variant is not None for run in results.study.runs)
     columns["summary"][1:1] = ["variant", *swept] if has_variants else swept
     return {table: _frame(rows[table], first) for table, first in columns.items()}

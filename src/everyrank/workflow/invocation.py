@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from everyrank.data.sources.stores import pin_listings
-from everyrank.report.evidence import Evidence
+from everyrank.report.study_results import StudyResults
 from everyrank.study.keeping import keep_command, outdated_work
 from everyrank.study.layout import STARTED_IN, Layout
 from everyrank.study.loading import load_study
@@ -69,7 +69,7 @@ class Invocation:
             self._refuse_missing_sources()
             self._state.digests.listings()  # A store that cannot be listed stops a dry run too.
             found = list(stamps.stamps_of(self._state))
-            outdated = stamps.outdated_conclusions(Evidence.gather(self._study, self._state))
+            outdated = stamps.outdated_conclusions(StudyResults.gather(self._study, self._state))
         outdated += [stamp.path for stamp in found if stamp.record is None]
         snakemake.force_outputs(map(str, outdated))
         # A job's inputs follow the number of data jobs, which changes no result.
@@ -149,13 +149,13 @@ class Invocation:
         with reported():
             state = StudyState(self._study)
             undone = sorted(set(self._snakemake.jobs_to_run().values()))
-            evidence = replace(Evidence.gather(self._study, state), failed_jobs=undone)
+            results = replace(StudyResults.gather(self._study, state), failed_jobs=undone)
             state.digests.save()
-            if undone or self._layout.report in stamps.outdated_conclusions(evidence):
+            if undone or self._layout.report in stamps.outdated_conclusions(results):
                 from everyrank.report.page import write_report
 
-                write_report(evidence)
-            echo(f"\n{evidence.closing_lines()}")
+                write_report(results)
+            echo(f"\n{results.closing_lines()}")
             if undone and self._snakemake.on_cluster and (most := largest_node_mb()):
                 self._name_jobs_over(most)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from everyrank.data.shards.manifest import DATASET
 from everyrank.data.sources.parts import Part
-from everyrank.report.evidence import Evidence
+from everyrank.report.study_results import StudyResults
 from everyrank.study.run_folder import ALSO_TESTED
 from everyrank.study.state import FOLLOW_UP, StudyState
 from everyrank.study.tokenizing import current_record, token_jobs
@@ -60,9 +60,9 @@ def restore(stamp: Stamp) -> None:
         os.utime(stamp.path, ns=(written, written))
 
 
-def outdated_conclusions(evidence: Evidence) -> list[Path]:
+def outdated_conclusions(results: StudyResults) -> list[Path]:
     """Return the report if it shows other records, and the gate's stamp if the gate would fail."""
-    layout = evidence.study.layout
+    layout = results.study.layout
     shown = record_if_any(layout.report_record, "report")
-    outdated = [] if shown and shown["digest"] == evidence.digest else [layout.report]
-    return outdated + ([layout.stamp("verify")] if evidence.faults() else [])
+    outdated = [] if shown and shown["digest"] == results.digest else [layout.report]
+    return outdated + ([layout.stamp("verify")] if results.faults() else [])

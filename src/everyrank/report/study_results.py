@@ -30,13 +30,13 @@ def _with_further_test(result: Record, dataset: str, record: Record) -> Record:
 
 
 @dataclass
-class Evidence:
+class StudyResults:
     """Records made with other settings, data or code than the study's are left out."""
 
     study: Study
     datasets: dict[str, Record]
     audits: dict[str, Record]
-    results: dict[str, Record]
+    runs: dict[str, Record]
     """By run label, with the scores of `also_test_on` among the metrics."""
     digest: str
     """Of all that a report is made from."""
@@ -48,7 +48,7 @@ class Evidence:
     """The jobs that have yet to follow a finished run."""
 
     @classmethod
-    def gather(cls, study: Study, state: StudyState | None = None) -> "Evidence":
+    def gather(cls, study: Study, state: StudyState | None = None) -> "StudyResults":
         state = state or StudyState(study)
         datasets = {name: found for name in study.datasets if (found := state.dataset(name))}
         audits = {name: found for name in study.datasets if (found := state.audit(name))}
@@ -85,15 +85,13 @@ class Evidence:
 
     @property
     def finished(self) -> list[tuple[Run, Record]]:
-        return [
-            (run, self.results[run.label]) for run in self.study.runs if run.label in self.results
-        ]
+        return [(run, self.runs[run.label]) for run in self.study.runs if run.label in self.runs]
 
     def activity(self, run: Run) -> Activity:
         return activity_of(self.study.layout, run.experiment, run.name)
 
     def status(self, run: Run) -> str:
-        if run.label in self.results:
+        if run.label in self.runs:
             return "finished"
         activity = self.activity(run)
         # Once the pipeline has failed, a job's last signs of life are no reason for hope.
@@ -115,7 +113,7 @@ class Evidence:
     def checks(self) -> list[Record]:
         rows = [
             {"subject": subject} | _with_applies(check)
-            for subject, record in (*self.audits.items(), *self.results.items())
+            for subject, record in (*self.audits.items(), *self.runs.items())
             for check in record["checks"]
         ]
         for group in self.same_bits_groups():
@@ -136,7 +134,7 @@ class Evidence:
             f"{run.label}: has no result for the study as it stands now; if its code or data "
             "changed while the pipeline ran, run the same command again"
             for run in self.study.runs
-            if run.label not in self.results and experiment in (None, run.experiment)
+            if run.label not in self.runs and experiment in (None, run.experiment)
         ]
 
     def gate(self, experiment: str | None = None) -> None:
@@ -186,7 +184,7 @@ class Evidence:
         line = f"{sum(check['passed'] for check in made)} of {len(made)} checks passed"
         if idle := len(checks) - len(made):
             line += f"; {idle} more had nothing to compare"
-        if waiting := len(self.study.runs) - len(self.results):
+        if waiting := len(self.study.runs) - len(self.runs):
             line += f"; {waiting} of the study's {len(self.study.runs)} runs have no result yet"
         return line
 
