@@ -16,7 +16,6 @@ from everyrank.data.sources import json_array
 from everyrank.data.sources.base import Item, reader_of
 from everyrank.data.sources.text import plain
 from everyrank.data.sources.text.settings import Text
-from everyrank.utils import text as text_module
 from everyrank.utils.errors import BadFile, DataError
 from everyrank.utils.text import TextOpener
 
@@ -24,7 +23,7 @@ PACK = {".gz": gzip.compress, ".zst": zstd, ".xz": lzma.compress, ".bz2": bz2.co
 each_format = pytest.mark.parametrize("suffix", PACK)
 RECORDS = [{"text": f"été {n}", "question": f"{n} + 1?", "answer": n + 1} for n in range(20)]
 LINES = "".join(json.dumps(record, ensure_ascii=False) + "\r\n" for record in RECORDS).encode()
-ROWS = ("x,text,label\n" + "".join(f"{n},é{n},{n % 2}\n" for n in range(20))).encode("cp1252")
+ROWS = ("x,text,label\n" + "".join(f"{n},é{n},{n % 2}\n" for n in range(20))).encode()
 
 
 def write(folder, files):
@@ -74,7 +73,7 @@ def test_every_cut_is_noticed_and_no_changed_bit_changes_the_text(tmp_path, suff
     data = first + PACK[suffix](b"two\n")
     for end in set(range(len(data))) - {len(first)}:
         path.write_bytes(data[:end])
-        with pytest.raises(BadFile, match=f"{path} is cut short"):
+        with pytest.raises(BadFile, match=f"{path} is (cut short|damaged)"):
             TextOpener().read(path)
     outcomes = set()
     for place in range(len(data)):
@@ -120,16 +119,6 @@ def test_beside_plain_files_compressed_ones_are_read_on_request_and_copies_once(
     record, _ = shard(tmp_path, kind="text", source=source, read_compressed=True)
     assert record["found"] == 40
     assert messages_in(record)[0] == "files that were passed over: 1 .gz (a.jsonl.gz)."
-
-
-def test_the_encoding_goes_by_the_whole_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(text_module, "BLOCK", 4)
-    path, start = tmp_path / "a.txt", b"plain " * 5000
-    path.write_bytes(start + "été".encode("cp1252"))
-    assert TextOpener().read(path).endswith("été")
-    path.write_bytes("é".encode("cp1252") + start + "é".encode())
-    with pytest.raises(BadFile, match="not UTF-8 text throughout"):
-        TextOpener().read(path)
 
 
 def test_a_bad_end_rejects_all_lines_of_a_file(tmp_path, monkeypatch):

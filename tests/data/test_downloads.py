@@ -38,7 +38,9 @@ class Handler(BaseHTTPRequestHandler):
         self.send_response(206 if ranged else 200)
         self.send_header("Content-Length", len(body))
         self.end_headers()
-        self.wfile.write({"cut": body[:150_000], "wrong": body[::-1]}.get(fault, body))
+        self.wfile.write(
+            {"cut": body[:150_000], "soon cut": body[:70_000], "wrong": body[::-1]}.get(fault, body)
+        )
 
     def log_message(self, *_):
         pass
@@ -46,7 +48,7 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setattr(downloads, "FIRST_PAUSE_S", 0)
+    monkeypatch.setattr(downloads, "PAUSES_S", (0, 0))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.requests, server.faults, server.content = [], [], {"/good/t.csv": BODY}.get
@@ -160,7 +162,16 @@ def test_retry_after_is_honoured_within_a_bound(server, monkeypatch, asked, seco
     assert sum(pauses) == pytest.approx(seconds, abs=3)
 
 
-def test_a_retry_after_that_is_no_time_is_named(server):
-    server.faults.append(("Retry-After", "soon"))
-    with pytest.raises(DataError, match="Invalid Retry-After header: soon"):
-        downloads.fetch(table_at(server))
+@pytest.mark.parametrize("fault", ["busy", "cut", "wrong", ("Retry-After", "soon")])
+def test_each_further_attempt_follows_a_longer_pause(server, monkeypatch, fault):
+    pauses = []
+    monkeypatch.setattr(time, "sleep", pauses.append)
+    monkeypatch.setattr(downloads, "PAUSES_S", (1, 2))
+    server.faults += [fault, "busy"]
+    assert (downloads.fetch(table_at(server)) / "t.csv").read_bytes() == BODY
+    assert pauses == [1, 2]
+
+
+def test_a_transfer_that_gets_further_is_not_given_up(server):
+    server.faults += ["soon cut"] * 3
+    assert (downloads.fetch(table_at(server)) / "t.csv").read_bytes() == BODY

@@ -11,7 +11,7 @@ from everyrank.utils.errors import DataError
     [
         b'{"q": "caf\xc3\xa9?", "a": 1.50}\n{"q": "b", "a": "2"}',
         '\r\n{"q": "café?", "a": "1.50"}\r\n\r\n{"q": "b", "a": 2, "x": 1}\r\n'.encode("utf-16"),
-        '[\n {"q": "café?", "a": 1.50},\n {"q": "b", "a": 2}\n]'.encode("cp1252"),
+        '[\n {"q": "café?", "a": 1.50},\n {"q": "b", "a": 2}\n]'.encode("utf-8-sig"),
     ],
 )
 def test_json_lines_as_people_save_them(tmp_path, content):

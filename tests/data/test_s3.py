@@ -36,6 +36,7 @@ def document(text):
 def server(tmp_path_factory, monkeypatch):
     with s3_server(tmp_path_factory.mktemp("s3")) as relay:
         monkeypatch.setenv("no_proxy", HOST)
+        monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://{HOST}:{relay.server_address[1]}")
         monkeypatch.setenv("AWS_ACCESS_KEY_ID", KEY)
         monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
@@ -86,3 +87,14 @@ def test_a_corpus_is_fetched_once_tokenized_in_parts_and_trained_on(server, tmp_
     for content in (*written.values(), output.encode(), refused.encode()):
         assert SECRET.encode() not in content
         assert KEY.encode() not in content
+
+
+def test_a_public_bucket_needs_no_credentials(server, tmp_path, monkeypatch):
+    store = fsspec.filesystem("s3", skip_instance_cache=True)
+    store.mkdir("public")
+    store.pipe({f"public/c4/part-{n}.jsonl.gz": document(f"Page {n}.") for n in range(12)})
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    study = write_study(tmp_path, {"d": {"kind": "text", "source": "s3://public/c4/part-?.*"}})
+    assert "10 found" in run(sys.executable, "-m", "everyrank", "shard", study, "d").stdout

@@ -5,10 +5,11 @@ from unittest.mock import Mock, patch
 
 import fsspec
 import pytest
+from fsspec.spec import AbstractBufferedFile
 from helpers import shard, sharded_study, write_study
 
 from everyrank import EveryrankError, load_study
-from everyrank.data.sources import downloads, store_copy
+from everyrank.data.sources import downloads
 from everyrank.data.sources.text.settings import Text
 from everyrank.study.state import StudyState
 from everyrank.utils.addresses import without_secrets
@@ -19,7 +20,7 @@ PAGES = {f"{n % 2}/{n}.txt": f"This is page {n}.".encode() for n in range(12)}
 
 @pytest.fixture
 def store(monkeypatch):
-    monkeypatch.setattr(downloads, "FIRST_PAUSE_S", 0)
+    monkeypatch.setattr(downloads, "PAUSES_S", (0, 0))
     store = fsspec.filesystem("memory")
     store.pipe({f"/lab/corpus/{name}": data for name, data in PAGES.items()})
     yield store
@@ -36,6 +37,29 @@ def test_an_address_names_a_folder_an_object_or_a_pattern(store):
     assert fetched() == fetched("memory://lab/corpus/") == PAGES
     assert fetched("memory://lab/corpus/1/3.txt") == {"3.txt": PAGES["1/3.txt"]}
     assert fetched("memory://lab/corpus/*/1*.txt").keys() == {"1/1.txt", "0/10.txt", "1/11.txt"}
+    assert fetched("memory://lab/corpus/0/[02].txt").keys() == {"0.txt", "2.txt"}
+    assert fetched("memory://lab/corpus/**/1?.txt").keys() == {"0/10.txt", "1/11.txt"}
+    store.pipe("/lab/[old]/a.txt", b"a")
+    assert fetched("memory://lab/[old]") == {"a.txt": b"a"}
+
+
+def test_a_store_that_reads_ahead_as_the_hubs_does_sends_each_byte_once(store, monkeypatch):
+    monkeypatch.setattr(downloads, "RANGE_BYTES", 4)
+    data, sent = PAGES["1/3.txt"], []
+
+    class Remote(AbstractBufferedFile):
+        def _fetch_range(self, start, end):
+            sent.append(data[start:end])
+            return sent[-1]
+
+    def cat_file(path, start, end, **options):
+        with Remote(store, path, size=len(data), **options) as file:
+            file.seek(start)
+            return file.read(end - start)
+
+    with patch.object(store, "cat_file", cat_file):
+        assert fetched("memory://lab/corpus/1/3.txt") == {"3.txt": data}
+    assert b"".join(sent) == data
 
 
 def test_the_shards_are_those_of_a_local_copy(store, tmp_path):
@@ -63,10 +87,10 @@ def test_the_copy_follows_the_store_and_mends_a_changed_file(store):
 
 
 def test_a_cut_transfer_goes_on_where_it_stopped(store, monkeypatch):
-    monkeypatch.setattr(store_copy, "RANGE_BYTES", 4)
+    monkeypatch.setattr(downloads, "RANGE_BYTES", 4)
     read, source = store.cat_file, "memory://lab/corpus/1/3.txt"
 
-    def short_after_eight(path, start, end):
+    def short_after_eight(path, start, end, **_):
         return read(path, start, end - (start >= 8))
 
     with (

@@ -37,7 +37,7 @@ def read(folder, content, **settings):
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.replace("\n", "\r"),
         CLEAN.replace(",", "\t").encode("utf-16"),
-        "Mesures d'été\n\na;b;label\n1,5;-2.000;1\n0,25;3;0".encode("cp1252"),
+        "Mesures d'été\n\na;b;label\n1,5;-2.000;1\n0,25;3;0".encode(),
         "sep=;\na;b;label\n1.5;-2000;1\n;;\n0.25;3;0\n",
         '"A", "B", "Label"\n"1.5", "-2,000", 1.0\n\n2.5e-1, +3, 0\n',
         ",a,b,label,\n0,1.5,−2 000,1,\n1,.25,3.,0,\n",

@@ -33,7 +33,7 @@ def test_a_folder_of_text_files_as_people_save_them(tmp_path):
         "a.txt": text,
         "b/test.MD": text.replace("\n", "\r\n").encode("utf-8-sig"),
         "c.txt": text.encode("utf-16"),
-        "d.txt": text.encode("cp1252"),
+        "d.txt": text.replace("\n", "\r"),
         "e.txt": " \n",
         "f.txt": b"a\0\0b",
         "README.md": "About",
@@ -44,13 +44,6 @@ def test_a_folder_of_text_files_as_people_save_them(tmp_path):
     assert [sample["text"] for sample in splits["train"]] == [text] * 4
     assert [entry["file"] for entry in record["rejected"]] == ["e.txt", "f.txt"]
     assert "1 .md (README.md), 1 .json (index.json)" in messages_in(record)[0]
-
-
-def test_plain_ascii_is_not_reported_as_another_encoding(tmp_path):
-    source = write(
-        tmp_path, {"a.md": "| Key | Meaning |\n| --- | --- |\n" + "| `a_b` | x |\n" * 99}
-    )
-    assert shard(tmp_path, kind="text", source=source)[0]["encodings"] == {}
 
 
 @pytest.mark.parametrize(

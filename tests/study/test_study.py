@@ -6,6 +6,7 @@ import pytest
 from helpers import ROOT, run, write_idx, write_study
 
 from everyrank import load_study
+from everyrank.study.document import parse_value
 from everyrank.study.state import StudyState
 from everyrank.utils.errors import StudyError
 
@@ -42,12 +43,28 @@ def test_defaults_are_per_task_and_merge_with_what_is_given(tmp_path):
         STUDY.encode("utf-16"),
         STUDY.replace("\n", "\r\n"),
         STUDY.replace("1e-3", "'0.001'").rstrip(),
-        f"---\n# caf\xe9\n{STUDY}    seed: 042\n".encode("cp1252"),
+        f"---\n# caf\xe9\n{STUDY}    seed: 042\n",
         STUDY.replace("    task: cnn\n", "    <<: {task: cnn, dataset: rows}\n"),
     ],
 )
 def test_files_as_people_save_them(tmp_path, content):
     assert load(tmp_path, content).runs == load(tmp_path, STUDY).runs
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("1e-3", 0.001),
+        ("010", 10),
+        ("no", "no"),
+        (",", ","),
+        ("2024-07-26", "2024-07-26"),
+        ("{2: [true]}", {"2": [True]}),
+        ("", None),
+    ],
+)
+def test_a_value_is_read_as_yaml_1_2_has_it(text, value):
+    assert repr(parse_value(text)) == repr(value)
 
 
 def test_a_tilde_and_spaces_in_paths(tmp_path, monkeypatch):

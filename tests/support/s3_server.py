@@ -64,7 +64,8 @@ def s3_server(folder):
         "credentials": credentials,
         "actions": ["Admin", "Read", "Write", "List"],
     }
-    (folder / "users.json").write_text(json.dumps({"identities": [user]}))
+    anyone = {"name": "anonymous", "actions": ["Read:public", "List:public"]}
+    (folder / "users.json").write_text(json.dumps({"identities": [user, anyone]}))
     ports = dict(zip(_PORTS, _free_ports(len(_PORTS)), strict=True))
     command = ["weed", "server", f"-dir={folder}", f"-ip={HOST}", f"-ip.bind={HOST}", "-s3"]
     command += ["-s3.config=users.json", "-s3.port.iceberg=0", "-master.telemetry=false"]

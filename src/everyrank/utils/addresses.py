@@ -35,7 +35,7 @@ def has_credentials(address: str) -> bool:
     """A name alone is none, as in `sftp://me@host`, except in a URL, where it may be a token."""
     links = [link for link in address.split("::") if not link.startswith(("github:", "git:"))]
     # Those two write a revision as others write a password: github://owner:repository@main.
-    return "?" in address or any(
+    return bool(re.search(r"\?.*=", address)) or any(  # A lone ? is part of a pattern.
         _PASSWORD.search(link) or (is_url(link) and _USER.search(link)) for link in links
     )
 

@@ -1,27 +1,34 @@
 """Reads gzip, zstd, xz and bzip2 as streams, and notices when one is not whole."""
 
 import bz2
+import gzip
 import io
 import lzma
 import os
+import sys
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import zstandard
-
 from everyrank.utils.errors import BadFile
-from everyrank.utils.zstd_frames import ZstdFrames
 
-_FEED = 1 << 14  # At gzip's highest ratio, this much unpacks to 16 MiB.
-_PIECE = 1 << 20
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+PIECE = 1 << 20
+DAMAGE = (zlib.error, gzip.BadGzipFile, zstd.ZstdError, lzma.LZMAError)
+_FEED, _FRAME_HEADER = 1 << 17, 18
 _FORMATS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 _FORMATS |= {".xz": "xz", ".bz2": "bzip2"}
 _DECODERS: dict[str, Callable[[], Any]] = {
-    "gzip": partial(zlib.decompressobj, 16 + zlib.MAX_WBITS),
-    "xz": lzma.LZMADecompressor,
+    "zstd": partial(
+        zstd.ZstdDecompressor, options={zstd.DecompressionParameter.window_log_max: 31}
+    ),
+    "xz": partial(lzma.LZMADecompressor, lzma.FORMAT_XZ),
     "bzip2": bz2.BZ2Decompressor,
 }
 
@@ -51,64 +58,57 @@ class Pieces(io.RawIOBase):
         return size
 
 
-def _output(decoder: Any, data: bytes) -> Iterator[bytes]:
-    if not isinstance(decoder, bz2.BZ2Decompressor | lzma.LZMADecompressor):
-        yield decoder.decompress(data)
-        return
-    yield decoder.decompress(data, _PIECE)  # A few bytes of bzip2 can stand for gigabytes.
-    while not (decoder.eof or decoder.needs_input):
-        yield decoder.decompress(b"", _PIECE)
-
-
-def _decoded(
-    chunks: Iterable[bytes], new_decoder: Callable[[], Any], padded: bool
+def frames_decoded(
+    file: BinaryIO, compression: str, at_frame: Callable[[bytes], object] = len
 ) -> Iterator[bytes]:
-    """Decode frame by frame: bz2's and lzma's readers take a damaged start for the file's end."""
-    decoder, is_empty = None, True
-    for data in chunks:
-        is_empty = False
-        while data := data.lstrip(b"\0") if padded and not decoder else data:
-            decoder = decoder or new_decoder()
-            yield from _output(decoder, data)
-            data, decoder = (decoder.unused_data, None) if decoder.eof else (b"", decoder)
-    if decoder or is_empty:
+    """Decode frame by frame: `bz2.open` and `lzma.open` take a damaged frame for the file's end.
+
+    `at_frame` gets the first bytes of each frame. A cut raises EOFError.
+    """
+    data = file.read(_FEED)
+    while True:
+        decoder = _DECODERS[compression]()
+        at_frame(data)
+        while not decoder.eof:
+            if decoder.needs_input and not (data := data or file.read(_FEED)):
+                raise EOFError
+            yield decoder.decompress(data, PIECE)  # A few bytes can stand for gigabytes.
+            data = b""
+        data = decoder.unused_data
+        while len(data := data.lstrip(b"\0")) < _FRAME_HEADER and (more := file.read(_FEED)):
+            data += more  # Zeros may pad a frame.
+        if not data:
+            return
+
+
+def _pieces(file: BinaryIO, compression: str | None) -> Iterator[bytes]:
+    if compression in _DECODERS:
+        return frames_decoded(file, compression)
+    if compression and not os.fstat(file.fileno()).st_size:
         raise EOFError
+    return iter(partial((gzip.open(file) if compression else file).read, PIECE), b"")
 
 
-def _pieces_of(file: BinaryIO, compression: str) -> Iterator[bytes]:
-    # gzip and xz allow zeros after a frame. Zeros alone are a download that never began.
-    padded = os.pread(file.fileno(), 1, 0) != b"\0"
-    if compression == "zstd":
-        return iter(partial(ZstdFrames(file, padded=padded).unpacked().read, _PIECE), b"")
-    return _decoded(iter(partial(file.read, _FEED), b""), _DECODERS[compression], padded)
-
-
-def _unpacked(path: Path, compression: str, most_bytes: float) -> Iterator[bytes]:
-    size = 0
-    with path.open("rb", buffering=_PIECE) as file:
-        try:
-            for piece in _pieces_of(file, compression):
-                if (size := size + len(piece)) > most_bytes:
+def unpacked(path: Path, most_bytes: float) -> Iterator[bytes]:
+    """Yield the bytes of any file. One whose name says that it is compressed is unpacked."""
+    size, compression = 0, compression_of(path.name)
+    try:
+        with path.open("rb") as file:
+            for piece in _pieces(file, compression):
+                if compression and (size := size + len(piece)) > most_bytes:
                     raise BadFile(
                         f"{path} unpacks to more than {most_bytes:,} bytes; if that is right, "
                         "raise the dataset's limits.expansion"
                     )
                 yield piece
-        except EOFError as error:
-            raise BadFile(
-                f"{path} is cut short inside its {compression} data. Copy or download it again"
-            ) from error
-        except (zlib.error, zstandard.ZstdError, lzma.LZMAError, OSError) as error:
-            if getattr(error, "errno", None):  # bz2 raises an OSError without one.
-                raise
-            raise BadFile(
-                f"{path} is damaged, or is not {compression} data ({error}). Copy or download it "
-                f"again; if it is not compressed, take {path.suffix} off its name"
-            ) from error
-
-
-def open_unpacked(path: Path, most_bytes: float) -> BinaryIO:
-    """Open any file. One whose name says that it is compressed is unpacked as it is read."""
-    if compression := compression_of(path.name):
-        return io.BufferedReader(Pieces(_unpacked(path, compression, most_bytes)), _PIECE)
-    return path.open("rb")
+    except EOFError as error:
+        raise BadFile(
+            f"{path} is cut short inside its {compression} data. Copy or download it again"
+        ) from error
+    except (*DAMAGE, OSError) as error:
+        if getattr(error, "errno", None):  # bz2 raises an OSError without one.
+            raise BadFile(f"{path} cannot be read ({os.strerror(error.errno)})") from error  # type: ignore[union-attr,arg-type]
+        raise BadFile(
+            f"{path} is damaged, or is not {compression} data ({error}). Copy or download it "
+            f"again; if it is not compressed, take {path.suffix} off its name"
+        ) from error

@@ -1,24 +1,24 @@
-"""Text files as people save them."""
+"""Turns a file's bytes into text: UTF-8, or what a byte-order mark or `encoding` says."""
 
+import codecs
 import io
 import math
+from collections import deque
 from collections.abc import Callable, Iterator
-from encodings.aliases import aliases
-from functools import partial
 from pathlib import Path
-from typing import BinaryIO, TextIO
+from typing import TextIO
 
-from everyrank.utils.compression import open_unpacked
+import webencodings
+
+from everyrank.utils.compression import PIECE, Pieces, unpacked
 from everyrank.utils.errors import BadFile
 
-BLOCK = 1 << 20
-"""How many characters to read at a time."""
-# UTF-32 and UTF-16 decode only after their byte-order marks, and the first's begins as the other's.
-_USUAL = ("utf_8", "utf_32", "utf_16", "cp1252")
+AROUND = "\ufeff\x1a"
+"""What editors leave around a text: a second byte-order mark, and the end of a DOS file."""
 
 
 class TextOpener:
-    """Opens text files, compressed or not, and remembers those that are not UTF-8.
+    """Opens text files, compressed or not. Every line ending becomes `\\n`.
 
     `most_unpacked` gives the bytes that a compressed file of some size may unpack to.
     """
@@ -28,60 +28,65 @@ class TextOpener:
         encoding: str | None = None,
         most_unpacked: Callable[[int], float] = lambda _: math.inf,
     ) -> None:
-        self._given, self._most_unpacked = encoding, most_unpacked
-        self._found: dict[Path, str] = {}
+        self._name, self._most_unpacked = encoding or "UTF-8", most_unpacked
 
-    @property
-    def other_encodings(self) -> dict[Path, str]:
-        return {path: name for path, name in self._found.items() if name != "utf_8"}
+    def bytes_of(self, path: Path) -> Iterator[bytes]:
+        return unpacked(path, self._most_unpacked(path.stat().st_size if path.exists() else 0))
 
-    def hand_over(self) -> dict[Path, str]:
-        """Return what a worker process has found since the last call, for `take_over`."""
-        found, self._found = self.other_encodings, {}
-        return found
+    def blocks(self, path: Path, errors: str = "strict") -> Iterator[str]:
+        """Yield the text a megabyte or so at a time."""
+        encoding = webencodings.Encoding(self._name, codecs.lookup(self._name))
+        newlines, line = io.IncrementalNewlineDecoder(None, translate=True), 1
+        data = self.bytes_of(path)
+        try:
+            for text in webencodings.iter_decode(data, encoding, errors)[0]:
+                block = newlines.decode(text)
+                if "\0" in block:  # As in UTF-16 without its mark, and in binary files.
+                    raise self._not_text(path, line + block.count("\n", 0, block.index("\0")))
+                line += block.count("\n")
+                yield block
+        except UnicodeError as error:
+            deque(data, 0)  # The checksum at the end of a compressed file may explain it.
+            before = error.object[: error.start] if isinstance(error, UnicodeDecodeError) else b""
+            raise self._not_text(path, line + before.count(b"\n")) from error
+        yield newlines.decode("", final=True)
 
-    def take_over(self, found: dict[Path, str]) -> None:
-        self._found |= found
+    def _not_text(self, path: Path, line: int) -> BadFile:
+        return BadFile(
+            f"{path}, line {line}: is not {self._name} text. Save it as UTF-8, or name the "
+            "dataset's encoding, as in  encoding: cp1252  for Excel's CSV in Western Europe. If it "
+            "is compressed, end its name in .gz, .zst, .xz or .bz2"
+        )
+
+    def lines(self, path: Path, longest: int) -> Iterator[tuple[int, str]]:
+        """Yield runs of whole lines, each with the number of its first. All lines end in `\\n`."""
+        line, waiting, length = 1, list[str](), 0
+        for block in self.blocks(path):
+            whole, newline, rest = block.rpartition("\n")
+            if length + len(block) > longest:
+                lengths = list(map(len, block.split("\n")))
+                lengths[0] += length
+                for number in (n for n, size in enumerate(lengths, line) if size > longest):
+                    raise too_long(f"{path}, line {number}", longest)
+            length = len(rest) + (0 if newline else length)
+            if newline:
+                text, waiting = "".join([*waiting, whole, newline]), []
+                yield line, text
+                line += text.count("\n")
+            waiting.append(rest)
+        if last := "".join(waiting).rstrip(AROUND):
+            yield line, last + "\n"
 
     def open(self, path: Path) -> TextIO:
-        """The first call goes through the whole file, so a bad one fails before any is used."""
-        if path not in self._found:
-            self._found[path] = self._encoding_of(path)
-        name = self._found[path]
-        return io.TextIOWrapper(self._bytes(path), "utf-8-sig" if name == "utf_8" else name)
+        data = Pieces(map(str.encode, self.blocks(path)))
+        return io.TextIOWrapper(io.BufferedReader(data, PIECE), "utf-8")
 
-    def read(self, path: Path) -> str:
-        with self.open(path) as file:
-            return file.read()
+    def read(self, path: Path, errors: str = "strict") -> str:
+        return "".join(self.blocks(path, errors))
 
-    def _bytes(self, path: Path) -> BinaryIO:
-        return open_unpacked(path, self._most_unpacked(path.stat().st_size))
 
-    def _blocks(self, path: Path, encoding: str, errors: str = "strict") -> Iterator[str]:
-        with self._bytes(path) as file, io.TextIOWrapper(file, encoding, errors, "\n") as text:
-            yield from iter(partial(text.read, BLOCK), "")
-
-    def _is_in(self, path: Path, encoding: str) -> bool:
-        try:
-            return all(self._blocks(path, encoding))
-        except (UnicodeError, LookupError):
-            return False
-
-    def _has_utf8_letters(self, path: Path) -> bool:
-        """It reads to the end, where the checksum of a compressed file may explain bad bytes."""
-        return sum(not block.isascii() for block in self._blocks(path, "utf_8", "ignore")) > 0
-
-    def _encoding_of(self, path: Path) -> str:
-        given = (self._given or "").replace("-", "_")
-        allowed = [aliases.get(given, given)] if given else _USUAL
-        found = next((name for name in allowed if self._is_in(path, name)), None)
-        if found and (given or found != "cp1252"):
-            return found
-        # Windows-1252 takes nearly any bytes, and would garble a file that has UTF-8 letters.
-        if self._has_utf8_letters(path) or not found:
-            raise BadFile(
-                f"{path.name} is not {self._given or 'UTF-8'} text throughout. If it is "
-                "compressed, end its name in .gz, .zst, .xz or .bz2. Otherwise save it as UTF-8, "
-                "or give the dataset its encoding:"
-            )
-        return found
+def too_long(place: str, longest: int) -> BadFile:
+    return BadFile(
+        f"{place}: has over {longest:,} characters; if that is right, raise the dataset's "
+        "limits.line_mb and limits.member_mb"
+    )

@@ -4,22 +4,20 @@ import bz2
 import gzip
 import io
 import lzma
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import xxhash
-import zstandard
 
 from everyrank.data.shards import tar
 from everyrank.data.shards.limits import Limits
-from everyrank.utils.compression import Pieces
+from everyrank.utils.compression import DAMAGE, Pieces, frames_decoded
 from everyrank.utils.errors import ShardError
-from everyrank.utils.zstd_frames import NotZstd, ZstdFrames
 
 _CHUNK = 1 << 18
-_BUFFER = 1 << 15  # Small, so that most of a large member is unpacked in place.
+_ZSTD, _HAS_CHECKSUM = b"\x28\xb5\x2f\xfd", 4
+_SKIPPABLE = b"\x2a\x4d\x18"  # Frames without content, as pzstd writes.
 _OTHER_OPENERS: dict[str, Any] = {
     ".tar": open,
     ".tar.gz": gzip.open,
@@ -44,25 +42,24 @@ class CompressedTar:
     def __init__(self, path: Path, limits: Limits) -> None:
         self._path, self._limits = path, limits
         self._hash = xxhash.xxh3_128()  # sha256 would add 40% to the time.
-        self._frames: ZstdFrames | None = None
+        self.checksummed = not path.name.lower().endswith(".tar")
 
     @property
     def xxh128(self) -> str:
         return self._hash.hexdigest()
 
-    @property
-    def checksummed(self) -> bool:
-        if self._frames:
-            return self._frames.all_have_checksums
-        return not self._path.name.lower().endswith(".tar")
+    def _note_frame(self, start: bytes) -> None:
+        if start[1:4] != _SKIPPABLE and len(start) > len(_ZSTD):
+            if not start.startswith(_ZSTD):
+                raise ShardError("is not zstd data where a frame has to begin")
+            self.checksummed &= bool(start[len(_ZSTD)] & _HAS_CHECKSUM)
 
     def _unpacked(self, file: BinaryIO) -> BinaryIO:
+        stored = io.BufferedReader(Pieces(self._hashed(file)), _CHUNK)
         for suffix, opener in _OTHER_OPENERS.items():
             if self._path.name.lower().endswith(suffix):
-                stored = io.BufferedReader(Pieces(self._hashed(file)), _CHUNK)
                 return stored if opener is open else opener(stored, "rb")
-        self._frames = ZstdFrames(file, self._hash.update)
-        return io.BufferedReader(self._frames.unpacked(), _BUFFER)
+        return io.BufferedReader(Pieces(frames_decoded(stored, "zstd", self._note_frame)))
 
     def _hashed(self, file: BinaryIO) -> Iterator[bytes]:
         while data := file.read(_CHUNK):
@@ -80,9 +77,7 @@ class CompressedTar:
                 self._hash.update(file.read())  # bz2 and lzma stop at bytes that are not theirs.
         except EOFError as error:
             raise ShardError("is cut short inside its compressed stream") from error
-        except NotZstd as error:
-            raise ShardError(str(error)) from error
-        except (zstandard.ZstdError, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
+        except DAMAGE as error:
             raise ShardError(f"has damaged bytes ({error})") from error
         except OSError as error:
             raise ShardError(f"cannot be read ({error.strerror or error})") from error

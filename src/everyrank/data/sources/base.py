@@ -1,9 +1,10 @@
 """The class that reads a kind of source, and what it yields."""
 
 from abc import ABC, abstractmethod
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from traceback import walk_tb
 from types import MappingProxyType
@@ -68,6 +69,8 @@ class Rejected:
     reason: str
     cause: str = field(default="", compare=False)
     """Rejections with one cause are reported together; by default those with one reason."""
+    fails: bool = True
+    """False for what is plainly no sample, such as a blank document. It never fails the dataset."""
 
     @classmethod
     def of(cls, file: str, error: Exception, reason: str | None = None) -> "Rejected":
@@ -143,7 +146,7 @@ class Reader(ABC):
         self.dataset = dataset
         """The dataset's settings."""
         self.texts = TextOpener(dataset.encoding, dataset.limits.unpacked_bytes)
-        """Open text files through this: it unpacks them, and records their encodings."""
+        """Open text files through this: it unpacks them, and knows their encoding."""
         self.cores = 1
         self.scratch: Path | None = None
         """A folder for temporary files, beside the shards."""
@@ -157,20 +160,15 @@ class Reader(ABC):
         """False when reading files to predict for. Any label will then do."""
         self.part = Part()
         """What to read of the source, if the dataset `is_read_in_parts`."""
-        self.seen: dict[str, dict[str, None]] = defaultdict(dict)
-        """Ordered sets of names, to word `info` and warnings from. Those of parts are joined."""
+        self.seen: dict[str, Counter[str]] = defaultdict(Counter)
+        """Counts by topic, to make `info` and findings from. Those of parts are added up."""
 
     def map(self, function: Callable[[T], R], inputs: Iterable[T], batch: int = 8) -> Iterator[R]:
         """Like the built-in `map`, on all cores. What `function` changes in place is lost."""
-
-        def work(entries: list[T]) -> tuple[list[R], dict[Path, str]]:
-            return [function(entry) for entry in entries], self.texts.hand_over()
-
-        found: dict[Path, str] = {}
-        for results, encodings in workers.in_order(work, inputs, batch, self.cores):
-            found |= encodings
-            yield from results
-        self.texts.take_over(found)
+        batches = workers.in_order(
+            lambda some: list(map(function, some)), inputs, batch, self.cores
+        )
+        return chain.from_iterable(batches)
 
     @abstractmethod
     def open_files(self, files: dict[str, Path]) -> Source:

@@ -5,8 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from everyrank.utils.text import BLOCK
-
+BLOCK = 1 << 20
 AROUND = "\ufeff\x1a \t\n"
 """What editors leave around JSON."""
 _SPACE = re.compile(r"[ \t\n]*")

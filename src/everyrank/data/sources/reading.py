@@ -1,9 +1,8 @@
 """Reads a source and accounts for every sample, for sharding and for a finished run alike."""
 
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -39,8 +38,6 @@ class ReadResult:
     info: Record
     passed_over: list[str]
     """A sentence about the files that were not used, if there are any."""
-    encodings: dict[str, str]
-    """Of the text files that were not UTF-8."""
 
     @property
     def found(self) -> int:
@@ -97,24 +94,23 @@ def read_source(
     `parts` are the folders of `read_part`, in order. No sample is then read from the source.
     """
     with (scratch / FRAMES).open("w+b") as frames:
-        buffer, encodings = SampleBuffer(frames, reader.cores), dict[str, str]()
+        buffer = SampleBuffer(frames, reader.cores)
         for folder in parts:
             record = _checked_part(folder)
             buffer.append(folder, record, f"{name}, part {folder.name}")
-            encodings |= record["encodings"]
             for topic, names in record["seen"].items():
-                reader.seen[topic] |= names
+                reader.seen[topic].update(names)
             reader.part = Part(0, len(parts))
         reading = _read(reader, buffer, scratch, name, will_divide)
         _check_counts(reading)
-        yield replace(reading, encodings=encodings | reading.encodings)
+        yield reading
 
 
 def read_part(reader: Reader, scratch: Path, folder: Path, name: str) -> int:
     """Read `reader.part` into an empty folder, and return how many samples were found."""
     with (folder / FRAMES).open("w+b") as frames:
         reading = _read(reader, SampleBuffer(frames, reader.cores), scratch, name, will_divide=True)
-    record = reading.buffer.save(folder) | {"encodings": reading.encodings}
+    record = reading.buffer.save(folder)
     record |= {"seen": reader.seen, "sha256": _checksums(folder)}
     write_record(folder / _PART, "part", record)
     return reading.found
@@ -142,11 +138,7 @@ def _read(
     passed_over = review.passed_over(files, source.files_read)
     buffer.read(source, partial(keys_of, split=dataset.split, needed=will_divide), name)
     buffer.finish()
-    encodings = {
-        os.fspath(path.relative_to(unpacked) if path.is_relative_to(unpacked) else path): encoding
-        for path, encoding in reader.texts.other_encodings.items()
-    }
-    return ReadResult(dataset, buffer, source.info, passed_over, encodings)
+    return ReadResult(dataset, buffer, source.info, passed_over)
 
 
 def _open_source(reader: Reader, unpacked: Path) -> tuple[Source, dict[str, Path]]:
@@ -170,6 +162,7 @@ def _open_source(reader: Reader, unpacked: Path) -> tuple[Source, dict[str, Path
 
 def _check_counts(reading: ReadResult) -> None:
     dataset, rejected, samples = reading.dataset, reading.buffer.rejected, len(reading.buffer.rows)
+    rejected = [entry for entry in rejected if entry.fails]
     if rejected and dataset.on_bad_file == "fail":
         raise DataError(
             f"{dataset.source}: {len(rejected):,} could not be read:{bullets(by_cause(rejected))}\n"

@@ -260,9 +260,9 @@ def one_sample_a_record(
             except BadFile as error:
                 yield Rejected.of(f"{name}, {place}", error)
                 continue
-            seen["fields"] |= {key: None for key in values if not _is_empty(values[key])}
+            seen["fields"].update(key for key in values if not _is_empty(values[key]))
             for topic in ("used", "unused_in_messages", "unknown_roles"):
-                seen[topic] |= dict.fromkeys(getattr(record, topic))
+                seen[topic].update(getattr(record, topic))
             yield replace(item, fields=fields, origin=Origin(name, row), record=record)
     reader.warnings += _warnings(reader)
 

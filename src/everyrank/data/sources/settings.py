@@ -97,7 +97,7 @@ class DatasetKind(Settings):
     mirrors: Annotated[tuple[str, ...], NotInKey()] = ()
     """Addresses of folders that hold a download's files, tried before the usual ones."""
     encoding: str | None = None
-    """Of its text files, such as `latin-1`; by default UTF-8, UTF-16, UTF-32 or Windows-1252."""
+    """Of its text files, such as `cp1252`; by default UTF-8. A byte-order mark overrules it."""
     read_compressed: bool = False
     """Read compressed text files also where there are plain ones; by default only if not."""
     split: Split = Split()
@@ -176,6 +176,7 @@ class DatasetKind(Settings):
     @classmethod
     def _is_known(cls, name: str | None) -> str | None:
         try:
+            b"a".decode(name or "utf-8", "ignore")  # It refuses codecs such as base64.
             return name and codecs.lookup(name).name
         except LookupError as error:
             raise ValueError(f"'{name}' is not an encoding that Python knows") from error

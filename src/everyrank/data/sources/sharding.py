@@ -56,7 +56,6 @@ def write_dataset(dataset: DatasetKind, folder: Path, digest: str = "", cores: i
             "digest": digest,
             "settings": dataset.model_dump(mode="json"),
             "found": reading.found,
-            "encodings": _announced_encodings(reading.encodings),
             "rejected": [entry.as_record() for entry in reading.buffer.rejected],
         }
         if dataset.split.folds:
@@ -190,14 +189,6 @@ def _announce(name: str, record: Record) -> None:
         f"{record['splits'][ALL]:,} in each fold" if "folds" in record else parts(record["splits"])
     )
     echo(f"{name}: {record['found']:,} found = {kept} + {len(record['rejected']):,} rejected")
-
-
-def _announced_encodings(found: dict[str, str]) -> dict[str, str]:
-    for encoding in sorted(set(found.values())):
-        files = [file for file in found if found[file] == encoding]
-        others = f" and {len(files) - 1:,} more" if files[1:] else ""
-        echo(f"{files[0]}{others}: read as {encoding}; the dataset's encoding: sets another")
-    return found
 
 
 def _compare_with_audit(dataset: DatasetKind, manifest: Path) -> None:

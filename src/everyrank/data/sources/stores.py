@@ -16,6 +16,7 @@ _PINNED = "EVERYRANK_LISTINGS"
 # Each kind of store has its own word for what changes with an object.
 _CHECKSUMS = ("etag", "blob_id", "sha", "md5hash", "generation", "crc")
 _TIMES = ("mtime", "modify", "lastmodified", "last_modified", "modificationtime", "created")
+_WILDCARD = re.compile(r"[*?\[]")
 _LONGEST_REASON = 300
 _LONGEST_FILE_NAME = 255
 
@@ -46,13 +47,24 @@ def check_protocols(address: str) -> None:
             raise StudyError(f"fsspec has no protocol '{protocol}'; {suggest(protocol, known)}")
 
 
+def _options(address: str) -> dict[str, bool]:
+    """s3fs reads a public bucket without credentials only if it is told to."""
+    if not address.startswith(("s3://", "s3a://")):
+        return {}
+    from botocore.session import Session
+    from fsspec.config import conf
+
+    is_configured = {"key", "profile", "anon", "client_kwargs"} & conf.get("s3", {}).keys()
+    return {} if is_configured or Session().get_credentials() else {"anon": True}
+
+
 def open_store(address: str) -> tuple[Any, str]:
     """Return the file system, which finds its own credentials, and the path in it."""
     from fsspec import url_to_fs
 
     check_protocols(address)
     try:
-        store, path = url_to_fs(address)
+        store, path = url_to_fs(address, **_options(address))
     except ImportError as error:
         raise StudyError(f"{address}: needs a package that is not installed. {error}") from error
     except Exception as error:  # Each store's library has errors of its own.
@@ -92,20 +104,17 @@ def _is_file_name(part: str) -> bool:
 
 
 def list_store(address: str) -> Listing:
-    """The address names a folder, one object, or the objects that match a pattern with `*`."""
-    from fsspec.utils import glob_translate
-
+    """The address names a folder, one object, or the objects that match a glob pattern."""
     store, path = open_store(address)
-    folder = path.partition("*")[0].rpartition("/")[0] if "*" in path else path.rstrip("/")
     try:
-        entries = [entry for entry in _below(store, folder) if not entry["name"].endswith("/")]
+        is_pattern = bool(_WILDCARD.search(path)) and ("*" in path or not store.exists(path))
+        folder = _WILDCARD.split(path)[0].rpartition("/")[0] if is_pattern else path.rstrip("/")
+        found = store.glob(path, detail=True).values() if is_pattern else _below(store, folder)
+        entries = [e for e in found if e["type"] != "directory" and not e["name"].endswith("/")]
     except Exception as error:
         raise _unlisted(address, error) from None
     prefix = f"{folder}/" if folder else store.root_marker
-    if "*" in path:
-        pattern = re.compile(glob_translate(path))
-        entries = [entry for entry in entries if pattern.match(entry["name"])]
-    elif [entry["name"] for entry in entries] == [folder]:
+    if [entry["name"] for entry in entries] == [folder]:
         prefix = folder[: folder.rfind("/") + 1]
     else:  # Some tools mark a folder with an empty object of its name.
         entries = [entry for entry in entries if entry["name"] != folder or entry["size"]]
@@ -118,6 +127,8 @@ def list_store(address: str) -> Listing:
             objects[name] = [entry["size"], _version(entry)]
     if not objects:
         raise StudyError(f"{address}: holds no object. Correct the address.")
+    if both := {str(parent) for name in objects for parent in Path(name).parents} & objects.keys():
+        raise DataError(f"{address}: {min(both)} is an object and a folder too. Rename one.")
     return Listing(prefix, dict(sorted(objects.items())))
 
 

@@ -36,7 +36,8 @@ def _triangulated(points: list[Any], polygons: list[list[int]]) -> Geometry:
 
 
 def _lines(path: Path, texts: TextOpener) -> list[list[str]]:
-    lines = texts.read(path).replace("\\\n", " ").split("\n")
+    # Only comments and names can be other than ASCII, and neither is used.
+    lines = texts.read(path, errors="replace").replace("\\\n", " ").split("\n")
     return [words for line in lines if (words := line.partition("#")[0].split())]
 
 

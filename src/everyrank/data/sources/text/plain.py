@@ -6,8 +6,9 @@ from functools import partial
 from pathlib import Path
 
 from everyrank.utils.errors import BadFile
-from everyrank.utils.text import BLOCK, TextOpener
+from everyrank.utils.text import TextOpener
 
+BLOCK = 1 << 20
 _SEPARATORS = {"paragraph": re.compile(r"\n\s*\n"), "line": re.compile(r"\n")}
 _MARKS = "\ufeff\x1a"  # Of the byte order, and of the end of a DOS file.
 

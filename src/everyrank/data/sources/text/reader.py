@@ -40,7 +40,7 @@ def _source(
     def noting_chats() -> Iterator[Item | Rejected]:
         for item in items:
             if isinstance(item, Item):
-                of_chats.update(dict.fromkeys(item.fields.keys() & {"messages", "loss_from"}))
+                of_chats.update(item.fields.keys() & {"messages", "loss_from"})
             yield item
         info["only_documents"] = not of_chats
 
