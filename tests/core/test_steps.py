@@ -220,11 +220,11 @@ def test_float64_gradients_keep_their_precision():
     torch.testing.assert_close(gradient_of(model), gradient_of(plain), rtol=1e-13, atol=0)
 
 
-def test_buffers_are_reduced_as_declared_and_averaging_is_announced():
+def test_buffers_are_reduced_as_declared_and_others_must_not_change():
     found = SCRIPTS["buffers"]()
     assert found == {"seen": 16, "largest": 15.0, "smallest": 0.0, "constant": 2**53 + 1}
-    with pytest.warns(UserWarning, match="the buffers seen.* mean of its micro-batches"):
-        assert counting_buffers({})["constant"] == 2**53 + 1
+    with pytest.raises(EveryrankError, match=r"the buffers seen.* change in the forward pass"):
+        counting_buffers({})
     with pytest.raises(EveryrankError, match="cannot apply 'sum' to 'sen'"):
         counting_buffers({"sen": "sum"})
 
@@ -274,13 +274,13 @@ def test_a_teacher_with_state_is_refused_unless_it_is_in_eval_mode(teacher):
         (lambda rows: torch.stack(rows).view(2, 2, 5)[:, 0], 8),
     ],
 )
-@pytest.mark.filterwarnings("ignore:collate has left samples out")
 def test_the_ledger_counts_what_collate_keeps(collate, used):
     rows = torch.arange(16.0)[:, None].repeat(1, 5)
     sizes = {"global_batch": 16, "micro_batch": 4, "epochs": 1, "shuffle": False}
     steps = Steps(new_model(), rows, collate=collate, **sizes)
     for step in steps:
         list(step)
+        assert step.rows == step.count == used
     assert (steps.ledger[0]["used"], steps.ledger[0]["missing"]) == (used, 16 - used)
 
 

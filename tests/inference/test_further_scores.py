@@ -10,6 +10,7 @@ from using_lab import CLASSES, CNN, MLP, scores, write_pictures
 from everyrank import EveryrankError, load_study, load_tables
 from everyrank.inference.scoring import also_test
 from everyrank.report import plots
+from everyrank.report.closing import closing_lines
 from everyrank.report.comparison import comparisons_of
 from everyrank.report.page import write_report
 from everyrank.report.study_results import StudyResults
@@ -105,7 +106,7 @@ def test_warnings_and_the_scores_of_other_weights_are_shown(tmp_path, no_figures
     for words in ("best test accuracy", "ema test accuracy"):
         assert page.index(words) < page.index('id="runs"') < page.rindex(words)
     assert "stopped early" in page
-    said = results.closing_lines()
+    said = closing_lines(results)
     assert "best_test_accuracy 0.6250, ema_test_accuracy 0.3750, stopped early at step 2" in said
     assert "warning: e/default: its <accuracy> fell." in said
     summary = tables["summary"].set_index("metric")["mean"]

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import ROOT, on_ranks, result_of, sharded_study, train_here, write_study
+from helpers import ROOT, messages_of, on_ranks, result_of, sharded_study, train_here, write_study
 from scipy import stats
 from sklearn import metrics as reference
 
@@ -37,7 +37,7 @@ class Mine(Task):
         return torch.nn.Linear(len(self.info["columns"]), 2)
 
     def loss(self, model, batch):
-        return torch.nn.functional.cross_entropy(model(batch["features"]), batch["label"])
+        return model(batch["features"]).square().sum()
 
     def evaluate(self, model, batch):
         logits, labels = model(batch["features"]), batch["label"]
@@ -139,10 +139,13 @@ def test_an_undefined_metric_says_so_and_is_not_zero(tmp_path):
         tmp_path, {"d": {"kind": "table", "source": tmp_path / "s"}}, {"e": experiment}
     )
     result = train_here(study)
-    assert "test_roc_auc never had a value" in result["warnings"][0]
+    assert "test_roc_auc never had a value" in messages_of(result, "other")[0]
     for name in names:
         assert f"test_{name}" not in result["metrics"]
-        assert any(line.startswith(f"test_{name} is undefined: ") for line in result["warnings"])
+        assert any(
+            line.startswith(f"test_{name} is undefined: ")
+            for line in messages_of(result, "undefined_metric")
+        )
     diverged = HeldOut([], [], np.array([0, 1]), np.full((2, 2), np.nan), ["a", "b"])
     assert scorers.scores(("f1",), diverged)["f1"] is None
 

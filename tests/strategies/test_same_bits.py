@@ -84,7 +84,7 @@ def test_test_loss_is_per_token_over_whole_pieces_at_any_batch_size(training):
         assert metrics["test_loss"] == pytest.approx(sum(losses) / len(losses), rel=1e-5)
 
 
-def test_idle_ranks_get_a_warning(training):
+def test_idle_ranks_get_a_note(training):
     assert "1 of the 4 data-parallel ranks are idle" in training.log_of("mlp_4")
 
 

@@ -163,6 +163,10 @@ def checks_of(record):
     return {check["check"]: check for check in record["checks"]}
 
 
+def messages_of(record, code):
+    return [finding["message"] for finding in record["findings"] if finding["code"] == code]
+
+
 def wait_until(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not (found := condition()):

@@ -136,6 +136,8 @@ class RunningCentre(nn.Linear):
 
 
 class StateInUnsavedBuffer(Plain):
+    buffer_reductions = {"centre": "mean"}
+
     def build_model(self):
         return RunningCentre()
 

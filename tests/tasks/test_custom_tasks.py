@@ -97,11 +97,6 @@ def test_code_that_cannot_repeat_is_stopped_at_step_one(tmp_path, task, message)
     assert "repeatable" not in checks_of(train_here(allowed))
 
 
-def test_a_mean_gets_a_warning(tmp_path, capsys):
-    train_here(own_task_study(tmp_path, "ReturnsAMean"))
-    assert "loss seems to return a mean" in capsys.readouterr().out
-
-
 @pytest.mark.parametrize("task", ["StateInUnsavedBuffer", "Scaled", "ComplexWeights", "Lazy"])
 def test_all_state_survives_a_checkpoint(tmp_path, task):
     settings = {"checkpoint_every": 2, "model": {"scale": 1e-12}, "optimizer": {"eps": 1e-20}}

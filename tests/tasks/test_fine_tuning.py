@@ -7,7 +7,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import killed_after, on_ranks, result_of, sharded_study, train_here, write_idx
+from helpers import (
+    killed_after,
+    messages_of,
+    on_ranks,
+    result_of,
+    sharded_study,
+    train_here,
+    write_idx,
+)
 from safetensors.torch import save_file
 from torch import nn
 from torchvision import models
@@ -254,7 +262,7 @@ def test_dropout_beside_an_architecture_is_called_idle_and_floats_are_refused(tm
         sharded_study(tmp_path, images, {"e": cnn | {"augment": ["flip"]}})
     cnn["model"] = {"architecture": "shufflenet_v2_x0_5", "dropout": [0.9, 0.9]}
     study = sharded_study(tmp_path, images, {"e": cnn})
-    assert "model.dropout has no effect" in train_here(study)["warnings"][0]
+    assert "model.dropout has no effect" in messages_of(train_here(study), "advice")[0]
     assert "dropout=" not in methods(StudyResults.gather(study), "e", None)
     with pytest.raises(EveryrankError, match=r"uint8 of shape \[batch, 12, 12, 1\]"):
         load_model(study.run("e").folder)(torch.rand(2, 12, 12, 1))

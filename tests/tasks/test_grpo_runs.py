@@ -11,6 +11,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from everyrank import load_tables
+from everyrank.report.closing import closing_lines
 from everyrank.report.page import write_report
 from everyrank.report.study_results import StudyResults
 from everyrank.study.state import StudyState
@@ -105,7 +106,7 @@ def test_a_run_without_signal_says_so_early_with_the_cause(grpo_runs):
 
 def test_tables_and_report(grpo_runs):
     write_report(results := StudyResults.gather(grpo_runs))
-    assert ", test_reward " in results.closing_lines()
+    assert ", test_reward " in closing_lines(results)
     tables = load_tables(grpo_runs.layout.root)
     steps = tables["steps"].query("experiment == 'one'")
     assert (

@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 from training_lab import task_of
 
 from everyrank.train.batches import BatchSampler, prepare, to_device
+from everyrank.utils.errors import TrainingError
 
 TASKS = """
 import torch
@@ -82,11 +83,10 @@ def train(tmp_path):
     return run
 
 
-def test_a_counter_is_summed_if_declared_and_else_averaged_with_a_warning(train, capsys):
+def test_a_counter_is_summed_if_declared_and_else_stops_the_run(train):
     assert load_file(train("Declares").run("e").folder / "model.safetensors")["seen"] == 13
-    assert "warning" not in capsys.readouterr().out
-    train("Counts")
-    assert "the buffers seen change in the forward pass" in capsys.readouterr().out
+    with pytest.raises(TrainingError, match="the buffers seen change in the forward pass"):
+        train("Counts")
 
 
 def test_evaluation_leaves_no_trace_in_the_buffers(train):
@@ -101,9 +101,9 @@ def test_fractional_counts_stay_and_our_columns_are_not_overwritten(train):
     assert result_of(study, "e")["metrics"]["test_half"] == 0.5
 
 
-def test_a_mean_from_evaluate_gets_a_warning(train, capsys):
-    train("EvaluatesAMean")
-    assert "evaluate's error stays the same when the rows are doubled" in capsys.readouterr().out
+def test_a_mean_from_evaluate_stops_the_run(train):
+    with pytest.raises(TrainingError, match=r"(?s)evaluate's error stays the same.*mean_metric"):
+        train("EvaluatesAMean")
 
 
 def test_a_plain_task_may_use_the_names_of_other_classes_hooks(train):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import ROOT, killed_after, sharded_study, steps_of, train_here
+from helpers import ROOT, killed_after, messages_of, sharded_study, steps_of, train_here
 from safetensors.torch import load_file
 from torch.optim import lr_scheduler, swa_utils
 from training_lab import THREE_SPLITS, task_of, weights_of
@@ -120,7 +120,7 @@ def test_an_own_optimizers_plain_state_survives_a_kill(tmp_path):
 
 
 def test_choosing_by_the_test_split_gets_a_warning(tmp_path):
-    (warning,) = train_here(study_of(tmp_path, best_by="test_loss"))["warnings"]
+    (warning,) = messages_of(train_here(study_of(tmp_path, best_by="test_loss")), "other")
     assert "flatters their test scores" in warning
 
 
@@ -145,7 +145,9 @@ def test_a_control_that_cannot_work_is_refused_before_training(tmp_path, setting
 
 
 def test_a_run_without_any_gradient_gets_a_warning(tmp_path):
-    (warning,) = train_here(study_of(tmp_path, "Scaled", model={"scale": 0}))["warnings"]
+    (warning,) = messages_of(
+        train_here(study_of(tmp_path, "Scaled", model={"scale": 0})), "no_gradient"
+    )
     assert "nothing was learnt" in warning
 
 

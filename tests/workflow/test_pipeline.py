@@ -12,6 +12,7 @@ from helpers import ROOT, flip_byte, run, snakemake, snakemake_command, write_st
 from PIL import Image
 
 from everyrank import load_study, load_tables
+from everyrank.report.closing import closing_lines
 from everyrank.report.study_results import StudyResults
 from everyrank.report.table_names import TABLES
 from everyrank.utils.storage import sha256_of
@@ -309,7 +310,7 @@ def test_two_hashes_where_one_belongs_fail_the_gate(study):
 
 def test_one_world_size_twice_is_not_counted_as_the_same_bits(study, monkeypatch):
     monkeypatch.chdir(study.parent)
-    before = StudyResults.gather(load_study(study)).closing_lines()
+    before = closing_lines(StudyResults.gather(load_study(study)))
     path = study.parent / "my results/runs/cnn/world_size-auto/result.json"
     path.write_text(
         json.dumps(json.loads(path.read_text()) | {"world_size": 1, "world_sizes": [1]})
@@ -317,7 +318,7 @@ def test_one_world_size_twice_is_not_counted_as_the_same_bits(study, monkeypatch
     results = StudyResults.gather(load_study(study))
     assert [c["applies"] for c in results.checks() if c["check"] == "same_bits"] == [False]
     assert "15 of 15 checks passed; 2 more had nothing" in before
-    assert "14 of 14 checks passed; 3 more had nothing" in results.closing_lines()
+    assert "14 of 14 checks passed; 3 more had nothing" in closing_lines(results)
 
 
 @pytest.mark.long

@@ -14,6 +14,7 @@ from everyrank.study.run_folder import RunFolder
 from everyrank.study.schema import Study
 from everyrank.study.state import StudyState
 from everyrank.utils.errors import StudyError
+from everyrank.utils.findings import findings_of, needs_attention
 from everyrank.utils.progress import echo, warn
 from everyrank.utils.storage import Record
 
@@ -91,7 +92,7 @@ def _line(layout: Layout, name: Name, result: Record | None) -> Line:
         steps, numbers = f"{result['metrics']['steps']:,}", _numbers(result["metrics"])
         if result["metrics"].get("stopped_early"):
             numbers = f"stopped early; {numbers}"
-        if result.get("warnings"):
+        if any(map(needs_attention, findings_of(result))):
             numbers = f"has WARNINGS, see the report; {numbers}"
         if failed := [check["check"] for check in result["checks"] if not check["passed"]]:
             numbers = f"FAILED the checks: {', '.join(failed)}; {numbers}"

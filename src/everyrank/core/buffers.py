@@ -120,8 +120,8 @@ class _FlatBuffers:
 class BufferChanges:
     """Each micro-batch starts from the step's buffers, and their changes are combined once.
 
-    `reductions` has `sum`, `max` or `min` for patterns of names. Other buffers move by the mean of
-    their changes. Those in `caches` are left alone, and so is one that changes its shape or dtype.
+    `reductions` has `mean`, `sum`, `max` or `min` for patterns of names. Any other buffer has to
+    stay as it is. Those in `caches` are left alone, and so is one that changes its shape or dtype.
     """
 
     def __init__(
@@ -156,8 +156,7 @@ class BufferChanges:
         self._extremes: dict[int, Tensor] = {}
         self.defer_overflow_check = False
         """As for `FixedPointSum.add`."""
-        self.averaged: list[str] = []
-        """The buffers that have changed and been averaged, although nothing asked for that."""
+        self._has_changed: dict[int, Tensor] = {}
         self._steps_watched = 0
 
     def _added(self) -> list[_FlatBuffers]:
@@ -206,18 +205,19 @@ class BufferChanges:
     def apply(self, step: int, counts: Counts | None = None) -> None:
         """Every rank has to call this, once its micro-batches of the step are done."""
         changes = self.sum.take(torch.float64, counts)
-        # Looking waits for a GPU, so there it is done only in the first steps.
-        self._steps_watched += 1
-        is_watching = self._steps_watched <= _STEPS_WATCHED
-        for part, change in zip(self._added(), changes, strict=True):
+        for number, (part, change) in enumerate(zip(self._added(), changes, strict=True)):
             if (counts is None or counts.any()) and (spoilt := part.names_where(change.isnan())):
                 raise TrainingError(
                     f"step {step}: the change of the buffer {spoilt[0]} is not finite. Scale the "
                     "inputs, or lower the learning rate."
                 )
-            if (is_watching or change.is_cpu) and not self._undeclared.isdisjoint(part.start):
-                self._note_averaged(part, change)
+            if not self._undeclared.isdisjoint(part.start):
+                self._has_changed[number] = (change != 0) | self._has_changed.get(number, False)
             part.move_by(change)
+        self._steps_watched += 1
+        # Looking waits for a GPU, so there it is done in the first steps and after each epoch.
+        if self._steps_watched <= _STEPS_WATCHED or all(change.is_cpu for change in changes):
+            self.refuse_undeclared()
         tracked = self.tracked()
         for number, part in enumerate(self._parts):
             if part.reduction in _EXTREMES:
@@ -225,16 +225,20 @@ class BufferChanges:
                 part.flat.copy_(all_reduce(extreme, self._group, self._waiting, op))
             part.restore(tracked)
 
-    def _note_averaged(self, part: _FlatBuffers, change: Tensor) -> None:
-        changed = part.names_where(change != 0) if change.any() else []
-        self.averaged += [name for name in changed if name in self._undeclared]
-        self._undeclared -= set(changed)
-
-
-def averaging_notice(names: list[str]) -> str:
-    return (
-        f"the buffers {', '.join(names[:5])} change in the forward pass, and each step moves them "
-        "by the mean of its micro-batches' changes. That suits a running average, and not a "
-        f"counter or a maximum. Say which, as in buffer_reductions={{{names[0]!r}: 'sum'}}; "
-        f"the choices are {', '.join(_REDUCTIONS)}."
-    )
+    def refuse_undeclared(self) -> None:
+        """The mean of the changes suits a running average, and would spoil a counter."""
+        changed, self._has_changed = self._has_changed, {}
+        names = [
+            name
+            for number, entries in changed.items()
+            if entries.any()
+            for name in self._added()[number].names_where(entries)
+            if name in self._undeclared
+        ]
+        if names:
+            raise TrainingError(
+                f"the buffers {', '.join(names[:5])} change in the forward pass, and nothing says "
+                "how to combine the micro-batches' changes. Add, for example, "
+                f"buffer_reductions={{{names[0]!r}: 'mean'}} for a running average, or 'sum' for a "
+                "counter. 'max' and 'min' are the other choices."
+            )

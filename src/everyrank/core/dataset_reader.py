@@ -1,14 +1,15 @@
 """Makes the micro-batches of `Steps` from a user's dataset and collate function."""
 
-import warnings
 from collections.abc import Callable
+from functools import cached_property
+from itertools import islice
 from typing import Any
 
 from torch.utils.data import default_collate
 
 from everyrank.core.fingerprints import content_crc, leaves
 from everyrank.core.prefetch import MicroBatch
-from everyrank.core.sampler import StepRows
+from everyrank.core.sampler import StepRows, StepSampler
 from everyrank.core.seeding import preserving_rng_state, seed_everything
 from everyrank.core.transformers_state import is_from_transformers, on_global_generator
 from everyrank.utils.errors import TrainingError
@@ -28,12 +29,12 @@ def _has_size(batch: Any, size: int) -> bool:
 
 
 class DatasetReader:
-    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any], seed: int) -> None:
+    def __init__(
+        self, dataset: Any, collate: Callable[[list[Any]], Any], seed: int, sampler: StepSampler
+    ) -> None:
         self._dataset, self._collate, self._seed = dataset, on_global_generator(collate), seed
-        wrapped = getattr(collate, "data_collator", collate)
-        keeps_all = wrapped is default_collate or is_from_transformers(wrapped)
-        self._probes_left = 0 if keeps_all else _PROBES_BEFORE_TRUST
-        self._dropped, self._has_warned = 0, False
+        self._sampler, wrapped = sampler, getattr(collate, "data_collator", collate)
+        self.may_drop = not (wrapped is default_collate or is_from_transformers(wrapped))
 
     def samples(self, step: StepRows, index: int) -> tuple[list[int], list[Any]]:
         positions = [step.rows[row][0].position for row in step.micro_batches[index]]
@@ -45,9 +46,27 @@ class DatasetReader:
     def read(self, step: StepRows, index: int) -> MicroBatch:
         positions, samples = self.samples(step, index)
         batch, rows = self._collate(samples), len(positions)
-        if self._probes_left and isinstance(samples, list) and not _has_size(batch, rows):
+        is_short = self.may_drop and isinstance(samples, list) and not _has_size(batch, rows)
+        if is_short and not self._only_packs:
             positions = self._kept(step, index, positions)
         return MicroBatch(index, rows, [(position, 0, 1) for position in positions], batch)
+
+    @cached_property
+    def _only_packs(self) -> bool:
+        """Whether the run's first batches are short, and lack nothing. Probing all would be slow.
+
+        It is the same batches for every rank, since `step.rows` must not depend on the ranks.
+        """
+        steps = map(self._sampler.step, range(1, self._sampler.steps + 1))
+        places = ((step, index) for step in steps for index in range(len(step.micro_batches)))
+        is_short = False
+        for step, index in islice(places, _PROBES_BEFORE_TRUST):
+            positions, samples = self.samples(step, index)
+            if not _has_size(self._collate(samples), len(positions)):
+                if self._kept(step, index, positions) != positions:
+                    return False
+                is_short = True
+        return is_short
 
     def _kept(self, step: StepRows, index: int, positions: list[int]) -> list[int]:
         """Tell a collate function that drops samples from one that packs them into fewer rows.
@@ -74,25 +93,7 @@ class DatasetReader:
             )
 
         # A batch of objects that cannot be looked into has the checksum 0.
-        kept = [position for at, position in enumerate(positions) if not (whole and is_dropped(at))]
-        self._probes_left -= len(kept) == len(positions)
-        return kept
-
-    def note_dropped(self, local: list[MicroBatch]) -> None:
-        """Workers read the micro-batches, so the counting is done on what they send."""
-        self._dropped += sum(micro.rows - len(micro.spans) for micro in local)
-        if self._dropped and not self._has_warned:
-            self._has_warned = True
-            warnings.warn(
-                "collate has left samples out of a batch. The ledger counts them as missing, and "
-                "step.rows still includes them: divide the loss by step.count, with count=... that "
-                "gives a batch's size, or filter the dataset beforehand.",
-                stacklevel=4,
-            )
-
-    def pop_dropped(self) -> int:
-        dropped, self._dropped = self._dropped, 0
-        return dropped
+        return [position for at, position in enumerate(positions) if not (whole and is_dropped(at))]
 
     def check_repeatable(self, step: StepRows) -> None:
         """Read a step's first micro-batch, then its last, and then the first again."""

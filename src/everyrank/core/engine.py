@@ -166,4 +166,5 @@ class StepEngine:
 
     def close_epoch(self, last: StepRows, first_row: int = 0) -> dict[str, Any]:
         """Compare the samples that were used with those that were due. Every rank calls this."""
+        self.buffers.refuse_undeclared()
         return self.ledger.close_epoch(self._expected_spans(last, first_row))

@@ -1,7 +1,6 @@
 """`Steps`: the same weights on any number of ranks, in a user's own training loop."""
 
 import gc
-import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import ExitStack, closing
 from functools import partial
@@ -16,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import default_collate
 
 from everyrank.core import loop_checks, replicas
-from everyrank.core.buffers import averaging_notice, known_caches
+from everyrank.core.buffers import known_caches
 from everyrank.core.dataset_reader import DatasetReader
 from everyrank.core.distributed import (
     Group,
@@ -39,7 +38,7 @@ class Step:
     """One update. Iterate over it for this rank's micro-batches, and then step the optimizer."""
 
     def __init__(
-        self, owner: "Steps", rows: StepRows, local: list[MicroBatch], count: float
+        self, owner: "Steps", rows: StepRows, local: list[MicroBatch], kept: int, count: float
     ) -> None:
         self._owner, self._rows, self._local = owner, rows, local
         self.number = rows.number
@@ -48,8 +47,8 @@ class Step:
         """Counted from 1."""
         self.ends_epoch = rows.ends_epoch
         """Whether it is an epoch's last step."""
-        self.rows = self.batch_size = rows.size
-        """Samples in the whole step, on all ranks together."""
+        self.rows = self.batch_size = kept
+        """Samples in the whole step, on all ranks together, without any that `collate` dropped."""
         self.count = count
         """The sum of `count(batch)` over the whole step; without that function, `rows`."""
         self._index: int | None = None
@@ -162,7 +161,7 @@ class Steps:
         if not 0 <= start <= len(self):
             raise TrainingError(f"start is {start}, and the run has {len(self)} steps.")
         self._model, self._start, self._count, self._workers = model, start, count, workers
-        self._reader = DatasetReader(dataset, collate, seed)
+        self._reader, self._dropped = DatasetReader(dataset, collate, seed, self._sampler), 0
         self._check_repeatable = check_repeatable
 
         self._device = next(model.parameters()).device
@@ -223,8 +222,11 @@ class Steps:
                 yield from self._run(rows, list(prefetcher.fetch(number)))
 
     def _run(self, rows: StepRows, local: list[MicroBatch]) -> Iterator[Step]:
-        step = Step(self, rows, local, self._total_count(rows, local))
-        self._reader.note_dropped(local)
+        dropped = sum(micro.rows - len(micro.spans) for micro in local)
+        if self._reader.may_drop:
+            dropped = int(all_reduce(torch.tensor(dropped), self._group))
+        self._dropped, kept = self._dropped + dropped, rows.size - dropped
+        step = Step(self, rows, local, kept, self._total_count(local, kept))
         self._recorder.begin_step(rows, local, self._reader)
         self._watch.note_gradients()
         seed_everything(self.seed, rows.number, "step")
@@ -235,15 +237,12 @@ class Steps:
                 "would go unused. Let `for batch in step` run to its end on every rank."
             )
         self._recorder.end_step()
-        if averaged := self._engine.buffers.averaged:
-            warnings.warn(averaging_notice(averaged), stacklevel=3)
-            averaged.clear()
         if rows.ends_epoch or rows.number == len(self):
             self._close_epoch(rows)
 
-    def _total_count(self, rows: StepRows, local: list[MicroBatch]) -> float:
+    def _total_count(self, local: list[MicroBatch], kept: int) -> float:
         if self._count is None:
-            return rows.size
+            return kept
         for micro in local:
             micro.count = float(self._count(micro.batch))
         return self._engine.total_count(local)
@@ -266,7 +265,7 @@ class Steps:
         is_first = last.epoch == self.plan.epoch_of(self._start + 1)
         first_row = self.plan.micro_batches(self._start + 1)[0].start if is_first else 0
         found = self._engine.close_epoch(last, first_row)
-        dropped = int(all_reduce(torch.tensor(self._reader.pop_dropped()), self._group))
+        dropped, self._dropped = self._dropped, 0
         self.ledger.append({"epoch": last.epoch} | found)
         if found["missing"] != dropped or found["repeated"]:
             raise TrainingError(

@@ -21,7 +21,8 @@ from everyrank.tasks.specialized import collate_rows
 from everyrank.tasks.train_module import TrainModule
 from everyrank.train.batches import to_device
 from everyrank.utils.errors import DataError, StudyError
-from everyrank.utils.progress import Progress, echo, warn
+from everyrank.utils.findings.training import NOT_FINITE
+from everyrank.utils.progress import Progress, echo
 from everyrank.utils.spreadsheets import write_csv
 from everyrank.utils.storage import Record, write_text
 
@@ -43,7 +44,7 @@ def predict(
             made = _predictions(train_module, data.samples, chosen, setup.uses_bf16(run, chosen))
             rows = [_row(*parts) for parts in zip(data.origins, made, data.cells, strict=True)]
     if broken := sum(any(map(_is_not_finite, row.values())) for row in rows):
-        warn(f"{broken:,} predictions have numbers that are not finite. The run may have diverged.")
+        NOT_FINITE.report(f"{broken:,} predictions are not finite. The run may have diverged.")
     try:
         write_text(out, _as_csv(rows))
     except OSError as error:

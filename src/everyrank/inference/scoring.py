@@ -45,7 +45,8 @@ def evaluate(
             overlap, warnings = _overlap(trained, data.samples, None)
             train_module, ranks = setup.train_module_of(run, chosen), Ranks(chosen.type)
             scores = evaluate_split(train_module, data.samples, ranks, with_intervals=True)
-            for warning in (*warnings, *scorers.warnings_of(scores)):
+            scorers.report_undefined(scores)
+            for warning in warnings:
                 warn(warning)
             return numbers_of(scores) | overlap
 
@@ -136,5 +137,5 @@ def _score(study: Study, run: Run, name: str) -> Record:
                     scored |= {f"{prefix}_{key}": value for key, value in scores.items()}
             overlap, warnings = _overlap(_trained_on(stored), data.samples, most)
             metrics = numbers_of(scored) | {f"test_{name}_{key}": n for key, n in overlap.items()}
-            warnings += scorers.warnings_of(scored)
+            scorers.report_undefined(scored)
             return {"metrics": metrics, "tally": data.tally, "warnings": warnings}

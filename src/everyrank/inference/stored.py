@@ -15,8 +15,8 @@ from everyrank.tasks.registry import task_named
 from everyrank.tasks.settings import WEIGHTS, Experiment
 from everyrank.utils import migrations
 from everyrank.utils.errors import DataError, StudyError
+from everyrank.utils.findings.training import CODE_CHANGED
 from everyrank.utils.import_graph import code_digests
-from everyrank.utils.progress import warn
 from everyrank.utils.settings import expand_path
 from everyrank.utils.storage import Record, sha256_of
 from everyrank.utils.user_code import is_user_code, split_reference
@@ -69,7 +69,9 @@ def opened(run_dir: str | Path) -> Iterator[StoredRun]:
         schema = task_named(result["settings"]["task"])
         settings = schema.model_validate(migrations.run_record(result)["settings"])
         if changed := _changed_code(settings.code(), result):
-            warn(f"{folder.path}: {abridged(changed)} has changed since the run was trained.")
+            CODE_CHANGED.report(
+                f"{folder.path}: {abridged(changed)} has changed since the run was trained."
+            )
         with pinning_downloads(settings, None, dict(result.get("hub_commits", {}))):
             yield StoredRun(folder.path, weights, result, dataset, settings)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from everyrank.utils.metrics import direction
+from everyrank.utils.metrics import baseline_name, direction
 
 _BOOKKEEPING: tuple[str, ...] = (
     "_samples",
@@ -24,8 +24,13 @@ def is_bookkeeping(metric: str) -> bool:
 def is_score(metric: str) -> bool:
     """Is it a measure of weights that the run kept, and not a count or a speed?"""
     is_on_split = metric.startswith(("best_test_", "best_validation_"))
-    is_earlier = metric.startswith("initial_") or (metric.startswith("best_") and not is_on_split)
-    return not (is_bookkeeping(metric) or is_earlier or metric.endswith("_per_s"))
+    is_of_others = metric.startswith(("initial_", "baseline_", "best_")) and not is_on_split
+    return not (is_bookkeeping(metric) or is_of_others or metric.endswith("_per_s"))
+
+
+def baseline_of(metric: str) -> str:
+    """Return the name of the trivial predictor's score, which is the same for any weights."""
+    return baseline_name(metric.removeprefix("best_").removeprefix("ema_"))
 
 
 def of_split(names: Iterable[str], split: str) -> list[str]:

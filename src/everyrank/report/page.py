@@ -5,14 +5,14 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from everyrank.data.sources.split_checks import SPLIT_CHECKS
 from everyrank.report import previews
-from everyrank.report.comparison import Comparison, comparisons_of, warnings_of
+from everyrank.report.comparison import Comparison, comparisons_of
+from everyrank.report.findings import Subjects, all_findings, joined
 from everyrank.report.scoreboard import PaperTable
 from everyrank.report.sections import experiment_section
 from everyrank.report.significance import FEWEST_SEEDS
 from everyrank.report.study_results import StudyResults
 from everyrank.report.table_files import Tables, cell_text, write_tables
 from everyrank.report.tables import build_tables
-from everyrank.utils.progress import warn
 from everyrank.utils.storage import Record, write_record, write_text
 
 _REWRITTEN = (
@@ -32,17 +32,13 @@ def write_report(results: StudyResults) -> None:
                 outdated.unlink(missing_ok=True)
     write_tables(tables, layout.tables)
     _write_paper_tables(results, comparisons)
-    caveats = warnings_of(results, comparisons)
-    for line in caveats:
-        warn(line)
     page = _templates().get_template("report.html")
     text = page.render(
         **_verdict(results, tables),
+        **_findings(all_findings(results, comparisons)),
         tables=tables,
-        caveats=caveats,
         same_bits=results.same_bits_groups(),
         over_seeds=_over_seeds(tables["summary"]),
-        data_warnings=_data_warnings(results),
         datasets=[_dataset_section(results, name) for name in study.datasets],
         experiments=[
             experiment_section(results, tables, name, comparisons.get(name))
@@ -96,7 +92,6 @@ def _verdict(results: StudyResults, tables: Tables) -> Record:
         "idle_checks": in_words[passed & ~applies].drop(columns=["value", "limit"]),
         "failed_jobs": results.failed_jobs,
         "kept": results.kept(),
-        "run_warnings": results.warnings(),
         "unfinished": unfinished[["experiment", "run", "status", "steps_done"]],
         "unfinished_counts": unfinished["status"].value_counts().to_dict(),
         "unaudited": [name for name in results.study.datasets if name not in results.audits],
@@ -113,10 +108,14 @@ def _over_seeds(summary: pd.DataFrame) -> pd.DataFrame:
     return shown.drop(columns=["ci_low", "ci_high"]).assign(**{"95% interval": texts})
 
 
-def _data_warnings(results: StudyResults) -> list[str]:
-    records = (*results.datasets.items(), *results.audits.items())
-    lines = (f"{name}: {line}" for name, record in records for line in record.get("warnings", ()))
-    return list(dict.fromkeys(lines))
+def _findings(found: Subjects) -> Record:
+    shown = [{"subject": subject, **finding} for subject, finding in joined(found)]
+    return {
+        "errors": [f for f in shown if f["level"] == "error" and not f["allowed"]],
+        "warnings": [f for f in shown if f["level"] == "warning" and not f["allowed"]],
+        "allowed": [f for f in shown if f["allowed"]],
+        "notes": [f for f in shown if f["level"] == "note"],
+    }
 
 
 def _dataset_section(results: StudyResults, name: str) -> Record:

@@ -10,8 +10,8 @@ from everyrank.report.table_files import unescaped
 from everyrank.study.run_folder import TEST_PREDICTIONS
 from everyrank.utils.errors import describe
 from everyrank.utils.figures import new_figure
+from everyrank.utils.findings.training import OUTPUT_OUT_OF_DATE
 from everyrank.utils.panels import Panel
-from everyrank.utils.progress import warn
 from everyrank.utils.storage import Record
 
 _MOST_CLASSES_IN_MATRIX = 100
@@ -138,7 +138,9 @@ def prediction_panels(folders: list[Path], evaluation: Record, info: Record) -> 
         try:
             return _of_files(files, classes)
         except (KeyError, ValueError) as error:  # As when a spreadsheet has saved it again.
-            warn(f"{files[0]}: is not as the run wrote it ({describe(error)}), so it is not drawn.")
+            OUTPUT_OUT_OF_DATE.report(
+                f"{files[0]}: is not as the run wrote it ({describe(error)}), so it is not drawn."
+            )
     matrix = evaluation.get("test_confusion")
     size = len(matrix) if isinstance(matrix, list) else 0
     if not size or any(not isinstance(row, list) or len(row) != size for row in matrix or ()):

@@ -1,21 +1,20 @@
-"""Gathers the records that are current for a study, and the verdicts of all their checks."""
+"""Gathers the records that are current for a study, with their checks and findings."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
 
 from everyrank.data.mixtures import read_dataset
-from everyrank.data.sources.causes import abridged
 from everyrank.report.activity import Activity, activity_of
 from everyrank.study import divergence
 from everyrank.study.schema import Run, Study
 from everyrank.study.state import StudyState
 from everyrank.utils.checks import check_result
 from everyrank.utils.errors import EveryrankError, bullets
+from everyrank.utils.findings import Finding, findings_of
 from everyrank.utils.installation import PACKAGE
 from everyrank.utils.storage import Record, digest_of, read_record
 
 _NOT_ARITHMETIC = ("git_commit", "everyrank", "backend")
-_MOST_LINES = 20
 
 
 def _with_applies(check: Record) -> Record:
@@ -25,8 +24,9 @@ def _with_applies(check: Record) -> Record:
 
 
 def _with_further_test(result: Record, dataset: str, record: Record) -> Record:
-    warnings = [*result.get("warnings", ()), *(f"on {dataset}, {w}" for w in record["warnings"])]
-    return result | {"metrics": result["metrics"] | record["metrics"], "warnings": warnings}
+    further = [f | {"message": f"on {dataset}, {f['message']}"} for f in findings_of(record)]
+    findings = [*result.get("findings", ()), *further]
+    return result | {"metrics": result["metrics"] | record["metrics"], "findings": findings}
 
 
 @dataclass
@@ -74,7 +74,7 @@ class StudyResults:
         panels = {run.settings.panels_reference() for run in study.runs} - {None}
         code = state.digests.code("everyrank.report.page", *sorted(map(str, panels)))
         templates = state.digests.content(PACKAGE / "report" / "templates")
-        labels = [[run.label, run.variant] for run in study.runs]
+        labels = [[run.label, run.variant, run.settings.allow] for run in study.runs]
         digest = digest_of([labels, datasets, audits, results, follow_ups, code, templates])
         awaited = [job for job, record in follow_ups.items() if record is None]
         return cls(study, datasets, audits, results, digest, [], resume_digests, awaited)
@@ -130,6 +130,12 @@ class StudyResults:
             if not check["passed"]
             and (experiment is None or f" {experiment}/" in f" {check['subject']}")
         ]
+        failed += [
+            f"{subject}: {finding['message']} [{finding['code']}]"
+            for subject, finding in self.findings()
+            if finding["level"] == "error" and not finding["allowed"]
+            if experiment is None or subject.startswith(f"{experiment}/")
+        ]
         return failed + [
             f"{run.label}: has no result for the study as it stands now; if its code or data "
             "changed while the pipeline ran, run the same command again"
@@ -149,61 +155,20 @@ class StudyResults:
             for use in result.get("kept", [])
         ]
 
-    def warnings(self) -> list[str]:
-        """Return what the runs' own records warn of, each sentence once with its runs."""
-        labels = defaultdict(list)
-        for run, result in self.finished:
-            for sentence in result.get("warnings", ()):
-                labels[sentence].append(run.label)
-        return [f"{abridged(named)}: {sentence}" for sentence, named in labels.items()]
-
-    def closing_lines(self) -> str:
-        lines = [_closing_line(run, result) for run, result in self.finished[:_MOST_LINES]]
-        lines += [f"{run.label}: failed" for run in self.study.runs if self.status(run) == "failed"]
-        lines += self.kept()[:_MOST_LINES]
-        for group in self.same_bits_groups()[:3]:
-            lines += [
-                f"{result['weights_sha256']}  {run.label}, world size {result['world_size']}"
-                for run, result in group
-            ]
-        if any(run.variant is not None for run, _ in self.finished):
-            lines.append(f"Comparison: {(self.study.layout.tables / 'summary.md').absolute()}")
-        warnings = self.warnings()
-        lines += [f"warning: {line}" for line in warnings[:_MOST_LINES]]
-        if warnings[_MOST_LINES:]:
-            lines.append(f"warning: the report has {len(warnings) - _MOST_LINES} more warnings")
-        report = f"Report: {self.study.layout.report.absolute()}"
-        if self.failed_jobs:
-            undone = ", ".join(self.failed_jobs[:6]) + (", ..." if self.failed_jobs[6:] else "")
-            return "\n".join([*lines, report, f"The pipeline FAILED. Not done: {undone}"])
-        return "\n".join([*lines, self._tally(), report])
-
-    def _tally(self) -> str:
-        checks = self.checks()
-        made = [check for check in checks if check["applies"]]
-        line = f"{sum(check['passed'] for check in made)} of {len(made)} checks passed"
-        if idle := len(checks) - len(made):
-            line += f"; {idle} more had nothing to compare"
-        if waiting := len(self.study.runs) - len(self.runs):
-            line += f"; {waiting} of the study's {len(self.study.runs)} runs have no result yet"
-        return line
-
-
-def _closing_line(run: Run, result: Record) -> str:
-    metrics = result["metrics"]
-
-    def first_of(prefix: str) -> list[str]:
-        names = (f"{prefix}_{kind}" for kind in ("accuracy", "reward", "perplexity", "loss"))
-        return [name for name in names if name in metrics][:1]
-
-    shown = ["train_loss", "test_loss", "test_accuracy", "test_perplexity", "test_reward"]
-    shown += [f"test_{name}" for name in run.settings.metrics if f"test_{name}" not in shown]
-    for prefix in ("best_test", "ema_test", *(f"test_{n}" for n in run.settings.scored_by_name)):
-        shown += first_of(prefix)
-    numbers = [f"{key} {metrics[key]:.4f}" for key in shown if key in metrics]
-    if metrics.get("stopped_early"):
-        numbers.append(f"stopped early at step {metrics['steps']:,}")
-    return f"{run.label}: {', '.join(numbers)}"
+    def findings(self) -> list[tuple[str, Finding]]:
+        """Return what the jobs have stored, with `allow` as the study has it now."""
+        datasets = self.study.datasets
+        records = [(n, r, datasets[n]) for n, r in (*self.datasets.items(), *self.audits.items())]
+        records += [(run.label, result, run.settings) for run, result in self.finished]
+        found = (
+            (subject, finding | {"allowed": finding["code"] in settings.allow})
+            for subject, record, settings in records
+            for finding in findings_of(record)
+        )
+        # An audit repeats some findings of its dataset.
+        return list(
+            {(name, *finding.values()): (name, finding) for name, finding in found}.values()
+        )
 
 
 def _same_bits(group: list[tuple[Run, Record]]) -> Record:

@@ -13,13 +13,13 @@ from everyrank.report.started import has_moved_on, snapshots_in, started_study
 from everyrank.report.study_results import StudyResults
 from everyrank.study.layout import Layout
 from everyrank.utils.errors import DataError, StudyError
-from everyrank.utils.progress import warn
+from everyrank.utils.findings.training import OUTPUT_OUT_OF_DATE
 from everyrank.utils.storage import write_text
 
 _LOOKS_LIKE_A_FORMULA = re.compile(r"[=+\-@\t\r']")
 _TEXT_COLUMNS = (
     "dataset experiment run subject file fingerprint weights_sha256 "
-    "variant baseline selected selected_on note"
+    "variant baseline selected selected_on note message positive_class"
 )
 Tables = dict[str, pd.DataFrame]
 
@@ -99,7 +99,9 @@ def load_tables(results: str | Path = "results") -> Tables:
         except StudyError as error:
             if not stored:
                 raise
-            warn(f"the tables in {layout.tables} are older than the runs, and from here {error}")
+            OUTPUT_OUT_OF_DATE.report(
+                f"the tables in {layout.tables} are older than the runs, and from here {error}"
+            )
     if not stored:
         raise DataError(f"{results}: has no tables. Run the study, or name its results folder.")
     return stored

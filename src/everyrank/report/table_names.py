@@ -11,6 +11,7 @@ TABLES = (
     "ranks",
     "parameters",
     "checks",
+    "findings",
     "summary",
     "comparison",
 )

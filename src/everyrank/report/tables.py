@@ -9,26 +9,29 @@ import pandas as pd
 from everyrank.data.shards.manifest import MANIFEST
 from everyrank.report.activity import history_so_far
 from everyrank.report.comparison import comparisons_of
+from everyrank.report.findings import all_findings
 from everyrank.report.study_results import StudyResults
 from everyrank.report.summary import scaling, summary_rows
 from everyrank.study.run_folder import RunFolder
 from everyrank.study.schema import Run
+from everyrank.utils.findings import needs_attention
 from everyrank.utils.storage import Record, read_record
 
 # The columns that each table has even when it is empty. Tasks and sweeps add more.
 COLUMNS = {
-    "datasets": "dataset split shards samples fingerprint bytes",
+    "datasets": "dataset split shards samples fingerprint bytes dropped",
     "rejected": "dataset file reason",
     "audit": "dataset rank shards batches samples",
     "runs": "experiment run status path task world_size strategy tensor_parallel device precision "
     "seed steps resumed_from_step train_loss test_loss test_accuracy samples_per_s parameters "
-    "trainable_parameters weights_sha256 variant steps_done fold",
+    "trainable_parameters weights_sha256 variant steps_done fold positive_class",
     "steps": "experiment run step epoch loss grad_norm lr",
     "evaluations": "experiment run step epoch",
     "ledger": "experiment run dataset epoch complete expected used missing repeated misplaced",
     "ranks": "experiment run rank epoch samples loss compute_s wait_s peak_memory_mb",
     "parameters": "experiment run rank name global_shape local_shape placement",
     "checks": "subject check passed applies value limit detail",
+    "findings": "subject code level message allowed",
     "summary": "experiment metric n mean std ci_low ci_high",
     "comparison": "experiment variant metric n mean std difference ci_low ci_high p_value "
     "selected selected_on baseline pairs p_uncorrected note paired_by",
@@ -51,6 +54,7 @@ def _add_dataset(rows: Rows, results: StudyResults, name: str) -> None:
     for split, manifest in manifests.items():
         size = sum(shard["bytes"] for shard in manifest["shards"])
         counts = {"shards": len(manifest["shards"]), "samples": manifest["samples"], "bytes": size}
+        counts["dropped"] = stored.get("dropped", 0) if split in ("train", "all") else 0
         rows["datasets"].append(
             named | counts | {"split": split, "fingerprint": manifest["fingerprint"]}
         )
@@ -103,7 +107,7 @@ def _add_run(rows: Rows, results: StudyResults, run: Run) -> None:
     row |= {key: result["settings"][key] for key in _SETTINGS_SHOWN}  # A kept run's may differ.
     row["shared_gpus"] = result.get("shared_gpus", False)
     row["kept"] = "; ".join(c for use in result.get("kept", []) for c in use["changes"]) or None
-    row["warnings"] = " ".join(result.get("warnings", ())) or None
+    row["positive_class"] = result.get("positive_class")
     row |= {"precision": result["environment"]["precision"]} | result["metrics"]
     rows["steps"] += [named | s for s in read_record(run.folder / "steps.json", "steps")["steps"]]
     for evaluation in result["evaluations"]:
@@ -149,7 +153,15 @@ def build_tables(results: StudyResults) -> dict[str, pd.DataFrame]:
     ]
     rows["checks"] = results.checks()
     rows["summary"] = [{k: plain(v) for k, v in row.items()} for row in summary_rows(results)]
-    rows["comparison"] = [row for found in comparisons_of(results).values() for row in found.rows]
+    comparisons = comparisons_of(results)
+    rows["comparison"] = [row for found in comparisons.values() for row in found.rows]
+    findings = all_findings(results, comparisons)
+    rows["findings"] = [{"subject": subject, **finding} for subject, finding in findings]
+    warnings = defaultdict(list)
+    for subject, finding in findings:
+        warnings[subject] += [finding["message"]] * needs_attention(finding)
+    for run, row in zip(results.study.runs, rows["runs"], strict=True):
+        row["warnings"] = " ".join(warnings[run.label]) or None
     columns = {table: names.split() for table, names in COLUMNS.items()}
     swept = [key for run in results.study.runs for key in run.swept if key not in ("seed", "fold")]
     has_variants = any(run.variant is not None for run in results.study.runs)

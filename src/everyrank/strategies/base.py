@@ -14,7 +14,12 @@ from everyrank.core.gradients import GradientSum
 from everyrank.core.ranks import Ranks
 from everyrank.core.tensors import is_dtensor, to_local
 from everyrank.strategies import dtensor
-from everyrank.strategies.optimizers import PlainState, built_in_optimizer, parameter_groups
+from everyrank.strategies.optimizers import (
+    PlainState,
+    built_in_optimizer,
+    describe_optimizer,
+    parameter_groups,
+)
 from everyrank.strategies.slices.collectives import Slicing
 from everyrank.strategies.slices.layers import slice_model
 from everyrank.strategies.tensor_files import StoredTensors
@@ -102,8 +107,11 @@ class Strategy(ABC):
     def _build_optimizer(self) -> torch.optim.Optimizer:
         groups = parameter_groups(self.train_module, self._updated)
         own = self.train_module.task.build_optimizer(groups)
+        self.own_optimizer: Record | None = None
+        """The class and settings of the task's own optimizer, for the methods paragraph."""
         if own is not None:
             self._check_custom_optimizer(own)
+            self.own_optimizer = describe_optimizer(own)
         optimizer = own or built_in_optimizer(groups, self.settings.optimizer)
         for group in optimizer.param_groups:
             group["peak_lr"] = group["lr"]

@@ -56,6 +56,19 @@ def built_in_optimizer(groups: list[dict[str, Any]], given: Optimizer) -> torch.
     return kind(groups, lr=given.lr, betas=given.betas, eps=given.eps, fused=fused)
 
 
+def describe_optimizer(optimizer: torch.optim.Optimizer) -> Record:
+    """Return its class's name, and the numbers other than 0 that its groups of weights have."""
+    values: dict[str, list[Any]] = defaultdict(list)
+    for group in optimizer.param_groups:
+        for key, value in group.items():
+            entries = value if isinstance(value, tuple) else (value,)
+            is_plain = all(isinstance(entry, int | float) for entry in entries)
+            if is_plain and any(entries) and value not in values[key]:
+                values[key].append(value)
+    shown = {key: found if found[1:] else found[0] for key, found in values.items()}
+    return {"name": type(optimizer).__name__} | shown
+
+
 class PlainState:
     """What a custom optimizer keeps as Python values, for each weight and for each group."""
 

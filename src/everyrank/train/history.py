@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
+from everyrank.utils.findings import Finding
 from everyrank.utils.storage import Record
 
 LOGGED = ("steps", "evaluations", "epochs", "parity", "checks", "work", "world_sizes", "kept")
@@ -28,6 +29,8 @@ class History:
     """Of each start that trained."""
     kept: list[Record] = field(default_factory=list)
     """The uses of `everyrank keep` by which the run has resumed."""
+    findings: list[Finding] = field(default_factory=list)
+    """Those made up to the checkpoint."""
     step: int = 0
     last_evaluation: Record | None = None
     """With its lists, such as a confusion matrix."""

@@ -25,7 +25,7 @@ from everyrank.study.stored_work import StoredWork
 from everyrank.tasks.base import Task
 from everyrank.tasks.loading import load_task
 from everyrank.tasks.settings import Experiment
-from everyrank.train import environment, portable, results
+from everyrank.train import environment, portable, results, review
 from everyrank.train.batches import BatchSampler
 from everyrank.train.checkpoint import files as checkpoints
 from everyrank.train.checkpoint.resume import announce_resume, check_compatible
@@ -37,10 +37,11 @@ from everyrank.train.init_from import summarise
 from everyrank.train.loop import Loop
 from everyrank.train.model_factory import ModelFactory
 from everyrank.train.preview import preview
-from everyrank.train.splits import open_splits, review_splits
+from everyrank.train.splits import open_splits
 from everyrank.train.trackers import forget_finished, tracking
 from everyrank.utils.errors import DataError, TrainingError, bullets
-from everyrank.utils.progress import echo, warn
+from everyrank.utils.findings import collecting
+from everyrank.utils.progress import echo
 from everyrank.utils.storage import Record, sha256_of
 from everyrank.utils.user_code import load_reference
 
@@ -113,7 +114,10 @@ def train(job: Job) -> Record:
         provenance = ranks.on_rank_zero(job.find_provenance)
         if finished := ranks.on_rank_zero(lambda: _finished_already(job, folder, provenance)):
             return finished
-        with pins.pinning_downloads(settings, job.pins, job.hub_commits):
+        with (
+            collecting(job.run.label, settings.allow, shown=ranks.is_rank_zero),
+            pins.pinning_downloads(settings, job.pins, job.hub_commits),
+        ):
             return _Training(job, provenance, ranks).run()
 
 
@@ -170,7 +174,9 @@ class _Training:
         run, ranks = self._job.run, self._ranks
         if ranks.is_rank_zero:
             _announce(run, self._sampler, ranks, self._precision)
-        ranks.on_rank_zero(lambda: review_splits(self._task, self._splits))
+        ranks.on_rank_zero(
+            lambda: review.before_training(self._make_model, self._splits, ranks.dp_size)
+        )
         loop = self._set_up_loop()
         first_step, steps = loop.history.step, self._sampler.steps
         # Only from here: imports and model downloads may rightly take longer than any step.
@@ -254,13 +260,6 @@ def _announce(run: Run, sampler: BatchSampler, ranks: Ranks, precision: str) -> 
     )
     if sampler.mixture:
         echo(f"{run.label}: {sampler.mixture.describe(sampler.steps)}")
-        if (late := max(settings.shares_from_step, default=0)) > sampler.steps:
-            warn(f"{run.label} ends before step {late:,}, which shares_from_step names.")
-    if (busy := len(sampler.step(1).micro_batches)) < ranks.dp_size:
-        warn(
-            f"a step has {busy} micro-batches, so {ranks.dp_size - busy} of the "
-            f"{ranks.dp_size} data-parallel ranks are idle. Lower micro_batch or world_size."
-        )
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 
-from everyrank.core.buffers import averaging_notice, saved_buffers
+from everyrank.core.buffers import saved_buffers
 from everyrank.core.sampler import StepRows
 from everyrank.core.trace import StepTrace
 from everyrank.data.mixtures import Split
@@ -24,7 +24,9 @@ from everyrank.train.model_factory import cache_buffers
 from everyrank.train.rank_stats import RankStats
 from everyrank.train.step import TrainStep
 from everyrank.train.trackers import Track
-from everyrank.utils.progress import Progress, echo, warn
+from everyrank.utils.findings import collected, keep
+from everyrank.utils.findings.training import ADVICE
+from everyrank.utils.progress import Progress, echo
 from everyrank.utils.storage import Record
 
 
@@ -56,6 +58,7 @@ class Loop:
 
     def _load(self, resumed: Loaded) -> None:
         strategy, stored = self.strategy, resumed.tensors
+        keep(self.history.findings)
         strategy.load_optimizer_state(stored["optimizer"])
         strategy.load_state(resumed.record.get("strategy", {}))
         self.engine.ledger.load(dict(stored["ledger"]))
@@ -121,6 +124,7 @@ class Loop:
             if saves or outcome.stop or self._has_ended:
                 self.train_step.add_fingerprints()
                 history.work += work.gather_and_reset()
+                history.findings = collected()
                 # An evaluation that only a last step gets may have changed the best weights.
                 has_extra_best = number == steps and not due and settings.keep_best
                 is_shared = number <= writer.stable_until and not has_extra_best
@@ -150,11 +154,7 @@ class Loop:
         progress.advance(note=f"{headline} {steps[-1][headline]:.4f}")
         is_rank_zero = self.strategy.ranks.is_rank_zero
         if is_rank_zero and isinstance(task, RolloutTask) and (advice := task.advise(steps)):
-            warn(f"{self.label}: {advice}")
-        if averaged := self.engine.buffers.averaged:
-            if is_rank_zero:
-                warn(f"{self.label}: {averaging_notice(averaged)}")
-            averaged.clear()
+            ADVICE.report(advice)
 
     def close_epoch(self, last: StepRows) -> Record:
         found, settings = self.engine.close_epoch(last), self.strategy.settings

@@ -1,6 +1,5 @@
 """Writes a finished run: the weights, `result.json`, the steps and one record for each rank."""
 
-import math
 import os
 import time
 from contextlib import nullcontext
@@ -12,14 +11,13 @@ from everyrank.strategies.tensor_files import spilled
 from everyrank.study.run_folder import TEST_PREDICTIONS
 from everyrank.tasks.settings import WEIGHTS
 from everyrank.tasks.specialized import length_unit
-from everyrank.train import scorers
+from everyrank.train import review, scores
 from everyrank.train.checkpoint.files import writing
 from everyrank.train.checks.final import exactly_once, ranks_agree
-from everyrank.train.evaluation import HAS_PREDICTIONS, evaluate
 from everyrank.train.history import History, numbers_of
 from everyrank.train.loop import Loop
 from everyrank.train.rank_stats import by_rank, peak_memory_mb
-from everyrank.utils.progress import echo, warn
+from everyrank.utils.progress import echo
 from everyrank.utils.storage import (
     Record,
     flush_to_disk,
@@ -35,54 +33,6 @@ _FRESH = ".partial"
 
 def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _metrics(loop: Loop) -> Record:
-    history, sizes = loop.history, loop.strategy.sizes
-    last_epoch = [step for step in history.steps if step["epoch"] == history.steps[-1]["epoch"]]
-    loss_sum = math.fsum(step["loss"] * step["count"] for step in last_epoch)
-    metrics = {
-        "steps": history.step,
-        "train_loss": loss_sum / sum(step["count"] for step in last_epoch),
-        "samples_per_s": sum(step["rows"] for step in history.steps) / history.training_s,
-        "parameters": sum(sizes.values()),
-        "trainable_parameters": sum(sizes[name] for name in loop.strategy.trainable),
-    }
-    if length_unit(loop.strategy.train_module.task) == "tokens":
-        metrics["tokens_per_s"] = sum(step["count"] for step in history.steps) / history.training_s
-    if loop.strategy.settings.early_stopping:
-        metrics["stopped_early"] = int(history.step < loop.sampler.steps)
-    initial = [evaluation for evaluation in history.evaluations[:1] if not evaluation["step"]]
-    for evaluation in (*initial, *history.evaluations[-1:]):
-        prefix = "" if evaluation["step"] else "initial_"
-        metrics |= {prefix + k: v for k, v in evaluation.items() if k not in ("step", "epoch")}
-    return metrics | {f"best_{key}": value for key, value in (history.best or {}).items()}
-
-
-def _keep_test_predictions(loop: Loop, folder: Path) -> Record:
-    """Every rank has to call this. Return the test metrics' intervals, and what is undefined.
-
-    It evaluates once more, so that no checkpoint has to carry the predictions.
-    """
-    strategy = loop.strategy
-    if f"test_{HAS_PREDICTIONS}" not in (loop.history.last_evaluation or {}):
-        return {}
-    with strategy.eval_mode() as train_module:
-        most, file = strategy.settings.max_test_samples, folder / TEST_PREDICTIONS
-        results = evaluate(train_module, loop.held_out["test"], strategy.ranks, most, True, file)
-    wanted = ("_ci_low", "_ci_high", "undefined_metrics")
-    return {f"test_{key}": value for key, value in results.items() if key.endswith(wanted)}
-
-
-def _warnings(loop: Loop, intervals: Record) -> list[str]:
-    history, task = loop.history, loop.strategy.train_module.task
-    found = [*loop.best_model.warnings(), *task.review_result(history.evaluations)]
-    found += scorers.warnings_of((history.last_evaluation or {}) | intervals)
-    if not any(step["grad_norm"] for step in history.steps):
-        found.append(
-            "no step had a gradient, so nothing was learnt. Check the loss or the rewards."
-        )
-    return found
 
 
 def _move_in(fresh: Path, folder: Path, patterns: tuple[str, ...]) -> None:
@@ -165,7 +115,7 @@ def publish(loop: Loop, folder: Path, facts: Record, dataset: Record) -> Record:
         held = ranks.all_gather_object(
             (strategy.describe_parameters(), peak_memory_mb(ranks.device))
         )
-        intervals = _keep_test_predictions(loop, folder / _FRESH)
+        intervals = scores.final_scores(loop, folder / _FRESH)
         found = {"checks": checks, **facts, "kept": history.kept, "ledger": epochs}
         if mixture := loop.sampler.mixture:
             found["mixture"] = mixture.drawn(history.step)
@@ -187,6 +137,7 @@ def _store(
     _write_ranks(fresh, history, held)
     write_record(fresh / "steps.json", "steps", {"steps": history.steps})
     write_record(fresh / DATASET, "dataset", dataset)
+    metrics = scores.metrics_of(loop) | intervals
     result = {
         "status": "finished",
         "time": time.time(),
@@ -194,17 +145,15 @@ def _store(
         "weights_sha256": files[WEIGHTS],
         "files": files,
         **_placement(loop),
-        "metrics": _metrics(loop) | numbers_of(intervals),
-        "warnings": _warnings(loop, intervals),
+        "metrics": numbers_of(metrics),
+        **review.after_training(loop, metrics),
         **found,
         "evaluations": history.all_evaluations(),
     }
     write_record(fresh / "result.json", "result", result)
     _move_in(fresh, folder, task.settings.run_files)
-    for warning in result["warnings"]:
-        warn(f"{loop.label}: {warning}")
     for check in found["checks"]:
         if not check["passed"]:
-            warn(f"{loop.label} failed the check {check['check']}: {check['detail']}")
+            echo(f"{loop.label} failed the check {check['check']}: {check['detail']}")
     echo(f"{loop.label}: finished, weights {result['weights_sha256']}")
     return result

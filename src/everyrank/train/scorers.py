@@ -10,6 +10,7 @@ import numpy as np
 
 from everyrank.train.held_out import HeldOut
 from everyrank.utils.errors import StudyError, require
+from everyrank.utils.findings.training import NO_INTERVAL, UNDEFINED_METRIC
 from everyrank.utils.metrics import is_regression_scorer
 from everyrank.utils.storage import Record
 
@@ -178,11 +179,9 @@ def intervals(names: Sequence[str], held_out: HeldOut, results: Record) -> Recor
     return found | ({"undefined_metrics": undefined} if undefined else {})
 
 
-def warnings_of(results: Record) -> list[str]:
-    """Word what is undefined in an evaluation, whose keys may have prefixes such as `test_`."""
-    return [
-        f"{key.removesuffix('undefined_metrics')}{name} is undefined: {reason}."
-        for key, entries in results.items()
-        if key.endswith("undefined_metrics")
-        for name, reason in entries
-    ]
+def report_undefined(results: Record) -> None:
+    """The keys of the evaluation may have prefixes such as `test_`."""
+    for key in filter(lambda key: key.endswith("undefined_metrics"), results):
+        for name, reason in results[key]:
+            code = NO_INTERVAL if name.endswith("'s interval") else UNDEFINED_METRIC
+            code.report(f"{key.removesuffix('undefined_metrics')}{name} is undefined: {reason}.")

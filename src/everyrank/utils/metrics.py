@@ -24,5 +24,10 @@ def direction(metric: str) -> int:
     return 1 if _SCORER.search(metric) else (word in _HIGHER) - (word in _LOWER)
 
 
+def baseline_name(score: str) -> str:
+    """The baseline of `test_loss` is `baseline_loss`. Other splits keep their names."""
+    return f"baseline_{score.removeprefix('test_')}"
+
+
 def is_regression_scorer(name: str) -> bool:
     return bool(_OF_REGRESSION.fullmatch(name))

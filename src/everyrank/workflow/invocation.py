@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from everyrank.data.sources.stores import pin_listings
+from everyrank.report.closing import closing_lines
 from everyrank.report.study_results import StudyResults
 from everyrank.study.keeping import keep_command, outdated_work
 from everyrank.study.layout import STARTED_IN, Layout
@@ -155,7 +156,7 @@ class Invocation:
                 from everyrank.report.page import write_report
 
                 write_report(results)
-            echo(f"\n{results.closing_lines()}")
+            echo(f"\n{closing_lines(results)}")
             if undone and self._snakemake.on_cluster and (most := largest_node_mb()):
                 self._name_jobs_over(most)
 

@@ -20,6 +20,7 @@ from everyrank.tasks.cnn.settings import CnnModel
 from everyrank.tasks.predictions import Predictions
 from everyrank.tasks.specialized import FineTuningTask
 from everyrank.utils.errors import DataError, StudyError
+from everyrank.utils.findings.training import ADVICE
 
 _MISTAKES_KEPT = 12
 _MOST_CLASSES_IN_MATRIX = 100
@@ -38,7 +39,10 @@ class CnnTask(FineTuningTask):
     buffers_from_data = ("normalise.mean", "normalise.std")
 
     def review_data(self, splits: dict[str, ShardDataset]) -> None:
-        refuse_wrong_labels(splits)
+        refuse_wrong_labels(splits["train"])
+        wanted = self.settings.model
+        if wanted.architecture and wanted.dropout != CnnModel().dropout:
+            ADVICE.report(f"model.dropout has no effect on {wanted.architecture}. Remove it.")
 
     def build_model(self) -> nn.Module:
         wanted, classes = self.settings.model, len(self.info["classes"])
@@ -63,12 +67,6 @@ class CnnTask(FineTuningTask):
             normalise.register_forward_pre_hook(partial(_refuse_other_images, self.info["shape"]))
         resize = {"resize": Resize((height, width))} if wanted.resize else {}
         return nn.Sequential(OrderedDict(normalise=normalise, **resize, network=network))
-
-    def review_result(self, evaluations: list[dict[str, Any]]) -> list[str]:
-        wanted = self.settings.model
-        if not wanted.architecture or wanted.dropout == CnnModel().dropout:
-            return []
-        return [f"model.dropout has no effect on {wanted.architecture}. Remove it."]
 
     def class_layer(self, model: nn.Module) -> str:
         return head_of(model)

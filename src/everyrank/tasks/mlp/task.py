@@ -28,7 +28,7 @@ class MlpTask(FineTuningTask):
         return "classes" not in self.info
 
     def review_data(self, splits: dict[str, ShardDataset]) -> None:
-        refuse_wrong_labels(splits)
+        refuse_wrong_labels(splits["train"])
 
     def build_model(self) -> nn.Module:
         wanted, info, columns = self.settings.model, self.info, len(self.info["columns"])

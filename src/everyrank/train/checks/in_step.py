@@ -6,7 +6,6 @@ from typing import Any
 from everyrank.core.sampler import StepRows
 from everyrank.data.mixtures import Split
 from everyrank.strategies.base import Strategy
-from everyrank.train.checks.dry_runs import warn_of_means
 from everyrank.train.checks.parity import Parity
 from everyrank.train.checks.repeatable import check_repeatable
 from everyrank.train.history import History
@@ -38,7 +37,6 @@ class StepChecks:
         if strategy.settings.check_repeatable and not self._history.checks:
             found = ranks.on_rank_zero(lambda: check_repeatable(*trial, self._caches))
             self._history.checks.append(found)
-            ranks.on_rank_zero(lambda: warn_of_means(*trial))
         self._parity.check(step.number, local_batches, count, loss, norm)
         self.seconds += time.perf_counter() - started
         ranks.waited_s = waited

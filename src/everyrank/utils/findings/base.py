@@ -43,14 +43,18 @@ class Code:
     """Sound work can look like this too, so `allow` may overrule it."""
     raises: type[EveryrankError] = DataError
 
+    def finding(self, message: str, allow: Iterable[str] = ()) -> Finding:
+        allowed = self.is_guess and self.name in allow
+        return Finding(code=self.name, level=self.level, message=message, allowed=allowed)
+
     def report(self, message: str) -> None:
         """Print a finding and keep it for the job's record. An error raises, unless allowed."""
         collector = _collectors[-1] if _collectors else _Collector()
-        allowed = self.is_guess and self.name in collector.allow
-        if self.level == "error" and not allowed:
+        finding = self.finding(message, collector.allow)
+        if self.level == "error" and not finding["allowed"]:
             way_out = f"\nIf it is as you intend, add  allow: [{self.name}]"
             raise self.raises(message + (way_out if self.is_guess else ""))
-        keep([Finding(code=self.name, level=self.level, message=message, allowed=allowed)])
+        keep([finding])
 
 
 def as_line(finding: Finding, subject: str = "") -> str:

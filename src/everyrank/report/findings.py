@@ -1,0 +1,25 @@
+"""The `findings` table, and the lines in which the page and the pipeline's last words show it."""
+
+from collections import defaultdict
+
+from everyrank.data.sources.causes import abridged
+from everyrank.report.comparison import Comparison, warnings_of
+from everyrank.report.study_results import StudyResults
+from everyrank.utils.findings import Finding
+from everyrank.utils.findings.training import OTHER
+
+Subjects = list[tuple[str, Finding]]
+"""Findings, each with the dataset, run or experiment that it is about."""
+
+
+def all_findings(results: StudyResults, comparisons: dict[str, Comparison]) -> Subjects:
+    lines = (line.partition(": ") for line in warnings_of(results, comparisons))
+    return [*results.findings(), *((name, OTHER.finding(text)) for name, _, text in lines)]
+
+
+def joined(findings: Subjects) -> Subjects:
+    """Give each finding once, with all its subjects."""
+    subjects = defaultdict(list)
+    for subject, finding in findings:
+        subjects[tuple(finding.items())].append(subject)
+    return [(abridged(names), Finding(**dict(items))) for items, names in subjects.items()]  # type: ignore[typeddict-item]
