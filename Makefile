@@ -8,7 +8,7 @@ INSTALLED := .venv/.installed
 # Runs the quickstart, or another study with `make STUDY=mine.yaml`.
 run: $(INSTALLED)
 	@$(if $(STUDY),$(BIN)/everyrank check "$(STUDY)")
-	@EVERYRANK_BRIEF=1 $(BIN)/snakemake --cores $(CORES) $(if $(STUDY),--configfile "$(STUDY)")
+	@$(BIN)/snakemake --cores $(CORES) --quiet rules progress host $(if $(STUDY),--configfile "$(STUDY)")
 
 install: $(INSTALLED)
 

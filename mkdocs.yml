@@ -44,7 +44,6 @@ nav:
       - how-to/clusters.md
       - how-to/own-workflow.md
       - how-to/extending.md
-      - how-to/upgrading.md
   - Reference:
       - reference/study-file.md
       - reference/commands.md

@@ -26,7 +26,7 @@ def write_study(folder: Path, datasets: dict, experiments: dict) -> Path:
 
 
 def command(script: str, *arguments: object, ranks: int | None = None) -> list[str]:
-    launch = [SCRIPTS / "launch.py", "--ranks", ranks] if ranks else []
+    launch = [SCRIPTS / "launch.py", "torchrun", "--nproc-per-node", ranks] if ranks else []
     return list(map(str, [sys.executable, *launch, SCRIPTS / f"{script}.py", *arguments]))
 
 

@@ -16,7 +16,10 @@ def _printed_by(*command: object) -> dict:
 
 def table() -> Iterator[str]:
     script = _TESTS / "count_step_work.py"
-    alone, on_two = _printed_by(script), _printed_by(SCRIPTS / "launch.py", "--ranks", 2, script)
+    alone, on_two = (
+        _printed_by(script),
+        _printed_by(SCRIPTS / "launch.py", "torchrun", "--nproc-per-node", 2, script),
+    )
     sampling = _printed_by(_TESTS / "count_language_work.py", _LAYERS_OF_QWEN3)
     yield "| Work | Operations | Host waits | Blocking collectives on 2 ranks | Pickled |"
     yield "| --- " * 5 + "|"

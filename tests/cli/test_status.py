@@ -43,7 +43,7 @@ def interrupt(results, host=None, age=0, log=None):
         place = {"host": host, "pid": 1, "time": time.time() - age}
         write_record(folder / "progress.json", "progress", progress | place)
     if log is not None:
-        path = results / f"logs/train/{RUN}.log"
+        path = results / f"logs/train/{RUN}/key.log"
         path.parent.mkdir(parents=True)
         path.write_text(log)
         os.utime(path, (time.time() - age,) * 2)

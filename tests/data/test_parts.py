@@ -13,7 +13,8 @@ from everyrank import load_study
 from everyrank.data.shards import codec
 from everyrank.data.sources import records
 from everyrank.data.sources.parts import Part, parts_folder, parts_of
-from everyrank.study.jobs import shard_dataset
+from everyrank.study.jobs import read_part, shard_dataset
+from everyrank.study.state import StudyState
 from everyrank.utils.errors import DataError
 
 CHAT = [{"role": "user", "content": "Hi", "mood": 1}, {"role": "assistant", "content": "Hello"}]
@@ -49,7 +50,7 @@ def study_of(folder, source, **keys):
 
 def read_parts(study, parts):
     for part in parts:
-        shard_dataset(study, "d", part=part)
+        read_part(StudyState(study), "d", part, cores=1)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+from everyrank.workflow.stamps import stamps_of
 from helpers import sharded_study, snakemake, train_here, write_study
 from reported import change_record
 from using_lab import CLASSES, CNN, MLP, scores, write_pictures
@@ -15,7 +16,6 @@ from everyrank.report.comparison import comparisons_of
 from everyrank.report.page import write_report
 from everyrank.report.study_results import StudyResults
 from everyrank.study.state import StudyState
-from everyrank.workflow.stamps import stamps_of
 
 TABLE = {"kind": "table", "source": "demo-table"}
 

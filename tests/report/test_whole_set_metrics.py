@@ -8,7 +8,16 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import ROOT, messages_of, on_ranks, result_of, sharded_study, train_here, write_study
+from helpers import (
+    ROOT,
+    audit,
+    messages_of,
+    on_ranks,
+    result_of,
+    sharded_study,
+    train_here,
+    write_study,
+)
 from scipy import stats
 from sklearn import metrics as reference
 
@@ -18,7 +27,6 @@ from everyrank.inference.scoring import evaluate
 from everyrank.report.page import write_report
 from everyrank.report.predictions import positives_by_threshold, prediction_panels
 from everyrank.report.study_results import StudyResults
-from everyrank.study.jobs import audit
 from everyrank.study.state import StudyState
 from everyrank.train import scorers
 from everyrank.train.held_out import HeldOut

@@ -12,7 +12,7 @@ from everyrank.cli import main
 from everyrank.report.page import write_report
 from everyrank.report.study_results import StudyResults
 from everyrank.study.jobs import shard_dataset
-from everyrank.study.state import StudyState, code_of
+from everyrank.study.state import StudyState
 from everyrank.utils import import_graph
 from everyrank.utils.errors import DataError, StudyError
 from everyrank.utils.import_graph import code_digests
@@ -172,7 +172,7 @@ def test_other_data_cannot_be_kept_and_the_same_data_in_other_shards_need_not_be
     edit(folder / "study.yaml", "rows.csv}", "rows.csv, shard_samples: 3}")
     assert current() is None
     shard_dataset(study(), "rows")
-    assert current() is not None
+    assert train_here(study())["resumed_from_step"] == 6
     edit(folder / "rows.csv", "19,5,1\n", "")
     edit(folder / "study.yaml", "0.01", "0.02")
     main(["keep", "study.yaml"])
@@ -200,7 +200,7 @@ def test_in_a_checkout_a_tasks_own_modules_count(tmp_path, monkeypatch):
     monkeypatch.setattr(import_graph, "PACKAGE", package)
     monkeypatch.setattr(import_graph, "_in_everyrank", import_graph._in_everyrank.__wrapped__)
     runs = load_study(ROOT / "config/quickstart.yaml").runs
-    cnn_and_piano = [code_of(runs[0].settings), code_of(runs[-1].settings)]
+    cnn_and_piano = [runs[0].settings.code(), runs[-1].settings.code()]
 
     def changed_by(file):
         before = [code_digests(*code) for code in cnn_and_piano]
@@ -242,12 +242,12 @@ def test_a_key_that_cannot_change_the_result_reruns_nothing(folder):
 
 
 def test_an_optimizer_key_counts_only_where_it_is_read(folder):
-    def recipe(**settings):
-        return StudyState(changed(**settings)).recipe(changed(**settings).run("e")).digest
+    def config(**settings):
+        return StudyState(changed(**settings)).config(changed(**settings).run("e")).digest
 
-    assert recipe(task="mlp") == recipe(task="mlp", optimizer={"momentum": 0.5})
-    assert recipe() != recipe(optimizer={"momentum": 0.5}), "a custom optimizer may read it"
-    sgd = [recipe(task="mlp", optimizer={"name": "sgd", "momentum": m}) for m in (0, 0.5)]
+    assert config(task="mlp") == config(task="mlp", optimizer={"momentum": 0.5})
+    assert config() != config(optimizer={"momentum": 0.5}), "a custom optimizer may read it"
+    sgd = [config(task="mlp", optimizer={"name": "sgd", "momentum": m}) for m in (0, 0.5)]
     assert sgd[0] != sgd[1]
 
 

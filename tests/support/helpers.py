@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tarfile
 import time
+from argparse import Namespace
 from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
@@ -18,7 +19,9 @@ import pytest
 import zstandard
 
 from everyrank import ShardDataset, load_study
+from everyrank.cli.jobs import main_of
 from everyrank.study.jobs import shard_dataset
+from everyrank.study.state import StudyState
 
 ROOT = Path(__file__).parents[2]
 SHARED = ROOT.parent / "shared" / "data"
@@ -77,7 +80,8 @@ def run(*command, cwd=None, check=True, env=None, seconds=900):
 
 
 def launch_command(ranks, script, *arguments):
-    command = [sys.executable, ROOT / "scripts/launch.py", "--ranks", ranks, script, *arguments]
+    command = [sys.executable, ROOT / "scripts/launch.py", "torchrun", "--nproc-per-node", ranks]
+    command += [script, *arguments]
     return list(map(str, command))
 
 
@@ -93,6 +97,12 @@ def on_ranks(ranks, study, *jobs):
     return run(
         *launch_command(ranks, ROOT / "tests/support/on_ranks.py", study.files[0], *jobs)
     ).stdout
+
+
+def audit(study, name):
+    """Run the audit's script in this process, and return its record."""
+    main_of("audit")(Namespace(study=study.files[0], dataset=name, key=None))
+    return StudyState(study).audit(name)
 
 
 def train_here(study, experiment="e", run=None, force=False):

@@ -11,6 +11,7 @@ from dataclasses import replace
 from unittest.mock import patch
 
 import torch
+from helpers import audit
 
 from everyrank import EveryrankError, ShardStream, load_study
 from everyrank.core.buffers import BufferChanges
@@ -18,7 +19,6 @@ from everyrank.core.fixed_point import FixedPointSum
 from everyrank.core.rows import Packed, WholeSamples
 from everyrank.strategies.ddp import Ddp
 from everyrank.strategies.sharded.execution_order import ExecutionOrderCheck
-from everyrank.study.jobs import audit
 from everyrank.tasks.cnn.task import CnnTask
 from everyrank.train import batches
 from everyrank.train.job import Job, train

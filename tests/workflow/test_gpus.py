@@ -12,6 +12,7 @@ from helpers import ROOT, launch_command, run, write_study
 from everyrank import load_study
 from everyrank.cli import main
 from everyrank.study.jobs import shard_dataset
+from everyrank.study.state import StudyState
 from everyrank.utils.errors import StudyError
 from everyrank.workflow.launch import cuda_check
 from everyrank.workflow.launch.gpus import environment_for, lease, most_for_one_job, visible_gpus
@@ -51,7 +52,7 @@ def gpu_profile(tmp_path):
 
 def planned_ranks(done):
     assert done.returncode == 0, done.stdout
-    found = re.findall(r"--ranks (\d+) --device cuda .*study.json (\S+) ", done.stdout)
+    found = re.findall(r"--device cuda .* --nproc-per-node (\d+) .*study.json (\S+) ", done.stdout)
     return {name: int(ranks) for ranks, name in found}
 
 
@@ -199,7 +200,8 @@ def test_jobs_get_different_gpus_and_a_killed_one_frees_its_own(machine, monkeyp
         return next(line.strip() for line in job.stdout if line.startswith(start))
 
     def started():
-        command = launch_command(1, "--device", "cuda", script)
+        command = launch_command(1, script)
+        command[2:2] = ["--device", "cuda"]
         jobs.append(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
         return jobs[-1]
 
@@ -229,8 +231,8 @@ def test_a_models_weights_are_counted_once_its_data_is_sharded(tmp_path):
         tmp_path, {"rows": {"kind": "table", "source": "demo-table"}}, {"e": experiment}
     )
     study = load_study(path)
-    assert footprint_of(study, study.run("e"), path).million_weights == 50
+    assert footprint_of(StudyState(study), study.run("e"), path).million_weights == 50
     shard_dataset(study, "rows")
-    counted = footprint_of(study, study.run("e"), path)
+    counted = footprint_of(StudyState(study), study.run("e"), path)
     assert counted.million_weights == (16 * 1000 + 1000 + 1000 + 1) / 1e6
     assert Placement(None, True).resources(study.run("e"), counted)["mem_mb"] < 8000

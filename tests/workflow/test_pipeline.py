@@ -8,6 +8,7 @@ import shutil
 import sys
 
 import pytest
+from filelock import FileLock
 from helpers import ROOT, flip_byte, run, snakemake, snakemake_command, write_study
 from PIL import Image
 
@@ -20,7 +21,7 @@ from everyrank.utils.storage import sha256_of
 pytestmark = pytest.mark.slow
 ALONE = {"audit": {"world_size": 1, "workers": 0}}
 HOSTILE = "=cmd<img src=x>$(touch ran)$x$"
-REPORTING = {"report", "verify", "all"}
+REPORTING = {"publish_results", "report", "verify", "all"}
 
 
 def add_picture(folder, number):
@@ -57,7 +58,7 @@ def finished(tmp_path_factory):
 @pytest.fixture
 def study(finished, tmp_path):
     """A copy of the finished study, to change freely."""
-    return shutil.copytree(finished.parent, tmp_path / "copy") / finished.name
+    return shutil.copytree(finished.parent, tmp_path / "copy", symlinks=True) / finished.name
 
 
 def planned(study, *arguments):
@@ -148,11 +149,11 @@ def test_a_dry_run_writes_nothing_even_while_a_run_is_moved_aside(study):
     def listing():
         return {path: path.stat().st_mtime_ns for path in results.rglob("*")}
 
-    aside = (results / "runs/my-own").rename(study.with_name("aside"))
+    aside = (results / "store/runs/my-own").rename(study.with_name("aside"))
     before = listing()
     assert planned(study) == {"train_my-own", *REPORTING}
     assert listing() == before
-    aside.rename(results / "runs/my-own")
+    aside.rename(results / "store/runs/my-own")
     assert "Nothing to be done" in snakemake(study).stdout
 
 
@@ -217,7 +218,7 @@ def test_editing_a_tasks_code_reruns_it(study):
 
 def test_a_longer_sweep_runs_only_the_new_value(study):
     edit(study, '"auto"]', '"auto", 3]')
-    assert re.findall(r"wildcards: .*run=(.*)", snakemake(study, "-n").stdout) == ["world_size-3"]
+    assert re.findall(r"wildcards: .*run=(.*),", snakemake(study, "-n").stdout) == ["world_size-3"]
 
 
 def test_snakemakes_own_graph_and_report_work(study):
@@ -233,10 +234,43 @@ def test_a_new_source_file_reshards(study):
     assert "Shard it again" in run(*by_hand, cwd=study.parent, check=False).stdout
 
 
-def test_a_new_audit_or_a_deleted_run_reruns_only_that(study):
+def test_a_new_audit_reruns_only_that_and_a_deleted_run_is_shown_again(study):
     edit(study, '"workers": 0', '"workers": 1')
-    shutil.rmtree(study.parent / "my results/runs/cnn/world_size-1")
-    assert planned(study) == {"audit_shapes", "train_cnn", *REPORTING}
+    assert planned(study) == {"audit_shapes", *REPORTING}
+    edit(study, '"workers": 1', '"workers": 0')
+    shutil.rmtree(folder := study.parent / "my results/runs/cnn/world_size-1")
+    assert "rule train_" not in snakemake(study).stdout
+    assert (folder / "model.safetensors").exists()
+
+
+def test_damaged_weights_come_back_from_the_checkpoint(study):
+    for weights in (study.parent / "my results").glob("**/my-own/**/model.safetensors"):
+        weights.unlink()
+    output = snakemake(study).stdout
+    assert (output.count("rule train_"), output.count("resuming from step")) == (1, 1)
+    assert "checks passed" in output
+
+
+def test_a_finished_change_that_is_undone_trains_nothing_and_is_then_cleaned(study):
+    weights = study.parent / "my results/runs/my-own/default/model.safetensors"
+    first = weights.read_bytes()
+    edit(study, '"epochs": 8', '"epochs": 1')
+    snakemake(study, "my-own")
+    assert weights.read_bytes() != first
+    edit(study, '"epochs": 1', '"epochs": 8')
+    assert "rule train_" not in snakemake(study).stdout
+    assert weights.read_bytes() == first
+    cleaned = run(
+        sys.executable, "-m", "everyrank", "clean", "my results", "--yes", cwd=study.parent
+    )
+    assert cleaned.stdout.count("store/runs/my-own/default/") == cleaned.stdout.count("store/") == 1
+    assert "Nothing to be done" in snakemake(study).stdout
+
+
+def test_a_second_pipeline_in_the_folder_is_refused_but_a_dry_run_is_not(study):
+    with FileLock(study.parent / "my results/.lock"):
+        assert "another pipeline is running" in snakemake(study, check=False).stdout
+        assert planned(study) == set()
 
 
 def test_a_shard_that_rots_fails_the_next_run_before_training(study):
@@ -262,8 +296,9 @@ def test_a_bad_study_stops_before_any_job_without_a_traceback(study, old, new, m
 
 
 def test_without_a_study_it_plans_the_quickstart(tmp_path):
-    output = run(*snakemake_command(None, "--dry-run"), cwd=tmp_path).stdout
+    output = run(*snakemake_command(None, "-np"), cwd=tmp_path).stdout
     assert all(f"rule train_{name}:" in output for name in ("cnn", "mlp", "piano"))
+    assert re.search(r"torchrun .*--nproc-per-node 2 \S*scripts/train.py \S+ cnn ", output)
 
 
 def faulty_study(folder, faults):

@@ -106,7 +106,7 @@ def test_a_job_gets_its_cpus_and_memory_and_after_a_cancel_ends_with_the_local_h
     datasets = ROWS | ({"web": web} if nodes == 1 else {})
     local, remote = (sharded_study(tmp_path / name, datasets, {"e": experiment}) for name in "ab")
     if "web" in datasets:  # The cluster shards it again, while the run trains.
-        shutil.rmtree(remote.layout.data("web"))
+        shutil.rmtree(remote.layout.data("web").resolve())
     snakemake(remote.files[0], "audit_rows")
     # The pause is in step 15. The retry has only five steps left, so it never comes to it.
     with submitted(remote, "--config", "device=cpu", *SLURM, fault=f"slow,1,{15 * 4 // ranks}") as (
@@ -168,16 +168,18 @@ def test_gpu_jobs_ask_for_what_they_use_and_start(cluster, tmp_path, profiles):
         (one,), (two,) = jobs_of("train_one"), jobs_of("train_two")
         run("scancel", one["JobId"])
         run("scontrol", "update", "PartitionName=main", "State=UP")
-        log = study.layout.log("train", "two", "default")
-        wait_until(
-            lambda: (log.exists() and "torchrun" in log.read_text()) or job.poll() is not None
-        )
+
+        def logged():
+            log = study.layout.training_log("two", "default")
+            return log.read_text() if log else ""
+
+        wait_until(lambda: "torchrun" in logged() or job.poll() is not None)
         (started,) = jobs_of("train_two")
     keys = ("NumNodes", "NumTasks", "NumCPUs", "TresPerNode", "TimeLimit")
     assert [one[key] for key in keys] == ["1-1", "1", "1", "gres:gpu:1", "04:00:00"]
     assert [started[key] for key in keys] == ["2", "2", "8", "gres:gpu:4", "04:00:00"]
     assert 6000 < int(one["MinMemoryNode"][:-1]) < int(two["MinMemoryNode"][:-1]) < 32000
-    assert "--nproc-per-node=4" in log.read_text()
+    assert "--nproc-per-node=4" in logged()
     assert json.loads(study.layout.snapshot.read_text())["device"] == "cuda"
 
 

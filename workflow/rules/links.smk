@@ -1,21 +1,23 @@
 # For users' own rules. Snakemake deletes an output before making it, so these are only links.
 rule link_weights:
+    """Link a run's current weights."""
     input:
-        pipeline.stamp("train", "{experiment}", "{run}"),
+        result=result_of_run,
+        note=pipeline.if_other_weights_are_linked,
     output:
         pipeline.weights("{experiment}", "{run}"),
     log:
         pipeline.log("link", "runs", "{experiment}", "{run}"),
     localrule: True
-    params:
-        target=lambda wildcards: f"../../../../runs/{wildcards.experiment}/{wildcards.run}",
     shell:
-        "ln -s {params.target:q}/model.safetensors {output:q} 2> {log:q}"
+        'ln -sr "$(dirname {input.result:q})/model.safetensors" {output:q} 2> {log:q}'
 
 
 rule link_shards:
+    """Link a dataset's current shards, once they have passed their audit."""
     input:
-        pipeline.stamp("audit", "{dataset}"),
+        audit=lambda wildcards: pipeline.audit(wildcards.dataset),
+        note=pipeline.if_other_shards_are_linked,
     output:
         directory(pipeline.shards("{dataset}")),
     log:
@@ -23,5 +25,7 @@ rule link_shards:
     wildcard_constraints:
         dataset="[^/]+",
     localrule: True
+    params:
+        shards=lambda wildcards: pipeline.data_folder(wildcards.dataset),
     shell:
-        "ln -s ../../data/{wildcards.dataset:q} {output:q} 2> {log:q}"
+        "ln -sr {params.shards:q} {output:q} 2> {log:q}"

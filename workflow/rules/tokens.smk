@@ -1,47 +1,58 @@
-import re
+def token_job(wildcards):
+    return pipeline.token_jobs[wildcards.dataset, wildcards.tokenizer]
 
-for dataset in pipeline.tokenized:
 
-    rule:
+def run_with_the_tokenizer(wildcards):
+    return pipeline.earlier_run(token_job(wildcards).runs[0])
+
+
+for dataset in dict.fromkeys(dataset for dataset, _ in pipeline.token_jobs):
+
+    rule tokenize_part:
+        """Tokenize some of a large dataset's shards."""
         name:
-            f"{pipeline.tokenize_rule(dataset)}.part"
+            f"tokenize_{dataset}.part"
         input:
-            pipeline.tokens_made_from,
+            shards=pipeline.manifest(dataset),
+            earlier=run_with_the_tokenizer,
         output:
-            temp(touch(pipeline.stamp("token_parts", "{dataset}", "{tokenizer}", "{part}"))),
+            temp(touch(pipeline.part(dataset, "{dataset}", "{tokenizer}", "{part}"))),
         log:
             pipeline.log("token_parts", "{dataset}", "{tokenizer}", "{part}"),
         wildcard_constraints:
             dataset=re.escape(dataset),
-        threads: pipeline.tokenize_threads
+        threads: pipeline.requests.tokenize_threads
         resources:
-            **pipeline.data_resources,
+            **pipeline.requests.data,
         params:
             at=paths,
-            of=pipeline.token_job,
+            of=token_job,
         shell:
             "{params.at.python:q} {params.at.scripts:q}/tokenize_text.py {params.at.study:q} "
             "{params.of.runs[0].experiment:q} {params.of.runs[0].name:q} --dataset "
             "{wildcards.dataset:q} --part {wildcards.part} --cores {threads} 2>&1 | tee {log:q}"
 
-    rule:
+    rule tokenize:
+        """Tokenize a dataset's documents, once for all runs with one tokenizer."""
         name:
-            pipeline.tokenize_rule(dataset)
+            f"tokenize_{dataset}"
         input:
-            pipeline.tokens_made_from,
-            pipeline.token_parts,
+            shards=pipeline.manifest(dataset),
+            earlier=run_with_the_tokenizer,
+            parts=lambda wildcards: pipeline.parts(wildcards.dataset, wildcards.tokenizer),
+            note=pipeline.if_tokens_are_damaged,
         output:
-            touch(pipeline.stamp("tokenize", "{dataset}", "{tokenizer}")),
+            f"{pipeline.data_folder(dataset).parent}/{{dataset}}/tokens/{{tokenizer}}.json",
         log:
             pipeline.log("tokenize", "{dataset}", "{tokenizer}"),
         wildcard_constraints:
             dataset=re.escape(dataset),
-        threads: pipeline.tokenize_threads
+        threads: pipeline.requests.tokenize_threads
         resources:
-            **pipeline.data_resources,
+            **pipeline.requests.data,
         params:
             at=paths,
-            of=pipeline.token_job,
+            of=token_job,
         shell:
             "{params.at.python:q} {params.at.scripts:q}/tokenize_text.py {params.at.study:q} "
             "{params.of.runs[0].experiment:q} {params.of.runs[0].name:q} --dataset "

@@ -1,76 +1,88 @@
-for experiment in pipeline.study.experiments:
+def result_of_run(wildcards):
+    return pipeline.result(pipeline.run(wildcards))
 
-    rule:
+
+# Each experiment has rules of its own, so that `--forcerun train_cnn` names one.
+for experiment, runs in pipeline.study.experiments.items():
+
+    rule train:
+        """Train one run under torchrun, from its newest checkpoint."""
         name:
             f"train_{experiment}"
         input:
-            pipeline.made_from,
-            # These have to come first, but repeating them is no reason to train again.
-            ancient(pipeline.audit_of),
-            ancient(pipeline.tokens_of),
+            # These have to come first, but making them again is no reason to train again.
+            audits=ancient(pipeline.audits_of),
+            tokens=ancient(pipeline.tokens_of),
+            shards=pipeline.shards_of,
+            earlier=lambda wildcards: pipeline.earlier_run(pipeline.run(wildcards)),
+            note=pipeline.if_weights_are_damaged,
         output:
-            # Only a stamp: Snakemake deletes outputs, and a run outlives a failed rerun.
-            touch(pipeline.stamp("train", "{experiment}", "{run}")),
+            # The weights lie beside it. Snakemake may delete an output, so they are none.
+            update(f"{results}/store/runs/{{experiment}}/{{run}}/{{key}}/result.json"),
         log:
-            pipeline.log("train", "{experiment}", "{run}"),
+            pipeline.log("train", "{experiment}", "{run}", "{key}"),
         wildcard_constraints:
             experiment=re.escape(experiment),
-        threads: pipeline.threads
+        threads: pipeline.requests.train_threads
         resources:
-            # Ranks are a resource: Snakemake lowers `threads` to --cores, and a param would
-            # rerun `world_size: auto` whenever --cores changes.
-            **pipeline.train_resources(experiment),
+            # Ranks are a resource, because Snakemake lowers `threads` to --cores.
+            **pipeline.requests.train(experiment),
         params:
             at=paths,
+            flags=pipeline.train_flags,
         shell:
-            "exec {params.at.python:q} {params.at.scripts:q}/launch.py --ranks {resources.ranks} "
-            "--device {resources.device} --nodes {resources.machines} --log {log:q} "
-            "{params.at.scripts:q}/train.py {params.at.study:q} {wildcards.experiment:q} "
-            "{wildcards.run:q}"
+            "exec {params.at.python:q} {params.at.scripts:q}/launch.py --device {resources.device} "
+            "--log {log:q} torchrun --nnodes {resources.machines} --nproc-per-node "
+            "{resources.ranks_per_node} {params.at.scripts:q}/train.py {params.at.study:q} "
+            "{wildcards.experiment:q} {wildcards.run:q} --key {wildcards.key} {params.flags.rerun}"
 
-    for follow_up in pipeline.follow_ups(experiment):
+    for job, folder in pipeline.follow_ups(experiment).items():
 
-        rule:
+        rule follow_up:
+            """Run a job that the task has asked to follow training, such as writing music."""
             name:
-                f"{follow_up}_{experiment}"
+                f"{job}_{experiment}"
             input:
-                pipeline.stamp("train", "{experiment}", "{run}"),
+                result=result_of_run,
+                note=pipeline.if_follow_up_is_outdated(job),
             output:
-                touch(pipeline.stamp(follow_up, "{experiment}", "{run}")),
+                f"{results}/runs/{{experiment}}/{{run}}/{folder}/follow_up.json",
             log:
-                pipeline.log(follow_up, "{experiment}", "{run}"),
+                pipeline.log(job, "{experiment}", "{run}"),
             wildcard_constraints:
                 experiment=re.escape(experiment),
             resources:
-                **pipeline.data_resources,
+                **pipeline.requests.data,
             params:
                 at=paths,
-                follow_up=follow_up,
+                job=job,
             shell:
-                "{params.at.python:q} {params.at.scripts:q}/follow_up.py {params.follow_up:q} "
-                "{params.at.study:q} {wildcards.experiment:q} {wildcards.run:q} 2>&1 | tee "
-                "{log:q}"
+                "{params.at.python:q} {params.at.scripts:q}/follow_up.py {params.job:q} "
+                "{params.at.study:q} {wildcards.experiment:q} {wildcards.run:q} 2>&1 | tee {log:q}"
 
-    if pipeline.tests_further(experiment):
+    if any(run.settings.also_test_on for run in runs.values()):
 
-        rule:
+        rule also_test:
+            """Score a finished run on another dataset of the study."""
             name:
                 f"also_test_{experiment}"
             input:
-                pipeline.stamp("train", "{experiment}", "{run}"),
-                pipeline.further_test_sets,
+                result=result_of_run,
+                shards=lambda wildcards: pipeline.manifest(wildcards.dataset),
+                note=pipeline.if_test_is_outdated,
             output:
-                touch(pipeline.stamp("also_test", "{experiment}", "{run}")),
+                f"{results}/runs/{{experiment}}/{{run}}/also_tested/{{dataset}}.json",
             log:
-                pipeline.log("also_test", "{experiment}", "{run}"),
+                pipeline.log("also_test", "{experiment}", "{run}", "{dataset}"),
             wildcard_constraints:
                 experiment=re.escape(experiment),
-            threads: pipeline.threads_of_one_rank
+            threads: pipeline.requests.threads_of_one_rank
             resources:
-                **pipeline.resources_of_one_rank(experiment),
+                **pipeline.requests.one_rank(experiment),
             params:
                 at=paths,
             shell:
-                "exec {params.at.python:q} {params.at.scripts:q}/launch.py --ranks 1 --device "
-                "{resources.device} --log {log:q} {params.at.scripts:q}/also_test.py "
-                "{params.at.study:q} {wildcards.experiment:q} {wildcards.run:q}"
+                "exec {params.at.python:q} {params.at.scripts:q}/launch.py --device "
+                "{resources.device} --log {log:q} torchrun --nproc-per-node 1 "
+                "{params.at.scripts:q}/also_test.py {params.at.study:q} {wildcards.experiment:q} "
+                "{wildcards.run:q} --dataset {wildcards.dataset:q}"

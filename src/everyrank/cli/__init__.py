@@ -1,5 +1,6 @@
 """The `everyrank` command."""
 
-from everyrank.cli.parser import main
+from everyrank.utils.lazy import lazy_exports
 
-__all__ = ["main"]
+# Late, so that a job's script does not wait for the other commands.
+__getattr__ = lazy_exports(__name__, {"main": "everyrank.cli.parser"})

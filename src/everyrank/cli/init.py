@@ -8,14 +8,19 @@ from everyrank.utils.errors import StudyError, bullets
 from everyrank.utils.installation import TEMPLATE
 from everyrank.utils.progress import echo
 
-_COPIED = ("config", "examples", "workflow/profiles")
+_COPIED = ("config", "examples", "profiles", "workflow/profiles")
 _SNAKEFILE = """\
 import everyrank
 
 
-# The rules stay in the installed package, so that upgrades reach them. Add your own below;
-# the first of them becomes the default target, and `all` is the whole study.
+# The rules stay in the installed package, so that upgrades reach them. Add your own below.
 include: everyrank.SNAKEFILE
+
+
+# The first rule is the default target.
+rule whole_study:
+    input:
+        rules.all.input,
 """
 _EXTRAS = {
     "quickstart": (("mlxtend", "music21"), "the quickstart's data"),

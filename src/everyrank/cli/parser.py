@@ -5,11 +5,12 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from everyrank.cli import jobs, preview, run
+from everyrank.cli import inference, jobs, preview, run
 from everyrank.cli.init import init
 from everyrank.cli.reproduce import arguments as reproduce_arguments
 from everyrank.study import reference
 from everyrank.study.keeping import keep
+from everyrank.study.layout import Layout
 from everyrank.study.loading import load_study
 from everyrank.study.mixture_plans import mixture_plans
 from everyrank.study.state import StudyState
@@ -39,6 +40,12 @@ def _keep(arguments: argparse.Namespace) -> None:
     study = load_study(*arguments.study, overrides=arguments.overrides)
     runs = [run for name in arguments.only or study.experiments for run in study.runs_of(name)]
     keep(StudyState(study), runs)
+
+
+def _clean(arguments: argparse.Namespace) -> None:
+    from everyrank.study.cleaning import clean
+
+    clean(Layout(arguments.results.expanduser()), arguments.yes)
 
 
 def _status(arguments: argparse.Namespace) -> None:
@@ -85,11 +92,18 @@ def _parser() -> argparse.ArgumentParser:
     doctor.add_argument("--device", choices=("cpu", "cuda"), help="default: cuda if there is a GPU")
     doctor.set_defaults(action=_doctor)
 
-    kept = commands.add_parser("keep", help="let stored runs stand in spite of a change")
+    kept = commands.add_parser("keep", help="mark stored runs as up to date after a change")
     kept.add_argument("study", nargs="+", type=Path, metavar="STUDY")
     kept.add_argument("--only", nargs="+", metavar="EXPERIMENT", help="default: all")
     kept.add_argument("--overrides", type=json.loads, metavar="JSON", help="as given to Snakemake")
     kept.set_defaults(action=_keep)
+
+    cleaned = commands.add_parser("clean", help="list superseded runs and shards, or delete them")
+    cleaned.add_argument(
+        "results", nargs="?", type=Path, default=Path("results"), metavar="RESULTS"
+    )
+    cleaned.add_argument("--yes", action="store_true", help="delete them")
+    cleaned.set_defaults(action=_clean)
 
     reproduce_arguments.add_commands(commands)
 
@@ -98,6 +112,7 @@ def _parser() -> argparse.ArgumentParser:
             load_reference(task.commands)(commands)
     run.add_command(commands)
     preview.add_command(commands)
+    inference.add_commands(commands)
     jobs.add_commands(commands)
     return parser
 

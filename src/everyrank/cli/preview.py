@@ -17,17 +17,18 @@ def _preview(arguments: argparse.Namespace) -> None:
     run = study.run(arguments.experiment, arguments.run) if arguments.run else runs[0]
 
     from everyrank.data.mixtures import read_dataset
+    from everyrank.study.inputs import inputs_of
     from everyrank.study.jobs import shard_if_needed
     from everyrank.train.batches import BatchSampler
-    from everyrank.train.job import Job
+    from everyrank.train.job import make_task
     from everyrank.train.preview import preview
     from everyrank.train.splits import open_splits, review_splits
 
     shard_if_needed(study, run)
-    job = Job.from_study(study, run)
-    revisions = job.find_provenance().revisions
-    task = job.make_task(read_dataset(job.data, run.settings.dataset)["info"], revisions)
-    splits = open_splits(task, job.data)
+    provenance, data, weights, _ = inputs_of(study, run)
+    info = read_dataset(data, run.settings.dataset)["info"]
+    task = make_task(run.settings, info, provenance.revisions, weights)
+    splits = open_splits(task, data)
     review_splits(task, splits)
     sampler = BatchSampler(task, splits["train"])
     if sampler.mixture:

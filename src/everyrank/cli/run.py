@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from everyrank.cli.jobs import key_and_value
+from everyrank.cli.inference import key_and_value
 from everyrank.study.jobs import shard_if_needed
 from everyrank.study.loading import load_study
 from everyrank.study.run_folder import RunFolder

@@ -98,8 +98,8 @@ def _line(layout: Layout, name: Name, result: Record | None) -> Line:
             numbers = f"FAILED the checks: {', '.join(failed)}; {numbers}"
         return Line(label, "finished", f"{steps}/{steps}", latest=numbers)
     line = _unfinished(label, activity)
-    log = layout.log("train", *name)
-    if activity.state in ("failed", "stopped") and log.exists():
+    log = layout.training_log(*name)
+    if activity.state in ("failed", "stopped") and log:
         return line._replace(latest="; ".join(filter(None, [line.latest, f"see {log}"])))
     if activity.state == "not run" and (layout.run(*name) / "result.json").exists():
         return line._replace(latest="the stored result is of other settings, data or code")

@@ -99,7 +99,7 @@ def _overlap(
     return {"trained_on": count}, [warning] if count else []
 
 
-def also_test(study: Study, run: Run) -> None:
+def also_test(study: Study, run: Run, only: str | None = None) -> None:
     """Score the final weights, and those in `best/` and `ema/`, where no current record stands."""
     state = StudyState(study)
     if not run.settings.also_test_on:
@@ -107,7 +107,7 @@ def also_test(study: Study, run: Run) -> None:
     if state.result(run) is None:
         raise DataError(f"{run.folder}: has no result for the study as it stands. Train it first.")
     for name in run.settings.also_test_on:
-        if state.further_test(run, name) is None:
+        if only in (None, name) and state.further_test(run, name) is None:
             with collecting(name, run.settings.allow) as findings:
                 record = _score(study, run, name) | {"findings": findings}
             record["digest"] = state.further_test_digest(run, name)

@@ -35,7 +35,7 @@ class StoredRun:
         """Return the file that `init_from` meant, if it is still there, or has moved along."""
         if not self.result["starting_weights"]:
             return None
-        places = RunFolder(self.folder).places_of(self.result["starting_weights"], self.result)
+        places = RunFolder(self.folder).weights_like(self.result["starting_weights"], self.result)
         for path in filter(Path.is_file, places):
             if starting_point(self.settings, path, sha256_of) == self.result["starting_point"]:
                 return path
@@ -100,6 +100,7 @@ def home_of(folder: Path, result: Record) -> Path:
     If the run has been copied away from there, a custom task's file may also be in the working
     directory, or in the run's own folder.
     """
+    own, folder = folder, RunFolder(folder).home
     results, trained_in = folder.parent.parent.parent, Path(result["output_dir"])
     # Runs of the first two releases do not record it, but the study beside them may.
     notes = [note.read_text() for note in sorted(results.glob(f"studies/*/{STARTED_IN}"))]
@@ -108,7 +109,7 @@ def home_of(folder: Path, result: Record) -> Path:
         moved, recorded = RunFolder(folder).places_of(started, result)
         has_moved_along = moved / os.path.relpath(trained_in, recorded) == folder
         places += [moved, recorded] if has_moved_along else [recorded]
-    places += [Path.cwd(), results.parent, folder]
+    places += [Path.cwd(), results.parent, own]
     task = result["settings"]["task"]
     needed = split_reference(task)[0] if is_user_code(task) else Path()
     for place in places:

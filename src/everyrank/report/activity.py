@@ -1,6 +1,5 @@
 """Whether a job is at work on a run, and how far it has come. Needs neither torch nor pandas."""
 
-import fcntl
 import json
 import re
 import socket
@@ -37,13 +36,13 @@ class Activity:
 
 
 def activity_of(layout: Layout, experiment: str, name: str) -> Activity:
-    folder, log = layout.run(experiment, name), layout.log("train", experiment, name)
+    folder, log = layout.run(experiment, name), layout.training_log(experiment, name)
     progress = _progress(folder / PROGRESS)
-    # A job that succeeded has left a stamp, even if its settings have changed since.
-    has_begun = log.exists() and not layout.stamp("train", experiment, name).exists()
-    said = _tail(log) if has_begun else b""
-    spoke_at = log.stat().st_mtime if has_begun else 0.0
-    if _is_locked(folder / ".lock"):
+    said = _tail(log) if log else b""
+    if b"finished, weights " in said:  # That job succeeded, even if the settings have changed.
+        log, said = None, b""
+    spoke_at = log.stat().st_mtime if log else 0.0
+    if RunFolder(folder).is_locked():
         return Activity("running" if progress else "starting", progress)
     if _AN_ERROR.search(said) and not (progress and progress["time"] > spoke_at + 1):
         return Activity("failed", progress)
@@ -54,7 +53,7 @@ def activity_of(layout: Layout, experiment: str, name: str) -> Activity:
     has_trained_since = progress and said.count(b"\n") > 1
     if time.time() - spoke_at < _STARTING_S and not has_trained_since:
         return Activity("starting", progress)
-    return Activity("stopped" if has_begun or progress else "not run", progress)
+    return Activity("stopped" if log or progress else "not run", progress)
 
 
 def _progress(path: Path) -> Record | None:
@@ -70,18 +69,6 @@ def _tail(log: Path) -> bytes:
     with log.open("rb") as file:
         file.seek(max(0, log.stat().st_size - _LOG_TAIL_BYTES))
         return file.read()
-
-
-def _is_locked(path: Path) -> bool:
-    """A training job holds this lock. One that is just asking for it waits, so trying is safe."""
-    try:
-        with path.open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    except OSError:
-        return False  # No such file, or a file system without locks: the other signs decide.
-    return False
 
 
 def history_so_far(folder: RunFolder, resume_digest: str) -> dict[str, list[Record]]:

@@ -13,7 +13,7 @@ from everyrank.report.significance import FEWEST_SEEDS
 from everyrank.report.study_results import StudyResults
 from everyrank.report.table_files import Tables, cell_text, write_tables
 from everyrank.report.tables import build_tables
-from everyrank.utils.storage import Record, write_record, write_text
+from everyrank.utils.storage import Record, write_text
 
 _REWRITTEN = (
     "plots/experiments/*/*.svg",
@@ -46,8 +46,6 @@ def write_report(results: StudyResults) -> None:
         ],
     )
     write_text(layout.report, text)
-    digest = None if results.failed_jobs else results.digest
-    write_record(layout.report_record, "report", {"digest": digest})
 
 
 def _templates() -> Environment:

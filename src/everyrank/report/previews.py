@@ -52,7 +52,7 @@ def _task_panels(results: StudyResults, run: Run) -> list[Panel]:
     if reference is None or not results.datasets.keys() >= set(datasets):
         return []
     has_data = not run.settings.is_mixture and is_readable(results, datasets[0])
-    data = results.study.data_of(run) if has_data else None
+    data = results.state.data_of(run) if has_data else None
     info = results.dataset_of(run)["info"]
     return load_reference(reference)(FinishedRun(run.folder, results.runs[run.label], info, data))
 
@@ -60,7 +60,7 @@ def _task_panels(results: StudyResults, run: Run) -> list[Panel]:
 def panel_of_dataset(results: StudyResults, name: str) -> Panel:
     """Show a few samples, spread over the training split."""
     dataset = results.study.datasets[name]
-    folder = fold_folder(results.study.layout.data(name), 1 if dataset.split.folds else None)
+    folder = fold_folder(results.state.data(name), 1 if dataset.split.folds else None)
     reader, train = reader_of(dataset), ShardDataset(folder / "train")
     places = np.unique(np.linspace(0, len(train) - 1, reader.samples_shown).astype(int))
     info = read_record(folder / DATASET, "dataset")["info"]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from everyrank.report.activity import activity_of
 from everyrank.study.layout import STARTED_IN, Layout
-from everyrank.study.loading import load_study
+from everyrank.study.loading import load_started, load_study
 from everyrank.study.run_folder import PROGRESS, RunFolder
 from everyrank.study.schema import Study
 from everyrank.study.sweeps import variants_of
@@ -85,6 +85,18 @@ def started_study(results: Path, snapshot: Path) -> Iterator[Study]:
         yield study
 
 
+@contextmanager
+def named_study(target: Path) -> Iterator[Study]:
+    """Take a study file, or a results folder for the study that was last started there."""
+    if target.is_file() or (target.suffix in (".yaml", ".yml", ".json") and not target.is_dir()):
+        yield load_started(target)
+    elif snapshots := snapshots_in(target):
+        with started_study(target, snapshots[0]) as study:
+            yield study
+    else:
+        raise no_study(target)
+
+
 def has_moved_on(layout: Layout, snapshot: Path, runs: list[Record]) -> bool:
     """Is the stored `runs` table behind? File times alone do not tell, as a copy has new ones."""
     written_at = (layout.tables / "runs.csv").stat().st_mtime
@@ -96,7 +108,7 @@ def has_moved_on(layout: Layout, snapshot: Path, runs: list[Record]) -> bool:
     for name in run_names(snapshot):
         row, folder = listed.get(name), layout.run(*name)
         has_failed = row and row["status"] == "failed"
-        signs = (layout.log("train", *name), folder / PROGRESS)
+        signs = filter(None, (layout.training_log(*name), folder / PROGRESS))
         if activity_of(layout, *name).is_alive and (not has_failed or any(map(is_newer, signs))):
             return True
         if row is None:

@@ -11,8 +11,7 @@ from everyrank.study.state import StudyState
 from everyrank.utils.checks import check_result
 from everyrank.utils.errors import EveryrankError, bullets
 from everyrank.utils.findings import Finding, findings_of
-from everyrank.utils.installation import PACKAGE
-from everyrank.utils.storage import Record, digest_of, read_record
+from everyrank.utils.storage import Record, read_record
 
 _NOT_ARITHMETIC = ("git_commit", "everyrank", "backend")
 
@@ -38,8 +37,7 @@ class StudyResults:
     audits: dict[str, Record]
     runs: dict[str, Record]
     """By run label, with the scores of `also_test_on` among the metrics."""
-    digest: str
-    """Of all that a report is made from."""
+    state: StudyState
     failed_jobs: list[str] = field(default_factory=list)
     """The jobs that the last invocation of the pipeline left undone, if it failed."""
     resume_digests: dict[str, str] = field(default_factory=dict)
@@ -71,17 +69,12 @@ class StudyResults:
             and run.folder.exists()
             and (provenance := state.provenance(run))
         }
-        panels = {run.settings.panels_reference() for run in study.runs} - {None}
-        code = state.digests.code("everyrank.report.page", *sorted(map(str, panels)))
-        templates = state.digests.content(PACKAGE / "report" / "templates")
-        labels = [[run.label, run.variant, run.settings.allow] for run in study.runs]
-        digest = digest_of([labels, datasets, audits, results, follow_ups, code, templates])
         awaited = [job for job, record in follow_ups.items() if record is None]
-        return cls(study, datasets, audits, results, digest, [], resume_digests, awaited)
+        return cls(study, datasets, audits, results, state, [], resume_digests, awaited)
 
     def dataset_of(self, run: Run) -> Record:
         """Return the record of the data that a finished run trained on, which may be a fold."""
-        return read_dataset(self.study.data_of(run), run.settings.dataset)
+        return read_dataset(self.state.data_of(run), run.settings.dataset)
 
     @property
     def finished(self) -> list[tuple[Run, Record]]:

@@ -42,7 +42,7 @@ Rows = dict[str, list[Record]]
 
 
 def _add_dataset(rows: Rows, results: StudyResults, name: str) -> None:
-    folder, named = results.study.layout.data(name), {"dataset": name}
+    folder, named = results.state.data(name), {"dataset": name}
     stored, audit = results.datasets.get(name, {}), results.audits.get(name, {})
     manifests = {
         split: read_record(folder / split / MANIFEST, "manifest")

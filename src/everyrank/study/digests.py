@@ -34,7 +34,7 @@ class Digests:
         parsed = study.layout.parsed_code
         self._parsed_before = json.loads(parsed.read_bytes()) if parsed.exists() else {}
         PARSED.update(self._parsed_before)
-        self.dataset = cache(self._dataset)
+        self._datasets = cache(self._dataset)
         self._listing = cache(stores.listing)
         self.code = cache(code_digests)
         self.content = cache(lambda path: content_digest(path, self._content))
@@ -84,17 +84,18 @@ class Digests:
             return {}
         return {"source": found}
 
-    def _reader_code(self, name: str) -> dict[str, str]:
-        dataset = self._study.datasets[name]
-        code = [dataset.reader_reference, *filter(is_user_code, [dataset.kind])]
-        return self.code("everyrank.data.sources.sharding", *code)
-
-    def _dataset(self, name: str) -> str:
+    def _dataset(self, name: str, is_final: bool) -> str:
         dataset = self._study.datasets[name]
         settings = dataset.model_dump(mode="json", exclude=marked(dataset, NotInKey))
-        code = [self._reader_code(name), dataset.results_version]
-        return digest_of([settings | self._source(name), code])
+        if is_final or not isinstance(dataset.origin, Path):
+            settings |= self._source(name)
+        code = self.code(dataset.reader_reference, *filter(is_user_code, [dataset.kind]))
+        return digest_of([settings, code, dataset.results_version])
 
-    def audit(self, name: str) -> str:
-        settings = self._study.datasets[name].audit.model_dump(exclude_defaults=True)
-        return digest_of([settings, self.dataset(name), self.code("everyrank.data.audit.job")])
+    def dataset(self, name: str, is_final: bool = True) -> str:
+        """Unless a local source is final, its content is left out."""
+        return self._datasets(name, is_final)
+
+    def audit(self, name: str, is_final: bool = True) -> str:
+        settings = self._study.datasets[name].audit.model_dump()
+        return digest_of([settings, self.dataset(name, is_final)])

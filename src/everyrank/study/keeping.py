@@ -1,4 +1,4 @@
-"""`everyrank keep`: lets stored work stand after a change of settings, code or inputs."""
+"""`everyrank keep`: marks stored runs as up to date, without training them again."""
 
 import json
 import shlex
@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from everyrank.study.provenance import Recipe
+from everyrank.study import store
+from everyrank.study.keys import Keys
+from everyrank.study.provenance import RunConfig
 from everyrank.study.run_folder import RunFolder, tag_of
+from everyrank.study.saved_run import is_of_length
 from everyrank.study.schema import Run
 from everyrank.study.state import StudyState
-from everyrank.study.stored_work import is_of_length
 from everyrank.utils.errors import bullets
 from everyrank.utils.progress import echo
 from everyrank.utils.storage import Record
@@ -18,7 +20,7 @@ from everyrank.utils.storage import Record
 
 @dataclass(frozen=True)
 class Outdated:
-    """A finished run or an unfinished one's checkpoint, made by another recipe than the study's."""
+    """A finished run or an unfinished one's checkpoint, made by another config than the study's."""
 
     record: Record
     changes: list[str]
@@ -35,8 +37,8 @@ class Outdated:
 
 def outdated_work(state: StudyState, run: Run) -> Outdated | None:
     """Return the stored work that is closest to the study, and of equals the newest."""
-    work, provenance = state.stored_work(run), state.provenance(run)
-    folder, recipe, result = work.folder, work.recipe, work.folder.result()
+    work, provenance = state.saved_run(run), state.provenance(run)
+    folder, config, result = work.folder, work.config, work.folder.result()
     resumable = work.resumable()
     if (result and work.kept_use(result)) or any(resumable.get(tag) for tag in work.checkpoints):
         return None
@@ -44,7 +46,7 @@ def outdated_work(state: StudyState, run: Run) -> Outdated | None:
     for tag, record in work.checkpoints.items():
         is_of_result = result and tag == tag_of(result["resume_digest"])
         is_unfinished = not (is_of_result or folder.has_published(tag))
-        is_barred = recipe.bars_resuming(Recipe.recorded(record, run.settings), run.settings)
+        is_barred = config.bars_resuming(RunConfig.recorded(record, run.settings), run.settings)
         if tag not in resumable and is_unfinished and not is_barred:
             stored.append(record)
     if result and not folder.damaged_files(result, state.digests.checksum):
@@ -52,7 +54,7 @@ def outdated_work(state: StudyState, run: Run) -> Outdated | None:
     found = [
         Outdated(record, work.changes_since(record))
         for record in stored
-        if provenance is None or provenance.has_materials_of(record)
+        if provenance is None or provenance.has_data_and_initial_weights_of(record)
     ]
     found.sort(key=lambda work: work.record.get("time", 0), reverse=True)
     closest = min(found, key=lambda work: len(work.changes), default=None)
@@ -71,9 +73,12 @@ def keep(state: StudyState, runs: Sequence[Run]) -> None:
                 "changes": work.changes,
                 "result": work.record["digest"] if work.is_finished else None,
                 "checkpoints": tag_of(work.record["resume_digest"]),
-                "recipe": state.recipe(run).as_record(run.settings),
+                "recipe": state.config(run).as_record(run.settings),
             }
         )
+        state.forget(run)
+        if state.result(run):
+            store.save_run(RunFolder(run.folder), Keys(state).run(run))
         what = "its result" if work.is_finished else f"its checkpoint of step {work.record['step']}"
         echo(f"{run.label}: keeping {what}, in spite of:{bullets(work.changes)}")
     if not outdated:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+KEY_LENGTH = 12
 STARTED_IN = "directory.txt"
 """Beside a study's copy: the working directory, where its relative paths begin."""
 
@@ -48,9 +49,26 @@ class Layout:
         return self.root / "stamps" / "code.json"
 
     @property
-    def report_record(self) -> Path:
-        """Says which records the report was made from."""
-        return self.root / "tables" / "sources.json"
+    def store(self) -> Path:
+        """All finished work, each piece under the key of what it was made from."""
+        return self.root / "store"
+
+    @property
+    def current(self) -> Path:
+        """Says whose work `runs/`, `data/` and `audits/` show."""
+        return self.root / "current.json"
+
+    def stored_data(self, dataset: str, key: str) -> Path:
+        return self.store / "data" / key / dataset
+
+    def stored_audit(self, dataset: str, key: str) -> Path:
+        return self.store / "audits" / dataset / f"{key}.json"
+
+    def stored_run(self, experiment: str, run: str, key: str) -> Path:
+        return self.store / "runs" / experiment / run / key
+
+    def run_folders(self) -> list[Path]:
+        return sorted([*self.root.glob("runs/*/*/"), *self.root.glob("trials/*/*/")])
 
     def data(self, dataset: str) -> Path:
         return self.root / "data" / dataset
@@ -66,3 +84,8 @@ class Layout:
 
     def log(self, *parts: str) -> Path:
         return self.root.joinpath("logs", *parts[:-1], f"{parts[-1]}.log")
+
+    def training_log(self, experiment: str, run: str) -> Path | None:
+        """Return that of the run's last job. Each key has its own."""
+        logs = self.log("train", experiment, run, "any").parent.glob("*.log")
+        return max(logs, key=lambda path: path.stat().st_mtime_ns, default=None)

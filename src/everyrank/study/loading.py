@@ -22,7 +22,10 @@ from everyrank.utils.validation import KeyPath, Problems
 
 # Names become folders and Snakemake targets.
 _NAME = re.compile(r"\w[\w.-]{0,99}")
-_TAKEN = re.compile(r"all|report|verify|link_weights|link_shards|(download|shard|audit|train)_.*")
+OWN_RULES = re.compile(
+    r"all|report|verify|whole_study|publish_results|link_weights|link_shards"
+    r"|(download|shard|audit|train)_.*"
+)
 
 
 def load_study(
@@ -111,13 +114,14 @@ def _check_names(top: TopLevel, problems: Problems) -> None:
         for name in names:
             if not _NAME.fullmatch(name):
                 problems.add((section, name), "a name takes letters, digits, '_', '-' and '.'")
-            elif section == "experiments" and _TAKEN.fullmatch(name):
+            elif section == "experiments" and OWN_RULES.fullmatch(name):
                 problems.add((section, name), "the pipeline's own rules use this name; rename it")
 
 
 def _check_rule_names(study: Study, problems: Problems) -> None:
     rules = {f"{job}_{run.experiment}" for run in study.runs for job in run.settings.follow_ups()}
     rules |= {f"also_test_{run.experiment}" for run in study.runs if run.settings.also_test_on}
+    rules |= {f"tokenize_{name}" for name, kind in study.datasets.items() if kind.kind == "text"}
     for name in rules & study.experiments.keys():
         problems.add(("experiments", name), "the pipeline's own rules use this name; rename it")
 

@@ -15,7 +15,7 @@ def _pools(state: StudyState, run: Run, name: str) -> list[Pool] | None:
     settings, study = run.settings, state.study
     if state.dataset(name) is None:
         return None
-    record = read_record(fold_folder(study.layout.data(name), settings.fold) / DATASET, "dataset")
+    record = read_record(fold_folder(state.data(name), settings.fold) / DATASET, "dataset")
     samples = record["splits"]["train"]
     is_cut = (settings.max_samples or samples) < samples
     if settings.balance:

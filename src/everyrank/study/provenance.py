@@ -1,9 +1,9 @@
 """What a run is made from. Its result and its checkpoints record this, and are judged by it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from everyrank.tasks.settings import Experiment
 from everyrank.utils import migrations
@@ -41,7 +41,7 @@ def _deciding(values: Record, settings: Experiment) -> Record:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class RunConfig:
     """The part that a user edits, and that `everyrank keep` can declare to be unchanged."""
 
     settings: Record
@@ -51,14 +51,14 @@ class Recipe:
     same_bits: frozenset[str]
 
     @classmethod
-    def of(cls, settings: Experiment, code: dict[str, str], inputs: dict[str, str]) -> "Recipe":
+    def of(cls, settings: Experiment, code: dict[str, str], inputs: dict[str, str]) -> "RunConfig":
         values = _deciding(settings.model_dump(mode="json"), settings)
         free = frozenset(marked(settings, SameBits))
         return cls(values, code, inputs, settings.results_version, free)
 
     @classmethod
-    def recorded(cls, record: Record, settings: Experiment) -> "Recipe":
-        """Return the recipe of a result or a checkpoint of any release, in today's terms."""
+    def recorded(cls, record: Record, settings: Experiment) -> "RunConfig":
+        """Return the config of a result or a checkpoint of any release, in today's terms."""
         record = migrations.run_record(record)
         values = _deciding(migrations.with_new_keys(record["settings"], settings), settings)
         free = frozenset(marked(settings, SameBits))
@@ -72,7 +72,7 @@ class Recipe:
             "results_version": self.results_version,
         }
 
-    def to_resume(self) -> "Recipe":
+    def to_resume(self) -> "RunConfig":
         """Return the part that has to stay the same for a checkpoint to be resumed."""
         return replace(self, settings=_without(self.settings, set(self.same_bits)))
 
@@ -84,19 +84,19 @@ class Recipe:
     def resume_digest(self) -> str:
         return self.to_resume().digest
 
-    def bars_resuming(self, then: "Recipe", settings: Experiment) -> list[str]:
+    def bars_resuming(self, then: "RunConfig", settings: Experiment) -> list[str]:
         """Return the changed keys that fix the order of samples or the optimizer's state."""
         fixed = marked(settings, FixedForRun)
         fixed |= {f"model.{key}" for key in settings.keys_that_lay_out_rows}
         keys = sorted(key for key in self.settings | then.settings if _is_below(key, fixed))
         return [key for key in keys if self.settings.get(key) != then.settings.get(key)]
 
-    def edits_since(self, then: "Recipe") -> list[str]:
+    def edits_since(self, then: "RunConfig") -> list[str]:
         def changed(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
             return sorted(key for key in before | now if before.get(key) != now.get(key))
 
         code = changed(then.code, self.code)
-        if not all(any(map(_is_ours, recipe.code)) for recipe in (self, then)):
+        if not all(any(map(_is_ours, config.code)) for config in (self, then)):
             code = [name for name in code if not _is_ours(name)]  # A wheel's count by version.
         has_new_results = then.results_version != self.results_version
         return [
@@ -109,11 +109,13 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Provenance:
-    recipe: Recipe
+    config: RunConfig
     data_fingerprint: str
     starting_point: str | None
     revisions: dict[str, str]
     """The commit of each Hugging Face model."""
+    shards: list[str] = field(default_factory=list)
+    """The datasets' digests. Equal samples may come from other files, which predictions name."""
 
     @property
     def _data_and_initial_weights(self) -> list[object]:
@@ -121,14 +123,14 @@ class Provenance:
 
     @property
     def digest(self) -> str:
-        return digest_of([self.recipe.digest, self._data_and_initial_weights])
+        return digest_of([self.config.digest, self._data_and_initial_weights])
 
     @property
     def resume_digest(self) -> str:
         """Runs with one resume digest follow the same path, whatever their world size."""
-        return digest_of([self.recipe.resume_digest, self._data_and_initial_weights])
+        return digest_of([self.config.resume_digest, self._data_and_initial_weights])
 
-    def has_materials_of(self, record: Record) -> bool:
+    def has_data_and_initial_weights_of(self, record: Record) -> bool:
         revisions = record.get("revisions", self.revisions)
         return [
             record["data_fingerprint"],
@@ -137,10 +139,22 @@ class Provenance:
         ] == self._data_and_initial_weights
 
     def as_record(self, settings: Experiment) -> Record:
-        return self.recipe.as_record(settings) | {
+        return self.config.as_record(settings) | {
             "data_fingerprint": self.data_fingerprint,
-            "source_digest": digest_of([version(), self.recipe.code]),
+            "source_digest": digest_of([version(), self.config.code]),
             "starting_point": self.starting_point,
             "revisions": self.revisions,
+            "shards": self.shards,
             "resume_digest": self.resume_digest,
         }
+
+
+class Inputs(NamedTuple):
+    """What a training job reads. In the store, nothing can change it under the job."""
+
+    provenance: Provenance
+    data: Path
+    """The dataset's folder, or the one that holds those of a mixture."""
+    starting_weights: Path | None
+    key: str | None = None
+    """Under which the store gets the result."""

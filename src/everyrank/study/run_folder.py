@@ -1,5 +1,6 @@
 """The files by which a run's folder says how far the run has come."""
 
+import fcntl
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,12 +9,15 @@ from typing import Literal
 
 from everyrank.data.mixtures import read_dataset, stored_fingerprint
 from everyrank.data.shards.manifest import DATASET, fold_folder
+from everyrank.study.layout import Layout
 from everyrank.tasks.settings import WEIGHTS
 from everyrank.utils.errors import DataError, Unreadable
 from everyrank.utils.progress import warn
 from everyrank.utils.storage import Record, read_record, record_if_any, write_record, write_text
 
+RESULT = "result.json"
 PROGRESS = "progress.json"
+LOCK = ".lock"
 CHECKPOINT = "checkpoint.json"
 TEST_PREDICTIONS = "test_predictions.csv"
 ALSO_TESTED = "also_tested"
@@ -37,14 +41,60 @@ class RunFolder:
         """Return the finished run whose folder this is, or whose `best/` or `ema/`."""
         path = weights_folder.resolve()
         places = [path, path.parent] if path.name in OTHER_WEIGHTS else [path]
-        return next((cls(place) for place in places if (place / "result.json").is_file()), None)
+        return next((cls(place) for place in places if (place / RESULT).is_file()), None)
 
     @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
 
+    @property
+    def home(self) -> Path:
+        """`runs/EXPERIMENT/RUN` in the results folder, also for a result in the store."""
+        path = self.path.resolve()
+        if path.parts[-5:-3] in (("store", "runs"), ("store", "trials")):
+            return path.parents[4].joinpath(*path.parts[-4:-1])
+        return path
+
+    @property
+    def store(self) -> Path:
+        """Has a folder for each result that this run has had."""
+        return self.path.parent.parent.parent.joinpath("store", *self.path.parts[-3:])
+
+    def stored(self) -> list["RunFolder"]:
+        """Return those, the newest first."""
+        records = sorted(self.store.glob(f"[!.]*/{RESULT}"), key=lambda p: -p.stat().st_mtime_ns)
+        return [RunFolder(path.parent) for path in records]
+
+    def result_files(self) -> list[str]:
+        """Return the names of the result's files that are there, `result.json` first."""
+        if (result := self.result()) is None:
+            return []
+        own = (DATASET, "steps.json", "rank*.json", TEST_PREDICTIONS)
+        found = [path for pattern in own for path in self.path.glob(pattern)]
+        if "files" in result:
+            found += [self.path / name for name in result["files"]]
+        else:  # The first two releases list none.
+            found += [p for p in self.path.glob("[!.]*") if p.name not in (PROGRESS, "kept.json")]
+            found += [path for name in OTHER_WEIGHTS for path in (self.path / name).rglob("*")]
+        names = (path.relative_to(self.path).as_posix() for path in found if path.is_file())
+        return list(dict.fromkeys([RESULT, *names]))
+
+    def has_files_of(self, other: "RunFolder") -> bool:
+        return set(self.result_files()) >= set(other.result_files())
+
+    def is_locked(self) -> bool:
+        """A training job holds this lock. One that is asking for it waits, so trying is safe."""
+        try:
+            with (self.path / LOCK).open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        except OSError:
+            return False  # No such file, or a file system without locks.
+        return False
+
     def result(self) -> Record | None:
-        return record_if_any(self.path / "result.json", "result")
+        return record_if_any(self.path / RESULT, "result")
 
     def dataset(self) -> Record | None:
         """Return the record of the data that the run trained on, if it can be found."""
@@ -63,20 +113,28 @@ class RunFolder:
 
         Look where it is if the results folder has moved, and where it was.
         """
-        data, settings = self.path.resolve().parent.parent.parent / "data", record["settings"]
+        layout, settings = Layout(self.home.parent.parent.parent), record["settings"]
         dataset = settings["dataset"]
-        places = [
-            fold_folder(data / dataset, settings.get("fold")) if isinstance(dataset, str) else data
-        ]
-        if "data" in record:
-            places += self.places_of(record["data"], record)
+        places = self.places_of(record["data"], record) if "data" in record else []
+        for data in (layout.data(""), *layout.store.glob("data/*")):
+            is_one = isinstance(dataset, str)
+            places.append(fold_folder(data / dataset, settings.get("fold")) if is_one else data)
         wanted = record["data_fingerprint"]
         return next((p for p in places if stored_fingerprint(p, dataset) == wanted), None)
 
     def places_of(self, recorded: str, result: Record) -> list[Path]:
         """Return where a recorded path is if it has moved along with the run, and where it was."""
         relative = os.path.relpath(recorded, result["output_dir"])
-        return [Path(os.path.normpath(self.path.resolve() / relative)), Path(recorded)]
+        return [Path(os.path.normpath(self.home / relative)), Path(recorded)]
+
+    def weights_like(self, recorded: str, result: Record) -> list[Path]:
+        """Return those places of another run's weights, and of its other results in the store."""
+        places = self.places_of(recorded, result)
+        for path in list(places):
+            if (run := RunFolder.holding(path.parent)) and run.home == run.path:
+                inside = path.resolve().relative_to(run.path)
+                places += [stored.path / inside for stored in run.stored()]
+        return places
 
     def damaged_files(self, result: Record, checksum: Callable[[Path], str]) -> list[str]:
         """Return the files of a finished run that are missing, or not as it has written them."""
@@ -138,6 +196,13 @@ class RunFolder:
         """Return how far a rerun from step 0 has come. A retry must not start it over again."""
         marker = self.checkpoints / "rerun"
         return marker.read_text() if marker.exists() else None
+
+    def request_rerun(self, request: str) -> None:
+        """Each request counts once, so that a cluster's retry of a forced job resumes it."""
+        marker = self.checkpoints / "rerun-request"
+        if not (marker.exists() and marker.read_text() == request):
+            self.set_rerun("requested")
+            write_text(marker, request)
 
     def set_rerun(self, state: Rerun | None) -> None:
         if state:

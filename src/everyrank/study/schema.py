@@ -62,14 +62,15 @@ class Study:
     def dataset(self, name: str) -> DatasetKind:
         return _pick(self.datasets, name, "the study has no dataset")
 
-    def data_of(self, run: Run) -> Path:
+    def data_of(self, run: Run, datasets: Path | None = None) -> Path:
         """Return the folder with the `dataset.json` and the splits that a run trains on.
 
         For a mixture, it is the folder that holds one such for each dataset.
         """
+        datasets = datasets or self.layout.data("")
         if not isinstance(run.settings.dataset, str):
-            return self.layout.data("")
-        return fold_folder(self.layout.data(run.settings.dataset), run.settings.fold)
+            return datasets
+        return fold_folder(datasets / run.settings.dataset, run.settings.fold)
 
     def runs_of(self, experiment: str) -> list[Run]:
         return list(_pick(self.experiments, experiment, "the study has no experiment").values())

@@ -1,5 +1,6 @@
 """Decides which stored records are current for a study, from the results folder alone."""
 
+import json
 from functools import cache
 from pathlib import Path
 
@@ -16,19 +17,17 @@ from everyrank.data.sources.listing import existing_shards
 from everyrank.data.sources.settings import DatasetKind
 from everyrank.study import pins
 from everyrank.study.digests import Digests
-from everyrank.study.provenance import Provenance, Recipe, starting_point
+from everyrank.study.layout import KEY_LENGTH
+from everyrank.study.provenance import Provenance, RunConfig, starting_point
 from everyrank.study.run_folder import ALSO_TESTED, OTHER_WEIGHTS, RunFolder
+from everyrank.study.saved_run import SavedRun
 from everyrank.study.schema import Run, Study
-from everyrank.study.stored_work import StoredWork
-from everyrank.tasks.settings import WEIGHTS, Experiment
+from everyrank.tasks.settings import WEIGHTS
+from everyrank.utils.errors import DataError
+from everyrank.utils.installation import version
 from everyrank.utils.storage import Record, digest_of, record_if_any
 
 FOLLOW_UP = "follow_up.json"
-
-
-def code_of(settings: Experiment) -> list[str]:
-    """Return references to the code that a run executes: the loop, its strategy and its task."""
-    return ["everyrank.train.job", settings.strategy_reference, *settings.code()]
 
 
 def split_to_test_on(dataset: DatasetKind) -> str | None:
@@ -42,28 +41,64 @@ class StudyState:
     def __init__(self, study: Study) -> None:
         self.study, self.digests = study, Digests(study)
         self.dataset, self.audit = cache(self._dataset), cache(self._audit)
-        self._results: dict[str, Record | None] = {}
+        self._results: dict[tuple[str, Path], Record | None] = {}
 
-    def _dataset(self, name: str) -> Record | None:
+    def forget(self, run: Run | None = None) -> None:
+        """After a job has written something. Sources and code count as they did."""
+        if run:
+            self._results.pop((run.label, run.folder), None)
+        else:
+            self.dataset.cache_clear()
+            self.audit.cache_clear()
+
+    def data(self, name: str) -> Path:
+        """Return the folder of a dataset's current shards, whether or not they are written."""
+        layout = self.study.layout
+        if self.study.datasets[name].is_read_in_place:
+            return layout.data(name)  # Its manifest has to outlast a change of the source.
+        return layout.stored_data(name, self.digests.dataset(name)[:KEY_LENGTH])
+
+    def data_of(self, run: Run) -> Path:
+        """As `Study.data_of`, in the store. A mixture has a folder of links there."""
+        folders = [self.data(name) for name in run.settings.dataset_names]
+        if not run.settings.is_mixture:
+            return self.study.data_of(run, folders[0].parent)
+        key = digest_of([folder.parts[-2:] for folder in folders])[:KEY_LENGTH]
+        return self.study.data_of(run, self.study.layout.store / "mixtures" / key)
+
+    def unsharded(self, name: str) -> DataError:
         folder = self.study.layout.data(name)
+        return DataError(
+            f"{folder}: is missing, or older than its source or settings. Shard it again."
+        )
+
+    def dataset_in(self, name: str, folder: Path) -> Record | None:
         record = record_if_any(folder / DATASET, "dataset")
         return record if record and record["digest"] == self.digests.dataset(name) else None
 
+    def _dataset(self, name: str) -> Record | None:
+        return self.dataset_in(name, self.data(name))
+
+    def shows_shards(self, name: str) -> bool:
+        return bool(self.dataset_in(name, self.study.layout.data(name)))
+
     def _audit(self, name: str) -> Record | None:
-        record = record_if_any(self.study.layout.audit(name), "audit")
+        return self.audit_in(name, self.study.layout.audit(name))
+
+    def audit_in(self, name: str, path: Path) -> Record | None:
+        record = record_if_any(path, "audit")
         if record is None or record["digest"] != self.digests.audit(name):
             return None
         passed = all(check["passed"] for check in record["checks"])
-        return None if passed and self._shards_changed_since_audit(name) else record
+        return None if passed and self.shards_changed(name, path.stat().st_mtime) else record
 
-    def _shards_changed_since_audit(self, name: str) -> bool:
-        """Only the shards that were touched since the audit are read."""
-        folder, stored = self.study.layout.data(name), self.dataset(name)
+    def shards_changed(self, name: str, since: float = 0) -> bool:
+        """Whether they differ from their manifests. Only those touched since then are read."""
+        folder, stored = self.data(name), self.dataset(name)
         if self.study.datasets[name].is_read_in_place:
             return not (folder / MANIFEST).exists()
         if stored is None:
             return True
-        audited_at = self.study.layout.audit(name).stat().st_mtime
         splits = [folder / split for split in stored["splits"]]
         for fold, own in enumerate(stored.get("folds", ()), 1):
             splits += [fold_folder(folder, fold) / split for split in own["splits"]]
@@ -72,7 +107,7 @@ class StudyState:
         for split in stored["splits"]:
             listed, found = Manifest.read(folder / split).files, {}
             for shard, path in existing_shards(folder / split).items():
-                untouched = shard in listed and path.stat().st_ctime <= audited_at
+                untouched = shard in listed and path.stat().st_ctime <= since
                 sha256 = listed[shard][1] if untouched else self.digests.checksum(path)
                 found[shard] = (path.stat().st_size, sha256)
             if differences(listed, found):
@@ -84,48 +119,98 @@ class StudyState:
             return False
         return self.digests.content(split / INDEX) == Manifest.read(split).index_sha256
 
-    def recipe(self, run: Run) -> Recipe:
+    def config(self, run: Run) -> RunConfig:
         settings = run.settings
         inputs = {str(path): self.digests.content(path) for path in settings.inputs}
-        return Recipe.of(settings, self.digests.code(*code_of(settings)), inputs)
+        return RunConfig.of(settings, self.digests.code(*settings.code()), inputs)
 
-    def stored_work(self, run: Run) -> StoredWork:
-        return StoredWork(RunFolder(run.folder), run.settings, self.recipe(run))
+    def saved_run(self, run: Run) -> SavedRun:
+        return SavedRun(RunFolder(run.folder), run.settings, self.config(run))
+
+    def starting_weights(self, run: Run) -> Path | None:
+        """As `Study.starting_weights`, in the store."""
+        earlier = self.study.starting_run(run)
+        if stored := earlier and self.stored(earlier):
+            return stored.path / self.study.other_weights(run) / WEIGHTS
+        return self.study.starting_weights(run)
 
     def provenance(self, run: Run) -> Provenance | None:
         """None while the shards, or the run that this one starts from, have yet to be made."""
         settings, earlier = run.settings, self.study.starting_run(run)
-        stored = {name: found for name in settings.dataset_names if (found := self.dataset(name))}
-        if len(stored) < len(settings.dataset_names) or (earlier and self.result(earlier) is None):
+        names = settings.dataset_names
+        if not all(map(self.dataset, names)) or (earlier and self.stored(earlier) is None):
             return None
-        start = starting_point(
-            run.settings, self.study.starting_weights(run), self.digests.checksum
-        )
-        revisions = pins.pinned(self.study.layout.pins, run.settings)
+        stored = {name: self.dataset(name) for name in names}
         if settings.fold:
             stored = {name: own["folds"][settings.fold - 1] for name, own in stored.items()}
         return Provenance(
-            self.recipe(run), fingerprint_of(settings.dataset, stored), start, revisions
+            self.config(run),
+            fingerprint_of(settings.dataset, stored),
+            starting_point(settings, self.starting_weights(run), self.digests.checksum),
+            pins.pinned(self.study.layout.pins, settings),
+            [self.digests.dataset(name) for name in names],
         )
 
     def result(self, run: Run) -> Record | None:
-        if run.label not in self._results:
-            self._results[run.label] = self._result(run)
-        return self._results[run.label]
+        """Return the one that the run's folder shows."""
+        return self.result_in(run, run.folder)
 
-    def _result(self, run: Run) -> Record | None:
-        folder = RunFolder(run.folder)
+    def stored(self, run: Run) -> RunFolder | None:
+        """Return a folder with the run's current result, whether or not that is shown."""
+        places = (*RunFolder(run.folder).stored(), RunFolder(run.folder))
+        return next((place for place in places if self.result_in(run, place.path)), None)
+
+    def result_in(self, run: Run, folder: Path) -> Record | None:
+        if (run.label, folder) not in self._results:
+            self._results[run.label, folder] = self._result(run, RunFolder(folder))
+        return self._results[run.label, folder]
+
+    def _result(self, run: Run, folder: RunFolder) -> Record | None:
         result = folder.result()
         if result is None or (provenance := self.provenance(run)) is None:
             return None
-        if not provenance.has_materials_of(result):
+        is_of_these = result.get("shards") == provenance.shards
+        if not (is_of_these and provenance.has_data_and_initial_weights_of(result)):
             return None
-        work = StoredWork(folder, run.settings, provenance.recipe)
-        if work.changes_since(result):
-            if (use := work.kept_use(result)) is None:
+        saved = SavedRun(RunFolder(run.folder), run.settings, provenance.config)
+        if result["digest"] != provenance.digest and saved.changes_since(result):
+            if (use := saved.kept_use(result)) is None:
                 return None
             result |= {"kept": [*result.get("kept", []), use]}
         return None if folder.damaged_files(result, self.digests.checksum) else result
+
+    def what_is_shown(self) -> Record:
+        """Return all that the report has to follow, beside the files that its rule waits for."""
+        study = self.study
+        panels = {run.settings.panels_reference() for run in study.runs} - {None}
+        code = self.digests.code(*sorted(map(str, panels)))
+        results = {run.label: self.result(run) for run in study.runs}
+        return {
+            "study": digest_of([json.dumps(study.document, default=str), code, version()]),
+            "data": {
+                name: self.shows_shards(name) and self.data(name).parent.name
+                for name in study.datasets
+            },
+            "audits": {name: digest_of(self.audit(name)) for name in study.datasets},
+            "runs": {
+                label: result
+                and [result["weights_sha256"], result.get("time"), len(result.get("kept", ()))]
+                for label, result in results.items()
+            },
+        }
+
+    def refuse_earlier_release(self) -> None:
+        """A report would leave all of its runs out, and replace the tables that have them."""
+        for name in self.study.datasets:
+            record = record_if_any(self.study.layout.data(name) / DATASET, "dataset")
+            if record and record["version"] == 1:
+                raise DataError(
+                    f"{self.study.layout.root}: is of an earlier release, and keeps its report. "
+                    "Run the pipeline once, which takes over the finished runs."
+                )
+
+    def noted_as_shown(self) -> Record | None:
+        return (record_if_any(self.study.layout.current, "current") or {}).get("shown")
 
     def follow_up_digest(self, run: Run, name: str) -> str | None:
         if (result := self.result(run)) is None:
@@ -145,12 +230,15 @@ class StudyState:
         if (result := self.result(run)) is None:
             return None
         others = [run.folder / name / WEIGHTS for name in OTHER_WEIGHTS]
-        parts = [result["digest"], result["weights_sha256"], run.settings.max_test_samples]
+        parts = [
+            result["digest"],
+            result["weights_sha256"],
+            result["shards"],
+            run.settings.max_test_samples,
+        ]
         parts += [path.exists() and self.digests.checksum(path) for path in others]
         parts += [self.digests.dataset(dataset), split_to_test_on(self.study.datasets[dataset])]
-        return digest_of(
-            [parts, self.digests.code("everyrank.inference.scoring", *run.settings.code())]
-        )
+        return digest_of([parts, self.digests.code(*run.settings.code())])
 
     def further_test(self, run: Run, dataset: str) -> Record | None:
         """Return a run's scores on one of the datasets in its `also_test_on`."""

@@ -7,7 +7,7 @@ from everyrank.data.tokens.files import TOKENS, changed_files, is_complete, list
 from everyrank.study import pins
 from everyrank.study.provenance import starting_point
 from everyrank.study.schema import Run, Study
-from everyrank.study.state import StudyState, code_of
+from everyrank.study.state import StudyState
 from everyrank.utils.storage import Record, digest_of, record_if_any
 
 
@@ -22,8 +22,8 @@ class TokenJob:
     name: str
     runs: list[Run]
 
-    def record(self, study: Study) -> Path:
-        return study.layout.data(self.dataset) / TOKENS / f"{self.name}.json"
+    def record(self, state: StudyState) -> Path:
+        return state.data(self.dataset) / TOKENS / f"{self.name}.json"
 
 
 def job_names(study: Study, run: Run) -> dict[str, str]:
@@ -48,15 +48,15 @@ def digest(state: StudyState, job: TokenJob) -> str | None:
     if (dataset := state.dataset(job.dataset)) is None:
         return None
     study, run = state.study, job.runs[0]
-    start = starting_point(run.settings, study.starting_weights(run), state.digests.checksum)
+    start = starting_point(run.settings, state.starting_weights(run), state.digests.checksum)
     revisions = pins.pinned(study.layout.pins, run.settings)
-    code = state.digests.code(*code_of(run.settings))
+    code = state.digests.code(*run.settings.code())
     return digest_of([dataset["fingerprint"], start, revisions, code])
 
 
 def current_record(state: StudyState, job: TokenJob) -> Record | None:
     """As for shards, only the files that were touched since their audit are read."""
-    path = job.record(state.study)
+    path = job.record(state)
     record = record_if_any(path, "tokens-audit")
     if record is None or record["digest"] != digest(state, job):
         return None

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from uuid import uuid4
 
 import filelock
 import torch
@@ -16,12 +17,12 @@ from everyrank.core.seeding import seed_everything
 from everyrank.core.trace import write_trace
 from everyrank.data.mixtures import read_dataset
 from everyrank.strategies.base import Strategy
-from everyrank.study import pins
-from everyrank.study.provenance import Provenance
-from everyrank.study.run_folder import RunFolder
+from everyrank.study import pins, store
+from everyrank.study.inputs import inputs_of
+from everyrank.study.provenance import Inputs
+from everyrank.study.reuse import finished_result
+from everyrank.study.run_folder import LOCK, RunFolder
 from everyrank.study.schema import Run, Study
-from everyrank.study.state import StudyState
-from everyrank.study.stored_work import StoredWork
 from everyrank.tasks.base import Task
 from everyrank.tasks.loading import load_task
 from everyrank.tasks.settings import Experiment
@@ -39,10 +40,10 @@ from everyrank.train.model_factory import ModelFactory
 from everyrank.train.preview import preview
 from everyrank.train.splits import open_splits
 from everyrank.train.trackers import forget_finished, tracking
-from everyrank.utils.errors import DataError, TrainingError, bullets
+from everyrank.utils.errors import TrainingError, bullets
 from everyrank.utils.findings import collecting
 from everyrank.utils.progress import echo
-from everyrank.utils.storage import Record, sha256_of
+from everyrank.utils.storage import Record
 from everyrank.utils.user_code import load_reference
 
 _LOCK_WAIT_S = 45
@@ -51,13 +52,10 @@ _LOCK_WAIT_S = 45
 @dataclass(frozen=True)
 class Job:
     run: Run
-    data: Path
-    """The dataset's folder, or the one that holds those of a mixture."""
-    starting_weights: Path | None
-    find_provenance: Callable[[], Provenance]
+    find_inputs: Callable[[], Inputs]
     """It reads the source and the code, so only rank 0 calls it."""
-    force: bool = False
-    """Start at step 0, even if the run has finished or has checkpoints."""
+    rerun: str | None = None
+    """Names a request to start at step 0, even if the run has finished or has checkpoints."""
     stop_after: int | None = None
     """End with this step's checkpoint, and no result."""
     is_replay: bool = False
@@ -70,84 +68,83 @@ class Job:
     """The commits of those models. It fills as they are loaded."""
 
     @classmethod
-    def from_study(cls, study: Study, run: Run, force: bool = False) -> "Job":
-        data = study.data_of(run)
+    def from_study(
+        cls, study: Study, run: Run, force: bool | str = False, key: str | None = None
+    ) -> "Job":
+        rerun = uuid4().hex if force is True else force or None
+        return cls(run, lambda: inputs_of(study, run, key), rerun, pins=study.layout.pins)
 
-        def find_provenance() -> Provenance:
-            pins.pin(study.layout.pins, run.settings)
-            state = StudyState(study)
-            if provenance := state.provenance(run):
-                state.digests.save()  # Or each run outside the pipeline would parse all code anew.
-                return provenance
-            for name in run.settings.dataset_names:
-                if state.dataset(name) is None:
-                    folder = study.layout.data(name)
-                    raise DataError(
-                        f"{folder}: is older than its source or settings. Shard it again."
-                    )
-            earlier = study.starting_run(run)
-            raise DataError(
-                f"{run.label} starts from {earlier and earlier.label}. Train that first."
-            )
 
-        weights = study.starting_weights(run)
-        return cls(run, data, weights, find_provenance, force, pins=study.layout.pins)
-
-    def make_task(self, info: Record, revisions: dict[str, str]) -> Task:
-        seed_everything(self.run.settings.seed, "task")
-        task = load_task(self.run.settings, info)
-        task.revisions, task.starting_weights = revisions, self.starting_weights
-        return task
+def make_task(
+    settings: Experiment, info: Record, revisions: dict[str, str], starting_weights: Path | None
+) -> Task:
+    seed_everything(settings.seed, "task")
+    task = load_task(settings, info)
+    task.revisions, task.starting_weights = revisions, starting_weights
+    return task
 
 
 def train(job: Job) -> Record:
-    """Run this rank's part of a job, and return the result."""
-    settings, folder = job.run.settings, RunFolder(job.run.folder)
+    """Run this rank's part of a job, and return the result. `scripts/train.py` has the stages."""
+    with joined(job) as ranks:
+        inputs = ranks.on_rank_zero(job.find_inputs)
+        result = ranks.on_rank_zero(lambda: finished_already(job, inputs))
+        result = result or fit(job, inputs, ranks)
+        ranks.on_rank_zero(lambda: save_result(job, inputs))
+        return result
+
+
+@contextmanager
+def joined(job: Job) -> Iterator[Ranks]:
+    """Join the process group, and lock the run's folder."""
+    settings = job.run.settings
     refuse_conflicting_config(settings)
     # On a GPU, transformers would fetch kernels from the Hub: code that nothing pins or records.
     os.environ.setdefault("USE_HUB_KERNELS", "NO")
     if settings.device == "cpu":  # DeepSpeed would choose a GPU if it saw one.
         os.environ["DS_ACCELERATOR"] = "cpu"
     ranks = Ranks(settings.device, settings.tensor_parallel, settings.stall_timeout)
-    with _locking(folder.path, ranks), _explaining_out_of_memory(settings):
-        # Before the task's code is imported: an edit in between then counts as a change.
-        provenance = ranks.on_rank_zero(job.find_provenance)
-        if finished := ranks.on_rank_zero(lambda: _finished_already(job, folder, provenance)):
-            return finished
-        with (
-            collecting(job.run.label, settings.allow, shown=ranks.is_rank_zero),
-            pins.pinning_downloads(settings, job.pins, job.hub_commits),
-        ):
-            return _Training(job, provenance, ranks).run()
+    with _locking(job.run.folder, ranks), _explaining_out_of_memory(settings):
+        yield ranks
 
 
-def _finished_already(job: Job, folder: RunFolder, provenance: Provenance) -> Record | None:
-    if job.force:
-        folder.set_rerun("requested")
-    result = folder.result()
-    is_forced = folder.rerun() in ("requested", "begun")
-    if is_forced or result is None or not provenance.has_materials_of(result):
+def finished_already(job: Job, inputs: Inputs) -> Record | None:
+    folder = RunFolder(job.run.folder)
+    if inputs.key:
+        store.save_shown_run(folder)
+    if job.rerun:
+        folder.request_rerun(job.rerun)
+    if folder.rerun() in ("requested", "begun"):
         return None
-    if not StoredWork(folder, job.run.settings, provenance.recipe).is_up_to_date(result):
-        return None
-    if damaged := folder.damaged_files(result, sha256_of):
-        echo(f"{job.run.label}: these files are missing or have changed:{bullets(damaged)}")
-        return None
-    echo(f"{job.run.label}: has already finished, weights {result['weights_sha256']}")
-    return result
+    return finished_result(job.run, inputs.provenance, inputs.data)
+
+
+def fit(job: Job, inputs: Inputs, ranks: Ranks) -> Record:
+    """Resume from the newest checkpoint, train to the end, and export into the run's folder."""
+    with (
+        collecting(job.run.label, job.run.settings.allow, shown=ranks.is_rank_zero),
+        pins.pinning_downloads(job.run.settings, job.pins, job.hub_commits),
+    ):
+        return _Training(job, inputs, ranks).run()
+
+
+def save_result(job: Job, inputs: Inputs) -> None:
+    if inputs.key and job.stop_after is None:
+        store.save_run(RunFolder(job.run.folder), inputs.key)
 
 
 class _Training:
-    def __init__(self, job: Job, provenance: Provenance, ranks: Ranks) -> None:
-        self._job, self._provenance, self._ranks = job, provenance, ranks
+    def __init__(self, job: Job, inputs: Inputs, ranks: Ranks) -> None:
+        provenance, data, weights, _ = inputs
+        self._job, self._inputs, self._ranks = job, inputs, ranks
         settings = job.run.settings
-        self._dataset = read_dataset(job.data, settings.dataset)
-        self._task = job.make_task(self._dataset["info"], provenance.revisions)
+        self._dataset = read_dataset(data, settings.dataset)
+        self._task = make_task(settings, self._dataset["info"], provenance.revisions, weights)
         self._precision = environment.set_up(settings, ranks)  # Last, over a task's own choices.
-        self._splits = open_splits(self._task, job.data)
+        self._splits = open_splits(self._task, data)
         self._sampler = BatchSampler(self._task, self._splits["train"])
         self._make_model = ModelFactory(
-            self._task, self._sampler, ranks.device, self._precision, job.starting_weights
+            self._task, self._sampler, ranks.device, self._precision, weights
         )
         self._origin = provenance.as_record(settings) | self._places()
         self._origin["environment"] = environment.describe(settings, ranks, self._precision)
@@ -157,16 +154,16 @@ class _Training:
 
     def _places(self) -> Record:
         """Checkpoints have these too, so that an unfinished run can be replayed."""
-        job = self._job
+        job, weights = self._job, self._inputs.starting_weights
         return {
             "experiment": job.run.experiment,
             "run": job.run.name,
             "output_dir": str(job.run.folder.absolute()),
             "working_directory": str(Path.cwd()),
-            "data": str(job.data.absolute()),
+            "data": str(self._inputs.data.absolute()),
             "dataset": self._dataset["settings"],
             **({"datasets": self._dataset["datasets"]} if job.run.settings.is_mixture else {}),
-            "starting_weights": job.starting_weights and str(job.starting_weights.absolute()),
+            "starting_weights": weights and str(weights.absolute()),
             "hub_commits": job.hub_commits,
         }
 
@@ -226,7 +223,7 @@ class _Training:
             lambda: check_batch_norm_rows(strategy.model, self._make_model, self._sampler)
         )
         if ranks.is_rank_zero and (report := self._make_model.init_report):
-            echo(f"init_from {self._job.starting_weights}:{summarise(report)}")
+            echo(f"init_from {self._inputs.starting_weights}:{summarise(report)}")
         if found and resumed:
             if ranks.is_rank_zero:
                 announce_resume(found, resumed, self._origin)
@@ -240,7 +237,7 @@ class _Training:
 
     def _facts(self, first_step: int) -> Record:
         return {
-            "digest": self._provenance.digest,
+            "digest": self._inputs.provenance.digest,
             "resumed_from_step": first_step,
             "init_from": self._make_model.init_report,
             "preview": self._ranks.on_rank_zero(lambda: preview(self._task, self._sampler)),
@@ -282,7 +279,7 @@ def _locking(folder: Path, ranks: Ranks) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)
     try:
         # The wait covers ranks of a killed job that have yet to notice.
-        lock = filelock.FileLock(folder / ".lock").acquire(timeout=_LOCK_WAIT_S)
+        lock = filelock.FileLock(folder / LOCK).acquire(timeout=_LOCK_WAIT_S)
     except filelock.Timeout as error:
         raise TrainingError(f"{folder}: another job is training here. Wait, or stop it.") from error
     with lock:

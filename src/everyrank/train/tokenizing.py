@@ -21,14 +21,13 @@ def tokenize(study: Study, job: TokenJob, cores: int, part: Part | None = None) 
     """With `part`, only write those shards' tokens, for a later call without it to finish."""
     state, first = StudyState(study), job.runs[0]
     if state.dataset(job.dataset) is None:
-        folder = study.layout.data(job.dataset)
-        raise DataError(f"{folder}: is missing, or older than its source. Shard it first.")
-    if (earlier := study.starting_run(first)) and state.result(earlier) is None:
+        raise state.unsharded(job.dataset)
+    if (earlier := study.starting_run(first)) and state.stored(earlier) is None:
         raise DataError(f"{first.label} has the tokenizer of {earlier.label}. Train that first.")
     pins.pin(study.layout.pins, first.settings)
-    data = fold_folder(study.layout.data(job.dataset), first.settings.fold)
+    data = fold_folder(state.data(job.dataset), first.settings.fold)
     dataset, splits = read_record(data / DATASET, "dataset"), Record()
-    task = _task_of(study, first, dataset) if dataset["info"].get("only_documents") else None
+    task = _task_of(state, first, dataset) if dataset["info"].get("only_documents") else None
     for name in dataset["splits"]:
         if not (writer := task and task.token_writer(data / name, cores)):
             echo(f"{job.dataset}: is tokenized as it is read")
@@ -38,30 +37,30 @@ def tokenize(study: Study, job: TokenJob, cores: int, part: Part | None = None) 
             continue
         found = writer.finish()
         splits[name] = {key: found[key] for key in ("samples", "tokens")}
-        splits[name]["folder"] = os.path.relpath(writer.folder, job.record(study).parent)
+        splits[name]["folder"] = os.path.relpath(writer.folder, job.record(state).parent)
         echo(f"{job.dataset}: {found['tokens']:,} tokens in {found['samples']:,} {name} documents")
     if part:
         return
     if splits:
-        _order_first_epochs(study, job, task, data / "train", dataset)
+        _order_first_epochs(state, job, task, data / "train", dataset)
     record = {"digest": tokenizing.digest(state, job), "splits": splits}
-    write_record(job.record(study), "tokens-audit", record)
+    write_record(job.record(state), "tokens-audit", record)
 
 
-def _task_of(study: Study, run: Run, dataset: Record) -> Any:
-    from everyrank.train.job import Job
+def _task_of(state: StudyState, run: Run, dataset: Record) -> Any:
+    from everyrank.train.job import make_task
 
-    revisions = pins.pinned(study.layout.pins, run.settings)
-    return Job.from_study(study, run).make_task(dataset["info"], revisions)
+    revisions = pins.pinned(state.study.layout.pins, run.settings)
+    return make_task(run.settings, dataset["info"], revisions, state.starting_weights(run))
 
 
 def _order_first_epochs(
-    study: Study, job: TokenJob, task: Any, train: Path, dataset: Record
+    state: StudyState, job: TokenJob, task: Any, train: Path, dataset: Record
 ) -> None:
     """Otherwise a rank would, while all others wait with their GPUs."""
     from everyrank.train.epochs import SplitEpochs
 
     for run in job.runs:
-        own = _task_of(study, run, dataset)
+        own = _task_of(state, run, dataset)
         own.tokenizer = task.tokenizer
         SplitEpochs(own, own.open_split(train)).rows(1)

@@ -10,16 +10,17 @@ from pathlib import Path
 
 from everyrank.data.mixtures import read_dataset, stored_fingerprint
 from everyrank.study.loading import load_started
-from everyrank.study.schema import Run, Study
+from everyrank.study.schema import Run
+from everyrank.study.state import StudyState
 from everyrank.tasks.settings import Footprint
 from everyrank.utils.import_graph import code_digests
 from everyrank.utils.progress import warn
 from everyrank.utils.storage import digest_of, write_text
 
 
-def footprint_of(study: Study, run: Run, snapshot: Path) -> Footprint:
+def footprint_of(state: StudyState, run: Run, snapshot: Path) -> Footprint:
     """Until the data is sharded, this is the task's own estimate. Snakemake then asks again."""
-    settings = run.settings
+    study, settings = state.study, run.settings
     is_estimated = settings.footprint() != Footprint() or not snapshot.exists()
     if is_estimated or not (data := stored_fingerprint(study.data_of(run), settings.dataset)):
         return settings.footprint()

@@ -36,7 +36,7 @@ def memory_mb(
 class Placement:
     cores: int | None
     on_cluster: bool
-    profile_defaults: Mapping[str, str] = field(default_factory=dict)
+    profile_defaults: Mapping[str, object] = field(default_factory=dict)
 
     def nodes(self, run: Run) -> int:
         """Without a cluster, all of a run's ranks share this machine."""
@@ -70,7 +70,7 @@ class Placement:
         What is left out falls to the profile. The defaults for time and memory stand here, since
         a second profile would replace those of the first.
         """
-        given = self.profile_defaults.get("mem_mb", "")
+        given = str(self.profile_defaults.get("mem_mb"))
         memory = int(given) if given.isdigit() else 0
         if self.on_cluster:
             memory = max(estimate_mb, memory or _LEAST_MB)
@@ -89,7 +89,11 @@ class Placement:
         settings, ranks, nodes = run.settings, self.ranks(run), self.nodes(run)
         estimate = memory_mb(settings, footprint or settings.footprint(), ranks // nodes, nodes)
         resources = self.requests(settings.resources, estimate)
-        resources |= {"ranks": ranks, "machines": nodes, "device": settings.device}
+        resources |= {
+            "ranks_per_node": ranks // nodes,
+            "machines": nodes,
+            "device": settings.device,
+        }
         if self.on_cluster:
             resources["nodes"] = nodes
         if self.on_cluster and settings.device == "cuda":

@@ -1,91 +1,174 @@
-"""Loads the study that Snakemake was started with, and answers the questions of its rules."""
+"""Gives the rules their paths, and says which of the outputs that exist no longer hold."""
 
-import json
 import os
-import re
-from collections.abc import Callable, Iterable
-from dataclasses import replace
-from functools import cache, cached_property
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
-from everyrank.data.sources.listing import source_files
+from snakemake.exceptions import WorkflowError
+
+from everyrank.data.shards.manifest import DATASET
 from everyrank.data.sources.parts import parts_of
 from everyrank.data.sources.settings import Download, Store
+from everyrank.data.tokens.files import TOKENS
 from everyrank.report.table_names import TABLES
-from everyrank.study.digests import Digests
-from everyrank.study.loading import load_started
+from everyrank.study import tokenizing
+from everyrank.study.run_folder import ALSO_TESTED, RESULT
 from everyrank.study.schema import Run
-from everyrank.study.tokenizing import TokenJob, job_names, token_jobs
+from everyrank.study.state import FOLLOW_UP, StudyState
 from everyrank.tasks.settings import WEIGHTS
-from everyrank.utils.errors import StudyError
+from everyrank.utils.errors import reported
 from everyrank.utils.installation import SCRIPTS
 from everyrank.utils.storage import digest_of
-from everyrank.workflow.invocation import Invocation, refusing
-from everyrank.workflow.model_size import footprint_of
+from everyrank.workflow import invocation
+from everyrank.workflow.command_line import CommandLine
 from everyrank.workflow.placement import Placement
-from everyrank.workflow.snakemake_internals import Snakemake
+from everyrank.workflow.plan import layout_of, make_plan, stored_plan, study_of
+from everyrank.workflow.resources import Requests
 
-Requests = dict[str, str | int]
-_PROCESS_MB = 800
-_MOST_SHARDING_CORES = 8
-_BYTES_OF_A_DATA_JOB = 2**30
-_MOST_DATA_JOBS = 64
-_ON_GPU = "EVERYRANK_GPU_PROFILE"
+InputFunction = Callable[[Any], list[str]]
+
+
+@contextmanager
+def refusing() -> Iterator[None]:
+    # Snakemake would print a traceback for any exception, even SystemExit.
+    with reported(leave=os._exit):
+        yield
+
+
+def _cores(workflow: Any) -> int | None:
+    try:
+        return workflow.cores
+    except WorkflowError:  # A command that runs nothing, such as --dag, needs no --cores.
+        return None
 
 
 class Planner:
+    """`pipeline` in the rules."""
+
     scripts = SCRIPTS
 
-    def __init__(
-        self,
-        workflow: Any,
-        config: dict[str, Any],
-        default_study: str = "config/quickstart.yaml",
-        default_gpu_study: str = "config/study.yaml",
-    ) -> None:
-        self._snakemake = snakemake = Snakemake(workflow)
-        on_gpu = snakemake.has_gpu_profile
-        if snakemake.is_main_process:  # A cluster's job reads the rules again, without profiles.
-            os.environ[_ON_GPU] = str(on_gpu)
-        on_gpu |= os.environ.get(_ON_GPU) == "True"
-        overrides = {"device": "cuda"} if on_gpu else {}
-        if snakemake.is_a_module:
-            files, overrides = [], dict(config) | overrides
+    @refusing()
+    def __init__(self, workflow: Any, config: dict[str, Any], study: str, gpu_study: str) -> None:
+        """The two studies are the defaults, and lie beside the Snakefile that was started."""
+        folder, self._started = Path(workflow.basedir), time.time()
+        self._command = command = CommandLine.read(folder)
+        if command.is_one_job:
+            self.study, self.plan = stored_plan()
+            self._state = StudyState(self.study)
         else:
-            # Snakemake has read the files too, but keeps no line numbers and allows duplicate keys.
-            default = snakemake.folder / (default_gpu_study if on_gpu else default_study)
-            files = [os.path.relpath(path) for path in snakemake.config_files or [default]]
-            overrides |= snakemake.config_overrides
+            default = folder / (gpu_study if command.on_gpu else study)
+            self.study, overrides = study_of(command, config, default)
+            invocation.default_to_all(command, self.study)
+            self._state = StudyState(self.study)
+            self.plan = make_plan(command, self._state, overrides)
+        plan = self.plan
+        self.layout = layout_of(self.study, plan)
+        self.token_jobs = tokenizing.token_jobs(self.study)
+        placement = Placement(_cores(workflow), plan.on_cluster, plan.default_resources)
+        self.requests = Requests(self._state, placement, self.layout.snapshot)
+        if not command.is_one_job:
+            runs = [run for run in self._runs_asked_for() if not self._has_result(run)]
+            invocation.announce(self._state, plan, runs)
+            if command.runs_jobs:
+                invocation.start(self._state, plan, placement, runs)
+
+    def _runs_asked_for(self) -> list[Run]:
+        targets = set(invocation.targets_of(self._command, self.study))
+        is_all = not targets or targets & {"all", "report", "verify", "publish_results"}
+        return [run for run in self.study.runs if is_all or run.experiment in targets]
+
+    @refusing()
+    def conclude(self, failed: bool) -> None:
+        self._state = StudyState(self.study)
+        runs = [run for run in self._runs_asked_for() if failed and not self._has_result(run)]
+        undone = [f"audit_{name}" for name in self.study.datasets if not self._has_audit(name)]
+        undone += sorted({f"train_{run.experiment}" for run in runs})
+        report = self.layout.report
+        has_report = report.exists() and report.stat().st_mtime >= self._started
+        invocation.conclude(self._state, [*undone, "verify"] if failed else [], has_report)
+        self.requests.name_those_too_large(runs)
+
+    # For users' own rules.
+
+    def weights(self, experiment: str, run: str | None = None) -> str:
+        """A run's `model.safetensors`. `run` may be a wildcard."""
         with refusing():
-            self.study = study = load_started(*files, overrides=overrides)
-            if re.search("[{}]", str(study.layout.root)):
-                raise StudyError(
-                    f"results: {study.layout.root}: Snakemake needs a path without braces"
-                )
-        self._token_jobs = token_jobs(study)
-        self.layout = replace(study.layout, study_name=_name_of(files, overrides))
-        if snakemake.is_main_process:
-            invocation = Invocation(snakemake, study, self.layout, overrides)
-            self._digests = invocation.digests
-            snakemake.default_to("all")
-            snakemake.around_planning(invocation.before_planning, invocation.after_planning)
+            name = run or self.study.run(experiment).name
+        return str(self.layout.links / "runs" / experiment / name / WEIGHTS)
 
-    @cached_property
-    def _digests(self) -> Digests:
-        """In a cluster's job. The main process has those of its plan, to list a store once."""
-        return Digests(self.study)
+    def shards(self, dataset: str) -> str:
+        """A dataset's audited folder, with `train/` and the other splits."""
+        return str(self.layout.links / "data" / dataset)
 
-    @property
-    def placement(self) -> Placement:
-        snakemake = self._snakemake
-        return Placement(snakemake.cores, snakemake.on_cluster, snakemake.default_resources)
+    def table(self, name: str) -> str:
+        return str(self.layout.tables / f"{name}.csv")
 
-    def stamp(self, *job: str) -> str:
-        return str(self.layout.stamp(*job))
+    def stamp(self, job: str) -> str:
+        return str(self.layout.stamp(job))
+
+    # The outputs of the rules.
 
     def log(self, *job: str) -> str:
         return str(self.layout.log(*job))
+
+    def tables(self) -> list[str]:
+        return [self.table(name) for name in TABLES]
+
+    def data_folder(self, dataset: str) -> Path:
+        if self.study.datasets[dataset].is_read_in_place:
+            return self.layout.data(dataset)
+        return self.layout.stored_data(dataset, self.plan.data_keys[dataset])
+
+    def downloaded(self, dataset: str) -> str:
+        """The files themselves go to a cache that all results folders share."""
+        return str(self.layout.stamp("download", dataset, self.plan.data_keys[dataset]))
+
+    def part(self, dataset: str, *names: str) -> str:
+        """The part itself is taken up by the job that joins them."""
+        return str(self.layout.stamp("parts", self.plan.data_keys[dataset], *names))
+
+    def manifest(self, dataset: str) -> str:
+        return str(self.data_folder(dataset) / DATASET)
+
+    def audit(self, dataset: str) -> str:
+        return str(self.layout.stored_audit(dataset, self.plan.audit_keys[dataset]))
+
+    def tokens(self, dataset: str, tokenizer: str) -> str:
+        return str(self.data_folder(dataset) / TOKENS / f"{tokenizer}.json")
+
+    def result(self, run: Run) -> str:
+        key = self.plan.run_keys[run.label]
+        return f"{self.layout.store}/runs/{run.label}/{key}/{RESULT}"
+
+    def follow_ups(self, experiment: str) -> dict[str, str]:
+        """Return the folder of each job that follows an experiment's runs."""
+        runs = self.study.runs_of(experiment)
+        return {name: job.folder for run in runs for name, job in run.settings.follow_ups().items()}
+
+    def outputs_of(self, experiment: str) -> list[str]:
+        outputs = []
+        for run in (runs := self.study.runs_of(experiment)):
+            settings = run.settings
+            outputs.append(self.result(run))
+            outputs += [
+                f"{run.folder}/{j.folder}/{FOLLOW_UP}" for j in settings.follow_ups().values()
+            ]
+            outputs += [f"{run.folder}/{ALSO_TESTED}/{name}.json" for name in settings.also_test_on]
+        datasets = {name for run in runs for name in run.settings.dataset_names}
+        return outputs + [self.audit(name) for name in sorted(datasets)]
+
+    def all_outputs(self) -> list[str]:
+        outputs = [self.manifest(name) for name in self.study.datasets if self.is_sharded(name)]
+        outputs += map(self.audit, self.study.datasets)
+        outputs += (path for name in self.study.experiments for path in self.outputs_of(name))
+        return list(dict.fromkeys(outputs))
+
+    # Their inputs.
 
     def is_downloaded(self, dataset: str) -> bool:
         return isinstance(self.study.datasets[dataset].origin, Download | Store)
@@ -96,196 +179,117 @@ class Planner:
     def run(self, wildcards: Any) -> Run:
         return self.study.run(wildcards.experiment, wildcards.run)
 
-    def threads(self, wildcards: Any) -> int:
-        return self.placement.threads(self.run(wildcards))
+    def source(self, dataset: str) -> list[str]:
+        """A source that is final counts through the key, so that touching it runs nothing."""
+        if self.is_downloaded(dataset):
+            return [self.downloaded(dataset)]
+        origin = self.study.datasets[dataset].origin
+        return [str(origin)] if isinstance(origin, Path) and not self.plan.sources_are_final else []
 
-    def tokenize_threads(self, _: Any) -> int:
-        return 1 if self._snakemake.on_cluster else self._snakemake.cores or 1
+    def parts(self, dataset: str, *names: str) -> list[str]:
+        """Of the jobs that share the work on a dataset, if several do."""
+        jobs = self.plan.data_jobs[dataset]
+        return [
+            self.part(dataset, dataset, *names, str(part)) for part in parts_of(jobs) if jobs > 1
+        ]
 
-    def shard_threads(self, _: Any) -> int:
-        """A cluster would refuse more CPUs than its nodes have, so there `--set-threads` asks."""
-        return 1 if self._snakemake.on_cluster else _MOST_SHARDING_CORES
+    def shards_of(self, wildcards: Any) -> list[str]:
+        return [self.manifest(name) for name in self.run(wildcards).settings.dataset_names]
 
-    def data_jobs(self, dataset: str) -> int:
-        """How many jobs share the work on a dataset. Ask in an input function, or a param's.
-
-        While Snakemake reads the rules, it does not yet know whether it is on a cluster.
-        """
-        settings = self.study.datasets[dataset]
-        if isinstance(settings.jobs, int):
-            return settings.jobs
-        origin = settings.origin
-        if not (self._snakemake.on_cluster and isinstance(origin, Path | Store)):
-            return 1
-        if isinstance(origin, Store):
-            size = self._digests.listings()[origin.address].size
-        # Such a source has one size when the jobs are planned, and another when they run.
-        elif self._snakemake.has_rule_for(origin):
-            return 1
-        else:
-            size = _size_of(origin)
-        return min(_MOST_DATA_JOBS, max(1, round(size / _BYTES_OF_A_DATA_JOB)))
-
-    def is_read_in_parts(self, dataset: str) -> bool:
-        return self.study.datasets[dataset].is_read_in_parts
-
-    def parts_of(self, dataset: str) -> Callable[[Any], list[str]]:
-        """Return, as a rule's input, the stamps of the jobs that share the reading, if any do."""
-
-        def stamps(_: Any) -> list[str]:
-            jobs = self.data_jobs(dataset) if self.is_read_in_parts(dataset) else 1
-            return [self.stamp("parts", dataset, str(part)) for part in parts_of(jobs) if jobs > 1]
-
-        return stamps
-
-    @property
-    def tokenized(self) -> list[str]:
-        """The datasets that a rule tokenizes."""
-        return list(dict.fromkeys(dataset for dataset, _ in self._token_jobs))
-
-    def tokenize_rule(self, dataset: str) -> str:
-        """An experiment of that name is older than the rule, and keeps it."""
-        name = f"tokenize_{dataset}"
-        return f"{name}.rule" if name in self.study.experiments else name
-
-    def token_job(self, wildcards: Any) -> TokenJob:
-        return self._token_jobs[wildcards.dataset, wildcards.tokenizer]
-
-    def tokens_made_from(self, wildcards: Any) -> list[str]:
-        job = self.token_job(wildcards)
-        earlier = self.study.starting_run(job.runs[0])
-        stamps = [self.stamp("train", earlier.experiment, earlier.name)] if earlier else []
-        return [self.stamp("shard", job.dataset), *stamps]
-
-    def token_parts(self, wildcards: Any) -> list[str]:
-        jobs, names = self.data_jobs(wildcards.dataset), (wildcards.dataset, wildcards.tokenizer)
-        return [self.stamp("token_parts", *names, str(part)) for part in parts_of(jobs) if jobs > 1]
+    def audits_of(self, wildcards: Any) -> list[str]:
+        return [self.audit(name) for name in self.run(wildcards).settings.dataset_names]
 
     def tokens_of(self, wildcards: Any) -> list[str]:
-        names = job_names(self.study, self.run(wildcards))
-        return [self.stamp("tokenize", *key) for key in names.items()]
+        names = tokenizing.job_names(self.study, self.run(wildcards))
+        return [self.tokens(*key) for key in names.items()]
 
-    def _resources(self, of_job: Callable[..., Requests], names: Iterable[str]) -> dict[str, Any]:
-        """A rule needs the names now. The values depend on the executor, which comes later."""
+    def earlier_run(self, run: Run) -> list[str]:
+        return [self.result(earlier)] if (earlier := self.study.starting_run(run)) else []
 
-        def value_of(name: str) -> Callable[[Any], Any]:
-            return lambda wildcards: of_job(wildcards).get(name)
+    def forces(self, rule: str, output: str) -> bool:
+        """In a module, a rule's name has a prefix."""
+        own = {f"train_{name}" for name in self.study.experiments}
+        return any(
+            word in ("*", rule, output) or (word.endswith(f"_{rule}") and word not in own)
+            for word in self.plan.forced
+        )
 
-        return {name: value_of(name) for name in names}
+    def train_flags(self, wildcards: Any) -> SimpleNamespace:
+        is_forced = self.forces(f"train_{wildcards.experiment}", self.result(self.run(wildcards)))
+        return SimpleNamespace(rerun=["--rerun", self.plan.request] if is_forced else [])
 
-    def _as_on_a_cluster(self) -> Placement:
-        return replace(self.placement, on_cluster=True)
+    def shard_flags(self, dataset: str) -> SimpleNamespace:
+        is_forced = self.forces(f"shard_{dataset}", self.manifest(dataset))
+        return SimpleNamespace(key=self.plan.data_keys[dataset], force=["--force"] * is_forced)
 
-    def _requests(self, run: Run) -> Requests:
-        placement = self.placement
-        is_estimated = placement.on_cluster and run.settings.resources.memory_mb is None
-        size = footprint_of(self.study, run, self.layout.snapshot) if is_estimated else None
-        return placement.resources(run, size)
+    # An output may exist and yet be damaged. Its job then gets an input that is newer.
 
-    def train_resources(self, experiment: str) -> dict[str, Any]:
-        cluster = self._as_on_a_cluster()
-        names = {name for run in self.study.runs_of(experiment) for name in cluster.resources(run)}
-        return self._resources(lambda job: self._requests(self.run(job)), sorted(names))
-
-    def threads_of_one_rank(self, wildcards: Any) -> int:
-        return self.run(wildcards).settings.threads
-
-    def resources_of_one_rank(self, experiment: str) -> dict[str, Any]:
-        def alone(run: Run) -> Run:
-            one = dict.fromkeys(("world_size", "nodes", "tensor_parallel"), 1)
-            return replace(run, settings=run.settings.model_copy(update=one))
-
-        cluster, runs = self._as_on_a_cluster(), self.study.runs_of(experiment)
-        names = sorted({name for run in runs for name in cluster.resources(alone(run))})
-        return self._resources(lambda job: self.placement.resources(alone(self.run(job))), names)
-
-    @property
-    def data_resources(self) -> dict[str, Any]:
-        """For every job but training. An audit has a process for each rank and each worker."""
-        audits = [dataset.audit for dataset in self.study.datasets.values()]
-        memory = _PROCESS_MB * max(audit.world_size * (1 + audit.workers) for audit in audits)
-        wanted = (self.study.resources, memory)
-        names = self._as_on_a_cluster().requests(*wanted)
-        return self._resources(lambda _: self.placement.requests(*wanted), names)
-
-    def made_from(self, wildcards: Any) -> list[str]:
-        """Return the stamps of a run's shards, and of the run that it starts from."""
-        run = self.run(wildcards)
-        earlier = self.study.starting_run(run)
-        stamps = [self.stamp("train", earlier.experiment, earlier.name)] if earlier else []
-        return [*(self.stamp("shard", name) for name in run.settings.dataset_names), *stamps]
-
-    def audit_of(self, wildcards: Any) -> list[str]:
-        return [self.stamp("audit", name) for name in self.run(wildcards).settings.dataset_names]
-
-    def source_of(self, dataset: str) -> Callable[[Any], list[str]]:
-        """Return, as a rule's input, the dataset's source if one of the user's rules makes it."""
-        origin = self.study.datasets[dataset].origin
-
-        def made_by_a_rule(_: Any) -> list[str]:
-            is_made = isinstance(origin, Path) and self._snakemake.has_rule_for(origin)
-            return [str(origin)] if is_made else []
-
-        return made_by_a_rule
-
-    def weights(self, experiment: str, run: str | None = None) -> str:
-        """For a user's rule: a run's `model.safetensors`. `run` may be a wildcard."""
+    def _unless(self, holds: Callable[[], object], output: str) -> list[str]:
         with refusing():
-            name = run or self.study.run(experiment).name
-        return str(self.layout.links / "runs" / experiment / name / WEIGHTS)
+            if self._command.is_one_job or not os.path.lexists(output) or holds():
+                return []
+        return [_note_on(output)]
 
-    def shards(self, dataset: str) -> str:
-        """For a user's rule: a dataset's audited folder, with `train/` and the other splits."""
-        return str(self.layout.links / "data" / dataset)
+    def _has_result(self, run: Run) -> bool:
+        path = self.result(run)
+        return os.path.lexists(path) and bool(self._state.result_in(run, Path(path).parent))
 
-    def table(self, name: str) -> str:
-        """For a user's rule: one of the CSV files."""
-        return str(self.layout.tables / f"{name}.csv")
+    def _has_audit(self, dataset: str) -> bool:
+        return bool(self._state.audit_in(dataset, Path(self.audit(dataset))))
 
-    def follow_ups(self, experiment: str) -> list[str]:
-        runs = self.study.experiments[experiment].values()
-        return sorted({name for run in runs for name in run.settings.follow_ups()})
+    def if_shards_are_outdated(self, dataset: str) -> list[str]:
+        folder = self.data_folder(dataset)
+        return self._unless(lambda: self._state.dataset_in(dataset, folder), self.manifest(dataset))
 
-    def tests_further(self, experiment: str) -> bool:
-        return any(run.settings.also_test_on for run in self.study.runs_of(experiment))
+    def if_shards_are_damaged(self, dataset: str) -> list[str]:
+        return self._unless(lambda: self._has_audit(dataset), self.audit(dataset))
 
-    def further_test_sets(self, wildcards: Any) -> list[str]:
-        """The job reads their sources, which are in place once they have been sharded."""
-        return [self.stamp("shard", name) for name in self.run(wildcards).settings.also_test_on]
+    def if_tokens_are_damaged(self, wildcards: Any) -> list[str]:
+        job = self.token_jobs[wildcards.dataset, wildcards.tokenizer]
 
-    def experiment_stamps(self, experiment: str) -> list[str]:
-        runs = self.study.experiments[experiment].values()
-        stamps = [
-            self.stamp(job, experiment, run.name)
-            for run in runs
-            for job in ("train", *run.settings.follow_ups())
-        ]
-        stamps += [
-            self.stamp("also_test", experiment, run.name)
-            for run in runs
-            if run.settings.also_test_on
-        ]
-        datasets = {name for run in runs for name in run.settings.dataset_names}
-        return stamps + [self.stamp("audit", name) for name in sorted(datasets)]
+        def holds() -> object:
+            return all(map(self._has_result, job.runs)) or tokenizing.current_record(
+                self._state, job
+            )
 
-    def all_stamps(self) -> list[str]:
-        stamps = [
-            self.stamp("shard", name) for name in self.study.datasets if self.is_sharded(name)
-        ]
-        stamps += [self.stamp("audit", name) for name in self.study.datasets]
-        stamps += [s for name in self.study.experiments for s in self.experiment_stamps(name)]
-        return list(dict.fromkeys(stamps))
+        return self._unless(holds, self.tokens(job.dataset, job.name))
 
-    def tables(self) -> list[str]:
-        return [self.table(name) for name in TABLES]
+    def if_weights_are_damaged(self, wildcards: Any) -> list[str]:
+        run = self.run(wildcards)
+        return self._unless(lambda: self._has_result(run), self.result(run))
+
+    def if_follow_up_is_outdated(self, name: str) -> InputFunction:
+        def inputs(wildcards: Any) -> list[str]:
+            run = self.run(wildcards)
+            output = run.folder / run.settings.follow_ups()[name].folder / FOLLOW_UP
+            return self._unless(lambda: self._state.follow_up(run, name), str(output))
+
+        return inputs
+
+    def if_test_is_outdated(self, wildcards: Any) -> list[str]:
+        run, name = self.run(wildcards), wildcards.dataset
+        output = run.folder / ALSO_TESTED / f"{name}.json"
+        return self._unless(lambda: self._state.further_test(run, name), str(output))
+
+    def if_other_work_is_shown(self, _: Any) -> list[str]:
+        state = self._state
+        return self._unless(
+            lambda: state.noted_as_shown() == state.what_is_shown(), str(self.layout.current)
+        )
+
+    def if_other_weights_are_linked(self, wildcards: Any) -> list[str]:
+        link = Path(self.weights(wildcards.experiment, wildcards.run))
+        current = Path(self.result(self.run(wildcards))).with_name(WEIGHTS)
+        return self._unless(lambda: link.resolve() == current.resolve(), str(link))
+
+    def if_other_shards_are_linked(self, wildcards: Any) -> list[str]:
+        link, current = Path(self.shards(wildcards.dataset)), self.data_folder(wildcards.dataset)
+        return self._unless(lambda: link.resolve() == current.resolve(), str(link))
 
 
 @cache
-def _size_of(source: Path) -> int:
-    return sum(path.stat().st_size for path in source_files(source).values() if path.exists())
-
-
-def _name_of(files: list[str], overrides: dict[str, Any]) -> str:
-    """Name a study by how it was asked for, which a cluster's job can work out again."""
-    stem = re.sub(r"\W+", "_", Path(files[0]).stem) if files else "module"
-    return f"{stem}-{digest_of([files, json.loads(json.dumps(overrides, default=str))])[:8]}"
+def _note_on(output: str) -> str:
+    note = Path(".snakemake", "everyrank", f"outdated-{digest_of(output)[:12]}.txt")
+    note.parent.mkdir(parents=True, exist_ok=True)
+    note.write_text(f"{output} did not hold at {time.time()}\n")
+    return str(note)

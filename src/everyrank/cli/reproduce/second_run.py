@@ -13,10 +13,9 @@ from everyrank.data.shards.manifest import fold_folder
 from everyrank.data.sources.registry import kind_named
 from everyrank.inference.stored import home_of
 from everyrank.study.digests import content_digest
-from everyrank.study.provenance import Provenance, Recipe, starting_point
+from everyrank.study.provenance import Inputs, Provenance, RunConfig, starting_point
 from everyrank.study.run_folder import RunFolder
 from everyrank.study.schema import Run
-from everyrank.study.state import code_of
 from everyrank.tasks.registry import task_named
 from everyrank.tasks.settings import WEIGHTS, Experiment
 from everyrank.utils import migrations
@@ -98,7 +97,7 @@ def find_starting_weights(run: Recorded, settings: Experiment) -> Path | None:
         return None
     recorded, places = run.record.get("starting_weights") or settings.init_from, list[Path]()
     places += (
-        RunFolder(run.path).places_of(str(recorded), run.record) if "data" in run.record else []
+        RunFolder(run.path).weights_like(str(recorded), run.record) if "data" in run.record else []
     )
     places += [settings.init_from, settings.init_from / WEIGHTS]
     for path in filter(Path.is_file, map(Path.resolve, places)):
@@ -147,21 +146,20 @@ def train_on_this_rank(second: SecondRun) -> None:
         changes["tensor_parallel"] = 1
     settings = settings.model_copy(update=changes)
 
-    def find_provenance() -> Provenance:
+    def find_inputs() -> Inputs:
         inputs = {str(path): content_digest(path, sha256_of) for path in settings.inputs}
-        return Provenance(
-            Recipe.of(settings, code_digests(*code_of(settings)), inputs),
+        provenance = Provenance(
+            RunConfig.of(settings, code_digests(*settings.code()), inputs),
             read_dataset(second.data, settings.dataset)["fingerprint"],
             starting_point(settings, weights, sha256_of),
             run.record.get("revisions", {}),
         )
+        return Inputs(provenance, second.data, weights)
 
-    names = (run.path.resolve().parent.name, run.path.resolve().name)
+    names = RunFolder(run.path).home.parts[-2:]
     job = Job(
-        Run(*names, settings, {}, second.target),
-        second.data,
-        weights,
-        find_provenance,
+        Run(names[0], names[-1], settings, {}, second.target),
+        find_inputs,
         stop_after=second.to_step,
         is_replay=True,
         trace=second.trace,

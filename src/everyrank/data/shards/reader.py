@@ -16,7 +16,7 @@ from everyrank.data.shards.manifest import INDEX, Manifest, size_fault
 from everyrank.utils.errors import ShardError
 from everyrank.utils.storage import sha256_of
 
-REPAIR = "Restore it from a copy, or delete the dataset's folder and run the pipeline again."
+REPAIR = "Restore it from a copy, or write it again with everyrank shard STUDY DATASET."
 
 
 def _most_open_files() -> int:

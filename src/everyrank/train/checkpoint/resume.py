@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from everyrank.study.provenance import Recipe
+from everyrank.study.provenance import RunConfig
 from everyrank.tasks.train_module import TrainModule
 from everyrank.train.checkpoint.files import Loaded, has_its_log
 from everyrank.utils.errors import StudyError, bullets
@@ -27,7 +27,7 @@ def check_compatible(
     stored = checkpoint.tensors["model"].shapes
     own, settings = train_module.model.state_dict(keep_vars=True), train_module.task.settings
     needed = {name: t.shape for name, t in own.items() if t.requires_grad or name in stored}
-    then, now = (Recipe.recorded(record, settings) for record in (checkpoint.record, origin))
+    then, now = (RunConfig.recorded(record, settings) for record in (checkpoint.record, origin))
     unfit = now.bars_resuming(then, settings)
     unfit += ["data"] if checkpoint.record["data_fingerprint"] != origin["data_fingerprint"] else []
     unfit += ["model"] if stored != needed else []

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from everyrank.study.provenance import Provenance
 from everyrank.study.run_folder import RunFolder, tag_of
-from everyrank.study.stored_work import StoredWork
+from everyrank.study.saved_run import SavedRun
 from everyrank.tasks.settings import Experiment
 from everyrank.train.checkpoint import files as checkpoints
 from everyrank.train.checkpoint.files import Checkpoint, HistoryLog
@@ -39,7 +39,7 @@ class CheckpointStore:
         self._set_aside = folder.checkpoints / "before-rerun"
         self.incoming = folder.checkpoints / ".step-parts"
         """Where ranks write their pieces of the next checkpoint."""
-        self._work = StoredWork(folder, settings, provenance.recipe)
+        self._work = SavedRun(folder, settings, provenance.config)
         self.log = HistoryLog(self._log_of(self._tag))
 
     @cached_property
@@ -49,7 +49,9 @@ class CheckpointStore:
         return {
             tag: use
             for tag, use in self._work.resumable().items()
-            if self._provenance.has_materials_of(records.get(tag) or self._replaced or {})
+            if self._provenance.has_data_and_initial_weights_of(
+                records.get(tag) or self._replaced or {}
+            )
         }
 
     def _log_of(self, tag: str) -> Path:
@@ -119,7 +121,7 @@ class CheckpointStore:
             except DataError as error:
                 warn(f"passing over the damaged checkpoint {folder.name}: {error}")
                 continue
-            if self._provenance.has_materials_of(record):
+            if self._provenance.has_data_and_initial_weights_of(record):
                 return folder
         return None
 

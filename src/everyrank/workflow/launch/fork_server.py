@@ -16,7 +16,13 @@ from importlib import import_module
 from pathlib import Path
 
 LAUNCHER = "EVERYRANK_LAUNCHER"
-_PRELOADED = ("numpy", "pydantic", "yaml", "torch", "torch._dynamo")  # Optimizers import the last.
+_PRELOADED = (
+    "numpy",
+    "pydantic",
+    "ruamel.yaml",
+    "torch",
+    "torch._dynamo",
+)  # Optimizers import the last.
 _SECONDS_BETWEEN_LOOKS = 0.5
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from everyrank.study.provenance import Recipe
+from everyrank.study.provenance import RunConfig
 from everyrank.study.run_folder import RunFolder, tag_of
 from everyrank.tasks.settings import Experiment
 from everyrank.utils.storage import Record
@@ -14,15 +14,15 @@ def is_of_length(change: str) -> bool:
 
 
 @dataclass
-class StoredWork:
-    """It compares recipes, and not their digests, which may differ between releases.
+class SavedRun:
+    """It compares configs, and not their digests, which may differ between releases.
 
-    The data and the initial weights are for `Provenance.has_materials_of` to compare.
+    The data and the initial weights are for `Provenance` to compare.
     """
 
     folder: RunFolder
     settings: Experiment
-    recipe: Recipe
+    config: RunConfig
 
     @cached_property
     def checkpoints(self) -> dict[str, Record]:
@@ -30,20 +30,24 @@ class StoredWork:
         return self.folder.newest_checkpoints()
 
     def changes_since(self, record: Record, to_resume: bool = False) -> list[str]:
-        now, then = self.recipe, Recipe.recorded(record, self.settings)
+        now, then = self.config, RunConfig.recorded(record, self.settings)
         return now.to_resume().edits_since(then.to_resume()) if to_resume else now.edits_since(then)
 
-    def _covers(self, use: Record, record: Record, to_resume: bool) -> bool:
+    def _covers(self, use: Record, to_resume: bool) -> bool:
         """Whether the study is still what it was when `everyrank keep` was run."""
         return "recipe" in use and not self.changes_since(use["recipe"], to_resume)
 
     def kept_use(self, result: Record) -> Record | None:
         """Return the use of `everyrank keep` by which a result counts in spite of its changes."""
         uses = (use for use in self.folder.kept() if use["result"] == result["digest"])
-        return next((use for use in uses if self._covers(use, result, False)), None)
+        return next((use for use in uses if self._covers(use, False)), None)
 
     def is_up_to_date(self, result: Record) -> bool:
         return not self.changes_since(result) or bool(self.kept_use(result))
+
+    def has_checkpoint_of(self, step: int) -> bool:
+        newest = (self.checkpoints.get(tag) for tag in self.resumable())
+        return any(record and record["step"] == step for record in newest)
 
     def of_other_lengths(self) -> list[str]:
         """Return the tags of the checkpoints whose runs differ from the study's only in length."""
@@ -59,6 +63,6 @@ class StoredWork:
             uses = (use for use in self.folder.kept() if use["checkpoints"] == tag)
             if not self.changes_since(record, to_resume=True):
                 found[tag] = None
-            elif use := next((use for use in uses if self._covers(use, record, True)), None):
+            elif use := next((use for use in uses if self._covers(use, True)), None):
                 found[tag] = use
         return found

@@ -1,0 +1,26 @@
+"""Finds what a run trains on and starts from, when its job begins."""
+
+from everyrank.study import pins, store
+from everyrank.study.keys import Keys
+from everyrank.study.provenance import Inputs
+from everyrank.study.schema import Run, Study
+from everyrank.study.state import StudyState
+from everyrank.utils.errors import DataError
+
+
+def inputs_of(study: Study, run: Run, key: str | None = None) -> Inputs:
+    """Call it before the task's code is imported: an edit in between then counts as a change."""
+    pins.pin(study.layout.pins, run.settings)
+    state = StudyState(study)
+    for name in run.settings.dataset_names:
+        if state.dataset(name) is None:
+            raise state.unsharded(name)
+    if (provenance := state.provenance(run)) is None:
+        earlier = study.starting_run(run)
+        raise DataError(f"{run.label} starts from {earlier and earlier.label}. Train that first.")
+    data = state.data_of(run)
+    for name in run.settings.dataset_names if run.settings.is_mixture else ():
+        store.symlink(state.data(name), data / name)
+    inputs = Inputs(provenance, data, state.starting_weights(run), key or Keys(state).run(run))
+    state.digests.save()  # Or each run outside the pipeline would parse all code anew.
+    return inputs
