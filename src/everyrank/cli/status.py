@@ -15,7 +15,7 @@ from everyrank.study.schema import Study
 from everyrank.study.state import StudyState
 from everyrank.utils.errors import StudyError
 from everyrank.utils.findings import findings_of, needs_attention
-from everyrank.utils.progress import echo, warn
+from everyrank.utils.progress import echo
 from everyrank.utils.storage import Record
 
 Name = tuple[str, str]
@@ -71,7 +71,7 @@ def _results_of_snapshot(layout: Layout, snapshot: Path) -> dict[Name, Record | 
         with started_study(layout.root, snapshot) as study:
             return _current_results(study)
     except StudyError as error:
-        warn(f"a run shown as finished may be out of date, because from here {error}")
+        echo(f"a run shown as finished may be out of date, because from here {error}")
         return _stored_results(layout, run_names(snapshot))
 
 

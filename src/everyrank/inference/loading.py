@@ -15,6 +15,7 @@ from everyrank.tasks.base import Task
 from everyrank.tasks.loading import load_task
 from everyrank.tasks.specialized import loads_starting_weights, saves_frozen_weights
 from everyrank.train.init_from import warm_start_task
+from everyrank.utils import migrations
 from everyrank.utils.errors import DataError, bullets
 
 
@@ -54,12 +55,9 @@ def _load_weights(task: Task, model: nn.Module, path: Path) -> None:
         stored = load_file(path)
     except (OSError, SafetensorError) as error:
         raise DataError(f"{path}: cannot be read ({error}). Restore it.") from error
-    # Release 68737ac kept weights tied that a merged adapter now unties, and stored one of them.
-    ties = getattr(model, "_tied_weights_keys", None)
     own = model.state_dict(keep_vars=True)
-    for pair in ties.items() if isinstance(ties, dict) else ():
-        if len(found := set(pair) & stored.keys()) == 1 and set(pair) <= own.keys():
-            stored |= dict.fromkeys(pair, stored[found.pop()])
+    if isinstance(ties := getattr(model, "_tied_weights_keys", None), dict):
+        stored = migrations.tied_weights(stored, ties, own)
     filled = {id(own[name]) for name in stored if name in own}  # A tied weight has several names.
     if not saves_frozen_weights(task):
         filled |= {id(weight) for weight in model.parameters() if not weight.requires_grad}

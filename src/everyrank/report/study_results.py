@@ -10,16 +10,11 @@ from everyrank.study.schema import Run, Study
 from everyrank.study.state import StudyState
 from everyrank.utils.checks import check_result
 from everyrank.utils.errors import EveryrankError, bullets
+from everyrank.utils import migrations
 from everyrank.utils.findings import Finding, findings_of
 from everyrank.utils.storage import Record, read_record
 
 _NOT_ARITHMETIC = ("git_commit", "everyrank", "backend")
-
-
-def _with_applies(check: Record) -> Record:
-    """The first release had no such column, and said it in the detail."""
-    idle = "nothing to compare" in check["detail"] or "every gradient was zero" in check["detail"]
-    return check | {"applies": check.get("applies", not (idle and check["passed"]))}
 
 
 def _with_further_test(result: Record, dataset: str, record: Record) -> Record:
@@ -105,7 +100,7 @@ class StudyResults:
 
     def checks(self) -> list[Record]:
         rows = [
-            {"subject": subject} | _with_applies(check)
+            {"subject": subject} | migrations.check(check)
             for subject, record in (*self.audits.items(), *self.runs.items())
             for check in record["checks"]
         ]

@@ -12,7 +12,7 @@ from everyrank.data.shards.manifest import DATASET, fold_folder
 from everyrank.study.layout import Layout
 from everyrank.tasks.settings import WEIGHTS
 from everyrank.utils.errors import DataError, Unreadable
-from everyrank.utils.progress import warn
+from everyrank.utils.progress import echo
 from everyrank.utils.storage import Record, read_record, record_if_any, write_record, write_text
 
 RESULT = "result.json"
@@ -165,7 +165,7 @@ class RunFolder:
             except Unreadable:
                 raise
             except DataError as error:
-                warn(f"passing over a checkpoint: {error}")
+                echo(f"passing over a checkpoint: {error}")
         return newest
 
     def has_published(self, tag: str) -> bool:

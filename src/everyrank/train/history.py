@@ -41,18 +41,6 @@ class History:
     training_s: float = 0.0
     """Time in steps, without evaluation, checkpoints and checks."""
 
-    @classmethod
-    def from_version_1(cls, stored: Record) -> "History":
-        """Those checkpoints held all of the history themselves."""
-        evaluations = stored["evaluations"]
-        as_now: Record = stored | {"evaluations": [numbers_of(entry) for entry in evaluations]}
-        return cls(
-            **as_now,
-            world_sizes=[max(entry["rank"] for entry in stored["work"]) + 1],
-            step=len(stored["steps"]),
-            last_evaluation=evaluations[-1] if evaluations else None,
-        )
-
     def snapshot(self) -> "History":
         """Return a copy that stays as it is while the run goes on."""
         return replace(self, **{name: getattr(self, name).copy() for name in LOGGED})

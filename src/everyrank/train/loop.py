@@ -80,6 +80,9 @@ class Loop:
         history, task = self.history, self.strategy.train_module.task
         if not self._has_ended:
             history.world_sizes.append(self.strategy.ranks.size)
+        elif last := history.last_evaluation:  # The checkpoint may be of a release with fewer.
+            history.last_evaluation = last | self._scores()
+            history.evaluations[-1:] = [numbers_of(history.last_evaluation)]
         if history.step == 0 and isinstance(task, FineTuningTask) and task.evaluates_at_start:
             track(0, self._evaluate(0, 0))
         elif history.step == 0 and self.best_model.is_asked_for:

@@ -3,6 +3,7 @@
 The releases are the commits 7ebf85f, 68737ac and 4554455.
 """
 
+from collections.abc import Collection
 from typing import Any
 
 from pydantic import BaseModel
@@ -13,7 +14,7 @@ from everyrank.utils.settings import merged
 Record = dict[str, Any]
 
 # What runs did before these were keys, where today's default is another.
-_BEFORE_IT_WAS_A_KEY = {
+_BEFORE_IT_WAS_A_KEY: dict[str, Record] = {
     "piano": {"model": {"shuffle_rows": False}},
     "mlp": {"model": {"activation": "none"}},
 }
@@ -56,3 +57,39 @@ def knows_codes_as_numbers(dataset: Record) -> bool:
     return dataset["version"] == 1 and "table-values-as-written" not in dataset.get(
         "corrections", ()
     )
+
+
+def history(stored: Record) -> Record:
+    """Checkpoints of version 1 held all of the history themselves."""
+    evaluations = stored["evaluations"]
+    return stored | {
+        "evaluations": [
+            {key: value for key, value in entry.items() if isinstance(value, int | float)}
+            for entry in evaluations
+        ],
+        "world_sizes": [max(entry["rank"] for entry in stored["work"]) + 1],
+        "step": len(stored["steps"]),
+        "last_evaluation": evaluations[-1] if evaluations else None,
+    }
+
+
+def check(stored: Record) -> Record:
+    """7ebf85f had no `applies`, and said it in the detail."""
+    detail = stored["detail"]
+    is_idle = "nothing to compare" in detail or "every gradient was zero" in detail
+    return stored | {"applies": stored.get("applies", not (is_idle and stored["passed"]))}
+
+
+def warnings(record: Record) -> list[Record]:
+    """Up to 4554455, a finding was a bare sentence."""
+    finding = {"code": "other", "level": "warning", "allowed": False}
+    return [finding | {"message": sentence} for sentence in record.get("warnings", ())]
+
+
+def tied_weights(stored: Record, ties: dict[str, str], names: Collection[str]) -> Record:
+    """68737ac kept weights tied that a merged adapter now unties, and stored one of them."""
+    untied = dict(stored)
+    for pair in ties.items():
+        if len(found := set(pair) & stored.keys()) == 1 and all(name in names for name in pair):
+            untied |= dict.fromkeys(pair, stored[found.pop()])
+    return untied

@@ -14,7 +14,7 @@ from everyrank.study.schema import Run
 from everyrank.study.state import StudyState
 from everyrank.tasks.settings import Footprint
 from everyrank.utils.import_graph import code_digests
-from everyrank.utils.progress import warn
+from everyrank.utils.progress import echo
 from everyrank.utils.storage import digest_of, write_text
 
 
@@ -31,7 +31,7 @@ def footprint_of(state: StudyState, run: Run, snapshot: Path) -> Footprint:
         command = [sys.executable, "-P", "-m", __name__, str(snapshot), run.experiment, run.name]
         done = subprocess.run(command, capture_output=True, text=True)
         if done.returncode:
-            warn(
+            echo(
                 f"{run.label}: its model cannot be built without memory, so its job asks for that "
                 f"of 50M weights. Set resources.memory_mb. {done.stderr.strip()[-200:]}"
             )

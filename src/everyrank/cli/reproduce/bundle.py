@@ -26,7 +26,7 @@ from everyrank.study.digests import content_digest
 from everyrank.study.run_folder import RunFolder, tag_of
 from everyrank.utils.errors import DataError, bullets, describe
 from everyrank.utils.import_graph import code_digests, modules_behind
-from everyrank.utils.progress import echo, warn
+from everyrank.utils.progress import echo
 from everyrank.utils.storage import FORMAT_VERSIONS, Record, read_record, sha256_of
 from everyrank.utils.user_code import is_user_code
 
@@ -205,7 +205,7 @@ def reproduce_bundle(path: Path, trust: bool, data: Path | None, **options: Any)
         installed = {found.name.lower(): found.version for found in distributions()}
         for name, then in result["environment"].items():
             if name != "everyrank" and installed.get(name, then) != then:
-                warn(f"the run used {name} {then}, not {installed[name]}: the bits may differ.")
+                echo(f"the run used {name} {then}, not {installed[name]}: the bits may differ.")
         for key in {"settings", "dataset", "datasets"} & result.keys():
             result[key] = _moved(result[key], root, manifest["user_home"])
         for dataset in second_run.dataset_settings(result):

@@ -14,7 +14,7 @@ from everyrank.data.shards.manifest import MANIFEST
 from everyrank.data.shards.reader import ShardDataset
 from everyrank.data.tokens.files import ShardTokens, changed_files
 from everyrank.utils.errors import ShardError, bullets
-from everyrank.utils.progress import Progress, warn
+from everyrank.utils.progress import Progress, echo
 from everyrank.utils.storage import Record, read_record, sha256_of, write_record
 
 
@@ -91,7 +91,7 @@ class TokenWriter:
                 leftover.unlink()
             self.write_missing()
             if faults := {part: fault for part in self._positions if (fault := self._fault(part))}:
-                warn(f"these tokens are written again from the shards:{bullets(faults.values())}")
+                echo(f"these tokens are written again from the shards:{bullets(faults.values())}")
                 for part in faults:
                     part.record.unlink()
                 self.write_missing()

@@ -21,6 +21,7 @@ from torch import Tensor
 from everyrank.strategies.tensor_files import StoredTensors
 from everyrank.study.run_folder import CHECKPOINT
 from everyrank.train.history import LOGGED, History
+from everyrank.utils import migrations
 from everyrank.utils.errors import DataError, TrainingError
 from everyrank.utils.storage import (
     Record,
@@ -128,7 +129,7 @@ def load(folder: Path) -> Loaded:
         paths = [folder / name for name in _files(record)]
         groups = {group: StoredTensors(paths, f"{group}/") for group in _GROUPS}
     if stored["version"] == 1:
-        return Loaded(record, groups, History.from_version_1(record["history"]))
+        return Loaded(record, groups, History(**migrations.history(record["history"])))
     history = History(**record["history"])
     if has_its_log(folder, record):
         for line in _logged(folder, record).splitlines():

@@ -7,7 +7,8 @@ from everyrank.study.provenance import RunConfig
 from everyrank.tasks.train_module import TrainModule
 from everyrank.train.checkpoint.files import Loaded, has_its_log
 from everyrank.utils.errors import StudyError, bullets
-from everyrank.utils.progress import echo, warn
+from everyrank.utils.findings.running import CHANGED_AT_RESUME, STEPS_MISSING
+from everyrank.utils.progress import echo
 from everyrank.utils.storage import Record, differences
 
 _UNDO_KEEP = "To take back an `everyrank keep`, delete kept.json in the run's folder."
@@ -58,9 +59,9 @@ def _log_name(checkpoint: Loaded) -> str:
 def announce_resume(folder: Path, checkpoint: Loaded, origin: Record) -> None:
     echo(f"resuming from step {checkpoint.history.step}: {folder}")
     if not has_its_log(folder, checkpoint.record):
-        warn(f"{_log_name(checkpoint)} is not beside it, so the tables will lack the earlier steps")
+        STEPS_MISSING.report(f"{_log_name(checkpoint)} is not beside it, so the tables will lack the earlier steps")
     then, now = (part["settings"] | part["environment"] for part in (checkpoint.record, origin))
     now = {key: value for key, value in now.items() if key in then}
     then = {key: then[key] for key in now}
     if changes := [line for line in differences(then, now) if not line.startswith(_HARMLESS)]:
-        warn(f"since that checkpoint, these have changed:{bullets(changes)}")
+        CHANGED_AT_RESUME.report(f"since that checkpoint, these have changed:{bullets(changes)}")

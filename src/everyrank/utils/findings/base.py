@@ -1,10 +1,11 @@
 """The one type of finding, and how a job collects them."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, TypedDict, cast
 
+from everyrank.utils import migrations
 from everyrank.utils.errors import DataError, EveryrankError
 from everyrank.utils.progress import echo
 
@@ -93,11 +94,9 @@ def collected() -> list[Finding]:
     return list(_collectors[-1].found) if _collectors else []
 
 
-def findings_of(record: Mapping[str, Any]) -> list[Finding]:
-    """Return a stored record's findings. Earlier releases stored bare sentences."""
-    sentences = record.get("warnings", ())
-    earlier = [Finding(code="other", level="warning", message=s, allowed=False) for s in sentences]
-    return [*record.get("findings", ()), *earlier]
+def findings_of(record: dict[str, Any]) -> list[Finding]:
+    """Return a stored record's findings, of any release."""
+    return [*record.get("findings", ()), *cast(list[Finding], migrations.warnings(record))]
 
 
 def needs_attention(finding: Finding) -> bool:

@@ -8,3 +8,16 @@ NOT_SCORED_AGAIN = Code(
     "A finished run was taken over for new shards with the same samples, and had no checkpoint "
     "from which to write its scores and predictions anew.",
 )
+DAMAGED_CHECKPOINT = Code(
+    "damaged_checkpoint", "note", "A checkpoint was damaged, so the run resumed from an earlier one."
+)
+STEPS_MISSING = Code(
+    "steps_missing",
+    "warning",
+    "A run resumed from a checkpoint without its log, so the tables lack the earlier steps.",
+)
+CHANGED_AT_RESUME = Code(
+    "changed_at_resume",
+    "note",
+    "A run resumed with other settings, libraries or hardware than its checkpoint had.",
+)

@@ -16,7 +16,7 @@ from everyrank.data.sources.midi.writer import to_midi
 from everyrank.tasks.piano.accompaniment.player import load_accompanist, play_part
 from everyrank.tasks.piano.settings import Sampling
 from everyrank.utils.errors import BadFile, DataError, describe
-from everyrank.utils.progress import Progress, warn
+from everyrank.utils.progress import Progress, echo
 
 _LOUDNESS = 0.75
 """The accompaniment's velocity, as a share of the melody's. The model has none of its own."""
@@ -34,7 +34,7 @@ def _melody_of(song: Song, chosen: int | str | None, run_folder: Path) -> Track:
     if len(song.tracks) == 1:
         (track,) = song.tracks
         if len(parts.split_melody(song, parts.HIGHEST)[0].notes) < len(track.notes) / 2:
-            warn("the melody is mostly chords. To accompany their top notes, add --melody highest")
+            echo("the melody is mostly chords. To accompany their top notes, add --melody highest")
         return track
     is_named = any(track.name.casefold() == "melody" for track in song.tracks)
     trained = None if is_named else _track_in_training(run_folder)
