@@ -11,7 +11,7 @@ experiments:
     dataset: songs
     world_size: 2
     epochs: 1
-    keep_best: false  # Without a validation split, the test loss would have to choose.
+    keep_best: false  # Choosing the best weights would set a tenth of the pieces aside.
     global_batch: 16
     micro_batch: 8
     evaluate_every: 500

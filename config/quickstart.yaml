@@ -37,5 +37,5 @@ experiments:
     dataset: chorales
     world_size: 2
     epochs: 3
-    keep_best: false  # Without a validation split, the test loss would have to choose.
+    keep_best: false  # Choosing the best weights would set a tenth of the pieces aside.
     model: {preset: tiny}

@@ -25,6 +25,12 @@ def study(request, tmp_path, monkeypatch):
     return load_study("study.yaml")
 
 
+@pytest.fixture(autouse=True)
+def without_a_cut_validation_split(monkeypatch):
+    """These runs have `keep_best`, for which an upgrade would give them other data."""
+    monkeypatch.setattr("everyrank.tasks.keys.ExperimentKeys.chooses", False)
+
+
 def samples_in(folder):
     return [{key: str(value) for key, value in sample.items()} for sample in ShardDataset(folder)]
 

@@ -46,7 +46,7 @@ def hashes():
         own = {"task": f"{HERE.parent}/support/ordinary_tasks.py:WithPlan"}
         trials = document["experiments"] | {"custom": document["experiments"]["mlp"] | own}
         document["experiments"] = {
-            name: trials[name] | {"portable": True, "precision": "fp32"}
+            name: trials[name] | {"portable": True, "precision": "fp32", "keep_best": False}
             for name in ("cnn", "mlp", "piano", "lm", "grpo", "custom")
         }
         path.write_text(json.dumps(document))

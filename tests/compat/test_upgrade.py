@@ -16,7 +16,7 @@ PIANO = {"task": "piano", "dataset": "songs", "global_batch": 3, "micro_batch": 
 EXPERIMENTS = {
     "cnn": {"task": "cnn", "dataset": "images", "global_batch": 53, "micro_batch": 11, "epochs": 2},
     "mlp": {"task": "mlp", "dataset": "rows", "tensor_parallel": 2, "micro_batch": 5},
-    "piano": PIANO | {"clip_norm": 0.5, "model": LLAMA | {"transpose": 2}},
+    "piano": PIANO | {"clip_norm": 0.5, "keep_best": False, "model": LLAMA | {"transpose": 2}},
     "own": {"task": "examples/mesh_task.py:MeshTask", "dataset": "shapes", "steps": 4},
 }
 NAMES = [*EXPERIMENTS, "grpo"]

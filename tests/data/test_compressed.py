@@ -53,7 +53,8 @@ def test_compressed_files_give_the_shards_of_plain_ones(tmp_path, name, data, se
     for folder, suffixes in (("plain", [""] * 4), ("packed", PACK)):
         files = {f"{stem}.{name}{end}": data for stem, end in zip(stems, suffixes, strict=True)}
         source = write(tmp_path / folder / "s", files)
-        records.append(shard(source.parent, source=source, **settings)[0])
+        equal_files = {"keep_duplicates_together": False}
+        records.append(shard(source.parent, source=source, split=equal_files, **settings)[0])
     assert list(records[1]["splits"]) == ["train", "validation", "test"]
     assert records[1]["fingerprint"] == records[0]["fingerprint"]
     assert messages_in(records[1]) == messages_in(records[0])

@@ -158,7 +158,7 @@ def test_the_parts_of_a_piece_stay_in_one_split(tmp_path):
     ("names", "warning"),
     [
         (["song_1", "song_2"], "keep_parts_together: false"),
-        (["train/a_1", "train/b_1", "test/a_2"], "1 of 1 test samples also occur in training"),
+        (["train/a_1", "train/b_1", "test/a_2"], "1 copies there were dropped: train/a_1"),
     ],
 )
 def test_names_that_spoil_the_split_get_a_warning(tmp_path, names, warning):

@@ -20,8 +20,7 @@ from everyrank import ShardDataset, ShardStream, collate
 from everyrank.core.order import permutation
 from everyrank.core.rows import Packed, Windows
 from everyrank.data.shards import codec, stream, tar
-from everyrank.data.sources import splits
-from everyrank.data.sources.split_settings import Split
+from everyrank.data.sources.shares import at_random
 from everyrank.utils.errors import DataError, ShardError
 
 UNLIMITED = (2**40, 2**40)
@@ -235,12 +234,12 @@ def test_packing_and_windows_lose_no_token(seed):
 @pytest.mark.parametrize("seed", range(20))
 def test_splits_lose_no_remainder_and_keep_equals_together(seed):
     dice = np.random.RandomState(seed)
-    count, shares = dice.randint(20, 300), Split(train=0.7, validation=0.1, seed=seed)
+    count, sizes = dice.randint(20, 300), [0.7, 0.1, 0.2]
     distinct = np.arange(count, dtype=np.uint64)
-    chosen = splits.by_ratio(distinct, shares)
-    assert np.abs(np.bincount(chosen) - count * np.array([0.7, 0.1, 0.2])).max() <= 1
-    assert (chosen != splits.by_ratio(distinct, Split(train=0.7, validation=0.1, seed=99))).any()
-    repeated = dice.randint(0, count // 2, count).astype(np.uint64)
-    assert len(set(zip(repeated, splits.by_ratio(repeated, shares), strict=True))) == len(
-        set(repeated)
-    )
+    chosen = at_random(distinct, sizes, seed)
+    assert np.abs(np.bincount(chosen) - count * np.array(sizes)).max() <= 1
+    assert (chosen != at_random(distinct, sizes, 99)).any()
+    repeated = dice.randint(0, [3, count // 2][seed % 2], count).astype(np.uint64)
+    chosen = at_random(repeated, sizes, seed)
+    assert len(set(zip(repeated, chosen, strict=True))) == len(set(repeated))
+    assert set(chosen) == {0, 1, 2}

@@ -14,9 +14,11 @@ from everyrank import ShardDataset
 from everyrank.data.audit.job import audit_dataset
 from everyrank.data.shards.codec import GROUP, STRATUM
 from everyrank.data.shards.manifest import Manifest
-from everyrank.data.sources import splits
+from everyrank.data.sources import shares, splits
 from everyrank.data.sources.dates import chronological_ranks
+from everyrank.data.sources.duplicates import SampleHashes
 from everyrank.data.sources.split_checks import check_split
+from everyrank.data.sources.split_checks import tested_once as check_tested_once
 from everyrank.data.sources.split_settings import Split
 from everyrank.utils.errors import DataError, StudyError
 from everyrank.utils.storage import sha256_of
@@ -48,6 +50,15 @@ def audit(study):
     return checks_of(audit_dataset(study.datasets["d"], study.layout.data("d"))[0])
 
 
+def assign(keys, split):
+    own = np.arange(len(keys[GROUP]), dtype=np.uint64)
+    rows = {"identity": own, "split": np.full(len(own), splits.UNASSIGNED, np.uint8)}
+    hashes = SampleHashes(own, own, splits.groups_of(keys[GROUP]), 0)
+    return splits.Splitter(
+        np.rec.fromarrays(rows.values(), names=[*rows]), keys, hashes, split
+    ).assign()
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_groups_strata_and_folds_hold_for_any_data(seed):
     dice = np.random.RandomState(seed)
@@ -56,10 +67,8 @@ def test_groups_strata_and_folds_hold_for_any_data(seed):
     groups = np.r_[:20, dice.zipf(1.3, count - 20) % 70] if has_groups else np.arange(count)
     labels = dice.choice(4, count, p=dice.dirichlet([1] * 4))
     split = Split(group_by="g", stratify=True, folds=folds, validation=0.2, seed=seed)
-    rows = np.zeros(count, [("split", "u1")])
-    rows["split"] = splits.UNASSIGNED
     keys = {GROUP: list(map(str, groups)), STRATUM: list(map(str, labels))}
-    assignments = splits.assign(rows, keys, split)
+    assignments = assign(keys, split)
     for chosen in assignments:
         assert set(chosen) == {0, 1, 2}
         assert len(set(zip(groups, chosen, strict=True))) == len(set(groups))
@@ -72,9 +81,10 @@ def test_groups_strata_and_folds_hold_for_any_data(seed):
         sizes = (np.array(assignments) == splits.TEST).sum(1)
         assert ((np.array(assignments) == splits.TEST).sum(0) == 1).all()
         assert has_groups or np.ptp(sizes) <= 1
+        assert check_tested_once(assignments, split, 0)["passed"]
     checks = check_split(split, keys, assignments, np.bincount(groups).max())
     assert all(check["passed"] for check in checks)
-    other = splits.assign(rows, keys, split.model_copy(update={"seed": seed + 1}))
+    other = assign(keys, split.model_copy(update={"seed": seed + 1}))
     assert (np.array(other) != assignments).any()
 
 
@@ -89,7 +99,7 @@ def test_stratified_group_folds_are_as_even_as_scikit_learns():
         dice = np.random.RandomState(seed)
         groups = dice.randint(0, 60, 500)
         labels = (dice.rand(500) < dice.rand(60)[groups] ** 3) * 1
-        ours.append(spread(splits.balanced(groups.astype(np.uint64), labels, [0.2] * 5, seed)))
+        ours.append(spread(shares.balanced(groups.astype(np.uint64), labels, [0.2] * 5, seed)))
         fold_of = np.zeros(500)
         for fold, (_, test) in enumerate(StratifiedGroupKFold(5).split(labels, labels, groups)):
             fold_of[test] = fold
@@ -102,7 +112,7 @@ def test_each_split_is_later_than_the_last_and_none_is_empty(seed):
     dice = np.random.RandomState(seed)
     sizes = dice.choice([1, 2, 500], dice.randint(3, 9))
     moments = dice.permutation(np.repeat(np.arange(len(sizes)), sizes))
-    chosen = splits.by_time(moments, Split(order_by="t", validation=0.1))
+    chosen = shares.in_order(moments, [0.7, 0.1, 0.2])
     assert moments[chosen == 0].max() < moments[chosen == 1].min()
     assert moments[chosen == 1].max() < moments[chosen == 2].min()
 
@@ -262,7 +272,8 @@ def test_a_sources_own_split_has_to_keep_the_groups_apart(tmp_path):
         ({"group_by": "town"}, {}, "'town', so it is not a feature"),
         ({"stratify": True}, {"label_type": "number"}, "a sample has no class"),
         ({"folds": 3, "test": 0.2}, {}, "folds decides the shares"),
-        ({"folds": 3, "order_by": "day"}, {}, "order_by splits by time alone"),
+        ({"stratify": True, "order_by": "day"}, {}, "order_by leaves no choice of classes"),
+        ({"folds": 30, "order_by": "day"}, {}, "25 different values, too few for 31 periods"),
     ],
 )
 def test_a_split_that_cannot_be_made_says_why(tmp_path, split, settings, message):

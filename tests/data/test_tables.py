@@ -96,8 +96,8 @@ def test_train_and_test_files_are_matched_by_column_name(tmp_path):
 
 def test_files_named_for_their_splits_keep_them(tmp_path):
     (tmp_path / "s").mkdir()
-    for name in ("iris_train.csv", "iris_test.csv"):
-        (tmp_path / "s" / name).write_text(CLEAN)
+    for name, first in (("iris_train.csv", 1), ("iris_test.csv", 3)):
+        (tmp_path / "s" / name).write_text(f"x,label\n{first},0\n{first + 1},1\n")
     record, _ = shard(tmp_path, kind="table", source=tmp_path / "s")
     assert record["splits"] == {"train": 2, "test": 2}
 

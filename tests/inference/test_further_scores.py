@@ -121,7 +121,6 @@ def test_warnings_and_the_scores_of_other_weights_are_shown(tmp_path, no_figures
         ({"best_by": "validation_accuracy"}, 2, "best_validation_accuracy"),
         ({"best_by": "validation_cost", "best_is": "lowest"}, 3, "validation_cost"),
         ({"best_by": "ema_validation_accuracy", "ema": 0.9}, 2, "best_validation_accuracy"),
-        ({"best_by": "test_accuracy"}, 2, "best_test_accuracy"),
     ],
 )
 def test_swept_settings_are_chosen_by_best_by(tmp_path, keys, hidden, by):
@@ -135,4 +134,3 @@ def test_swept_settings_are_chosen_by_best_by(tmp_path, keys, hidden, by):
         results[run.label]["settings"] = {"max_test_samples": None}
     (choice,) = comparisons_of(StudyResults(study, {}, {}, results, ""))["e"].choices
     assert (choice.group.swept["model.hidden"], choice.by) == (hidden, by)
-    assert choice.is_on_test == ("test" in by)

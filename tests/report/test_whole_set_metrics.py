@@ -141,13 +141,14 @@ def test_an_undefined_metric_says_so_and_is_not_zero(tmp_path):
     (tmp_path / "s").mkdir()
     (tmp_path / "s/train.csv").write_text("x,label\n" + "-1,0\n1,1\n" * 8)
     (tmp_path / "s/test.csv").write_text("x,label\n-1,0\n-2,0\n")
+    (tmp_path / "s/validation.csv").write_text("x,label\n-3,0\n")
     names = ["roc_auc", "recall", "average_precision", "matthews_corrcoef"]
-    experiment = MLP | {"metrics": names, "best_by": "test_roc_auc"}
+    experiment = MLP | {"metrics": names, "best_by": "validation_roc_auc"}
     study = sharded_study(
         tmp_path, {"d": {"kind": "table", "source": tmp_path / "s"}}, {"e": experiment}
     )
     result = train_here(study)
-    assert "test_roc_auc never had a value" in messages_of(result, "other")[0]
+    assert "validation_roc_auc never had a value" in messages_of(result, "other")[0]
     for name in names:
         assert f"test_{name}" not in result["metrics"]
         assert any(

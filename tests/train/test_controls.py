@@ -119,11 +119,6 @@ def test_an_own_optimizers_plain_state_survives_a_kill(tmp_path):
     assert train_here(broken)["weights_sha256"] == train_here(whole)["weights_sha256"]
 
 
-def test_choosing_by_the_test_split_gets_a_warning(tmp_path):
-    (warning,) = messages_of(train_here(study_of(tmp_path, best_by="test_loss")), "other")
-    assert "flatters their test scores" in warning
-
-
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
@@ -133,7 +128,8 @@ def test_choosing_by_the_test_split_gets_a_warning(tmp_path):
         ({"optimizer": {"groups": [{"match": "*"}, {"match": "2.*"}]}}, "an earlier group"),
         ({"best_by": "validation_accuracy"}, "this run has no metric validation_accuracy"),
         ({"best_by": "validation_iou2"}, "is a higher validation_iou2 better"),
-        ({"early_stopping": {}, "split": {"train": 1}}, "need held-out samples"),
+        ({"early_stopping": {}, "split": {"train": 0.5}}, "validation split"),
+        ({"best_by": "ema_test_loss"}, "Choose by ema_validation_loss"),
         ({"early_stopping": {}, "evaluate_every": 0}, "counts evaluations"),
         ({"schedule": {"every": 3}}, "add name: step"),
     ],

@@ -113,7 +113,9 @@ def test_shares_change_at_a_step_and_a_resume_keeps_the_hash(tmp_path):
 
 def test_shares_are_swept_and_the_order_of_their_names_changes_nothing(tmp_path):
     swept = {"sweep": {"dataset.small": [0.3, 0.7]}}
-    study = study_of(tmp_path, e=swept, turned={"dataset": {"small": 3, "large": 7}})
+    study = study_of(
+        tmp_path, e=swept, turned={"dataset": {"small": 3, "large": 7}, "keep_best": True}
+    )
     few, many = (train_here(study, "e", run.name) for run in study.runs_of("e"))
     assert "small: 60 of 60" in checks_of(many)["exactly_once"]["detail"]
     assert train_here(study, "turned")["weights_sha256"] == few["weights_sha256"]

@@ -1,6 +1,7 @@
 """Several datasets as one: their records combined, and their splits laid end to end.
 
-A run's data is one folder. For a mixture, that holds a folder for each dataset.
+A run's data is one folder. For a mixture, that holds a folder for each dataset, and
+`with-validation` below it stands for each one's view of that name.
 """
 
 from bisect import bisect_right
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from everyrank.data.shards.manifest import DATASET
+from everyrank.data.shards.manifest import DATASET, WITH_VALIDATION, with_validation
 from everyrank.data.shards.reader import ShardDataset
 from everyrank.data.sources.causes import abridged
 from everyrank.utils.errors import DataError
@@ -25,7 +26,11 @@ _OPTIONAL_FIELDS = {"source", "tools", "chat_template_kwargs"}
 
 
 def dataset_folders(data: Path, dataset: NameOrShares) -> dict[str, Path]:
-    return {dataset: data} if isinstance(dataset, str) else {name: data / name for name in dataset}
+    if isinstance(dataset, str):
+        return {dataset: data}
+    if data.name == WITH_VALIDATION:
+        return {name: with_validation(data.parent / name) for name in dataset}
+    return {name: data / name for name in dataset}
 
 
 def fingerprint_of(dataset: NameOrShares, records: Mapping[str, Record]) -> str:
@@ -39,6 +44,12 @@ def stored_fingerprint(data: Path, dataset: NameOrShares) -> str | None:
     if not all(map(Path.exists, paths.values())):
         return None
     return fingerprint_of(dataset, {n: read_record(path, "dataset") for n, path in paths.items()})
+
+
+def with_fingerprint(data: Path, dataset: NameOrShares, fingerprint: str) -> Path | None:
+    """Return the data or its view with a validation split, whichever has this fingerprint."""
+    places = (data, data / WITH_VALIDATION)
+    return next((p for p in places if stored_fingerprint(p, dataset) == fingerprint), None)
 
 
 def read_dataset(data: Path, dataset: NameOrShares) -> Record:

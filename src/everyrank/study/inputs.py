@@ -19,8 +19,9 @@ def inputs_of(study: Study, run: Run, key: str | None = None) -> Inputs:
         earlier = study.starting_run(run)
         raise DataError(f"{run.label} starts from {earlier and earlier.label}. Train that first.")
     data = state.data_of(run)
+    links = data.parent if run.chooses else data
     for name in run.settings.dataset_names if run.settings.is_mixture else ():
-        store.symlink(state.data(name), data / name)
+        store.symlink(state.data(name), links / name)
     inputs = Inputs(provenance, data, state.starting_weights(run), key or Keys(state).run(run))
     state.digests.save()  # Or each run outside the pipeline would parse all code anew.
     return inputs

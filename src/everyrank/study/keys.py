@@ -37,6 +37,7 @@ class Keys:
         weights = None if earlier else state.study.starting_weights(run)
         made_from = [
             state.config(run).digest,
+            run.chooses,
             [self.dataset(name) for name in settings.dataset_names],
             starting_point(settings, weights, state.digests.checksum),
             earlier and [self.run(earlier), state.study.other_weights(run)],

@@ -9,6 +9,7 @@ from typing import Any
 from everyrank.data.sources.registry import kind_named
 from everyrank.data.sources.settings import DatasetKind, with_secrets_hidden
 from everyrank.study import sweeps
+from everyrank.study.choosing import with_choices
 from everyrank.study.document import read_document
 from everyrank.study.layout import Layout
 from everyrank.study.references import check_references
@@ -74,7 +75,7 @@ def load_study(
     problems.raise_any()
     _refuse_too_many_runs({name: len(runs) for name, runs in experiments.items()}, problems)
     document |= {"datasets": {name: with_secrets_hidden(given) for name, given in valid.items()}}
-    study = Study(document, paths, layout, top.resources, datasets, experiments)
+    study = with_choices(Study(document, paths, layout, top.resources, datasets, experiments))
     _check_rule_names(study, problems)
     check_references(study, problems, will_be_made)
     problems.raise_any()

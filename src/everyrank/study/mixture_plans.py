@@ -1,6 +1,6 @@
 """Says before training how many epochs of each dataset or class a mixture will see."""
 
-from everyrank.data.shards.manifest import DATASET, fold_folder
+from everyrank.data.shards.manifest import DATASET
 from everyrank.study.schema import Run
 from everyrank.study.state import StudyState
 from everyrank.study.tokenizing import TokenJob, current_record, job_names
@@ -15,7 +15,7 @@ def _pools(state: StudyState, run: Run, name: str) -> list[Pool] | None:
     settings, study = run.settings, state.study
     if state.dataset(name) is None:
         return None
-    record = read_record(fold_folder(state.data(name), settings.fold) / DATASET, "dataset")
+    record = read_record(state.folder_of(run, name) / DATASET, "dataset")
     samples = record["splits"]["train"]
     is_cut = (settings.max_samples or samples) < samples
     if settings.balance:

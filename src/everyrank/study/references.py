@@ -36,6 +36,8 @@ def check_references(
                 _check_mixture(run.settings, study)
             with problems.noting((*at, "fold")):
                 _check_fold(run.settings, study)
+            with problems.noting((*at, "best_by")):
+                _check_best_by(run.settings.best_by or "")
             with problems.noting((*at, "metrics")):
                 _check_metrics(run.settings.metrics)
             with problems.noting((*at, "also_test_on")):
@@ -119,6 +121,15 @@ def _check_fold(settings: Experiment, study: Study) -> None:
         raise StudyError(f"{settings.dataset} has no fold {settings.fold}. {fix}")
 
 
+def _check_best_by(metric: str) -> None:
+    if metric.removeprefix("ema_").startswith("test_"):
+        raise StudyError(
+            "weights that the test split has chosen score too well on it. Choose by "
+            f"{metric.replace('test_', 'validation_', 1)}; a dataset without a validation split "
+            "then gets one"
+        )
+
+
 def _check_metrics(names: tuple[str, ...]) -> None:
     if not names:
         return
@@ -138,8 +149,6 @@ def _check_further_tests(settings: Experiment, study: Study, in_place: set[str])
         _check_dataset(name, settings, study, in_place)
         if name in settings.dataset_names:
             raise StudyError(f"{name} is what the run trains on, and is tested already. Remove it")
-        if study.datasets[name].split.folds:
-            raise StudyError(f"{name} has folds, so it has no one test split. Remove split.folds")
         kind = study.datasets[name].kind
         if own and not settings.dataset_kind and kind != own.kind and kind in KINDS:
             raise StudyError(f"{name} is {kind}, and the run trains on {own.kind}. Name another")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from everyrank.data.mixtures import read_dataset, stored_fingerprint
+from everyrank.data.mixtures import read_dataset, with_fingerprint
 from everyrank.data.shards.manifest import DATASET, fold_folder
 from everyrank.study.layout import Layout
 from everyrank.tasks.settings import WEIGHTS
@@ -120,7 +120,7 @@ class RunFolder:
             is_one = isinstance(dataset, str)
             places.append(fold_folder(data / dataset, settings.get("fold")) if is_one else data)
         wanted = record["data_fingerprint"]
-        return next((p for p in places if stored_fingerprint(p, dataset) == wanted), None)
+        return next(filter(None, (with_fingerprint(p, dataset, wanted) for p in places)), None)
 
     def places_of(self, recorded: str, result: Record) -> list[Path]:
         """Return where a recorded path is if it has moved along with the run, and where it was."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from everyrank.data.shards.manifest import fold_folder
+from everyrank.data.shards.manifest import WITH_VALIDATION, fold_folder, with_validation
 from everyrank.data.sources.settings import DatasetKind
 from everyrank.study.layout import Layout
 from everyrank.study.run_folder import OTHER_WEIGHTS
@@ -40,6 +40,13 @@ class Run:
     folder: Path
     variant: str | None = None
     """None in an experiment without `variants`."""
+    chooses: bool = False
+    """It needs a validation split. `study/choosing.py` says when."""
+
+    def view_of(self, dataset_folder: Path) -> Path:
+        """Return the folder below a dataset's that has this run's splits."""
+        folder = fold_folder(dataset_folder, self.settings.fold)
+        return with_validation(folder) if self.chooses else folder
 
     @property
     def label(self) -> str:
@@ -65,12 +72,12 @@ class Study:
     def data_of(self, run: Run, datasets: Path | None = None) -> Path:
         """Return the folder with the `dataset.json` and the splits that a run trains on.
 
-        For a mixture, it is the folder that holds one such for each dataset.
+        For a mixture, `dataset_folders` finds one such for each dataset from it.
         """
         datasets = datasets or self.layout.data("")
         if not isinstance(run.settings.dataset, str):
-            return datasets
-        return fold_folder(datasets / run.settings.dataset, run.settings.fold)
+            return datasets / WITH_VALIDATION if run.chooses else datasets
+        return run.view_of(datasets / run.settings.dataset)
 
     def runs_of(self, experiment: str) -> list[Run]:
         return list(_pick(self.experiments, experiment, "the study has no experiment").values())

@@ -4,7 +4,7 @@ import json
 from functools import cache
 from pathlib import Path
 
-from everyrank.data.mixtures import fingerprint_of
+from everyrank.data.mixtures import stored_fingerprint
 from everyrank.data.shards.manifest import (
     DATASET,
     INDEX,
@@ -25,14 +25,14 @@ from everyrank.study.schema import Run, Study
 from everyrank.tasks.settings import WEIGHTS
 from everyrank.utils.errors import DataError
 from everyrank.utils.installation import version
-from everyrank.utils.storage import Record, digest_of, record_if_any
+from everyrank.utils.storage import Record, digest_of, read_record, record_if_any
 
 FOLLOW_UP = "follow_up.json"
 
 
 def split_to_test_on(dataset: DatasetKind) -> str | None:
     """A dataset in `also_test_on` is cut by ratio only if the study gives it a `split`."""
-    return "test" if "split" in dataset.model_fields_set else None
+    return "test" if "split" in dataset.model_fields_set and not dataset.split.folds else None
 
 
 class StudyState:
@@ -41,6 +41,7 @@ class StudyState:
     def __init__(self, study: Study) -> None:
         self.study, self.digests = study, Digests(study)
         self.dataset, self.audit = cache(self._dataset), cache(self._audit)
+        self._record = cache(lambda folder: read_record(folder / DATASET, "dataset"))
         self._results: dict[tuple[str, Path], Record | None] = {}
 
     def forget(self, run: Run | None = None) -> None:
@@ -50,6 +51,7 @@ class StudyState:
         else:
             self.dataset.cache_clear()
             self.audit.cache_clear()
+            self._record.cache_clear()
 
     def data(self, name: str) -> Path:
         """Return the folder of a dataset's current shards, whether or not they are written."""
@@ -57,6 +59,10 @@ class StudyState:
         if self.study.datasets[name].is_read_in_place:
             return layout.data(name)  # Its manifest has to outlast a change of the source.
         return layout.stored_data(name, self.digests.dataset(name)[:KEY_LENGTH])
+
+    def folder_of(self, run: Run, name: str) -> Path:
+        """Return the folder that has a run's splits of one of its datasets."""
+        return run.view_of(self.data(name))
 
     def data_of(self, run: Run) -> Path:
         """As `Study.data_of`, in the store. A mixture has a folder of links there."""
@@ -140,9 +146,7 @@ class StudyState:
         names = settings.dataset_names
         if not all(map(self.dataset, names)) or (earlier and self.stored(earlier) is None):
             return None
-        stored = {name: self.dataset(name) for name in names}
-        if settings.fold:
-            stored = {name: own["folds"][settings.fold - 1] for name, own in stored.items()}
+        stored = {name: self._record(self.folder_of(run, name)) for name in names}
         return Provenance(
             self.config(run),
             fingerprint_of(settings.dataset, stored),

@@ -31,7 +31,7 @@ def job_names(study: Study, run: Run) -> dict[str, str]:
     settings = run.settings
     if (keys := settings.tokenizer_keys()) is None:
         return {}
-    name = digest_of([keys, settings.fold, str(settings.init_from)])[:8]
+    name = digest_of([keys, settings.fold, run.chooses, str(settings.init_from)])[:8]
     return {d: name for d in settings.dataset_names if study.datasets[d].kind == "text"}
 
 

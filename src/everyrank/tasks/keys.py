@@ -114,11 +114,11 @@ class ExperimentKeys(Settings):
     keep_best: bool = False
     """Also keep the best weights, in `best/`. `best_by` and `early_stopping` turn this on."""
     best_by: str | None = None
-    """The metric that says which are best; by default `validation_loss`, or else `test_loss`."""
+    """The metric that says which are best; by default `validation_loss`."""
     best_is: Literal["lowest", "highest"] | None = None
     """Which way `best_by` is better, for a metric whose name does not say."""
     early_stopping: EarlyStopping | None = None
-    """End the run once `best_by` has stopped getting better."""
+    """End the run once `best_by` has stopped getting better, and lead with the best weights."""
     also_test_on: Annotated[tuple[str, ...], NotInKey()] = ()
     """Other datasets of the study to score the finished run on."""
     checkpoint_every: Annotated[Count, NotInKey()] = 100
@@ -170,6 +170,11 @@ class ExperimentKeys(Settings):
     def scored_by_name(self) -> list[str]:
         """The datasets that have metrics of their own, such as `test_web_loss`."""
         return [*(self.dataset_names if self.is_mixture else ()), *self.also_test_on]
+
+    @property
+    def chooses(self) -> bool:
+        """Whether it picks weights by a held-out score. `Run.chooses` also knows of sweeps."""
+        return self.keep_best or self.early_stopping is not None
 
     @property
     def best_direction(self) -> int:

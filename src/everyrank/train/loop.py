@@ -48,7 +48,7 @@ class Loop:
         self.checks = StepChecks(strategy, sampler.split, precision, self.history, caches)
         self.train_step = TrainStep(strategy, sampler, self.checks, caches)
         self.engine = self.train_step.engine
-        self.best_model = BestModel(settings, self.history, self.held_out)
+        self.best_model = BestModel(settings, self.history)
         self.ema = WeightEma(strategy, settings.ema) if settings.ema else None
         self.best_weights: Tensors = {}
         self.trace_step: int | None = None

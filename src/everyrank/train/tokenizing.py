@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from everyrank.data.shards.manifest import DATASET, fold_folder
+from everyrank.data.shards.manifest import DATASET
 from everyrank.data.sources.parts import Part
 from everyrank.study import pins, tokenizing
 from everyrank.study.schema import Run, Study
@@ -25,7 +25,7 @@ def tokenize(study: Study, job: TokenJob, cores: int, part: Part | None = None) 
     if (earlier := study.starting_run(first)) and state.stored(earlier) is None:
         raise DataError(f"{first.label} has the tokenizer of {earlier.label}. Train that first.")
     pins.pin(study.layout.pins, first.settings)
-    data = fold_folder(state.data(job.dataset), first.settings.fold)
+    data = state.folder_of(first, job.dataset)
     dataset, splits = read_record(data / DATASET, "dataset"), Record()
     task = _task_of(state, first, dataset) if dataset["info"].get("only_documents") else None
     for name in dataset["splits"]:

@@ -17,7 +17,7 @@ from typing import Any
 from everyrank.cli.reproduce import second_run
 from everyrank.cli.reproduce.command import reproduce
 from everyrank.cli.reproduce.recorded import Recorded, read_side
-from everyrank.data.mixtures import dataset_folders, stored_fingerprint
+from everyrank.data.mixtures import dataset_folders, stored_fingerprint, with_fingerprint
 from everyrank.data.shards.manifest import DATASET, fold_folder
 from everyrank.data.shards.reader import ShardDataset
 from everyrank.data.sources.listing import source_files
@@ -187,12 +187,12 @@ def _checked_data(result: Record, given: Path | None, scratch: Path) -> Path:
         data = data if data.exists() else given
     else:
         data = second_run.shard_again(result, str(given) if given else None, scratch)
-    if stored_fingerprint(data, dataset) != result["data_fingerprint"]:
+    if not (found := with_fingerprint(data, dataset, result["data_fingerprint"])):
         raise DataError(
             f"{given or result['dataset']['source']}: is other data than the run was trained on. "
             "Name that with --data, or ask for a bundle made --with-data."
         )
-    return data
+    return found
 
 
 def reproduce_bundle(path: Path, trust: bool, data: Path | None, **options: Any) -> bool:

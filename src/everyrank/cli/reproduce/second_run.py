@@ -8,7 +8,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from everyrank.cli.reproduce.recorded import Recorded, read_side
-from everyrank.data.mixtures import dataset_folders, read_dataset
+from everyrank.data.mixtures import dataset_folders, read_dataset, with_fingerprint
 from everyrank.data.shards.manifest import fold_folder
 from everyrank.data.sources.registry import kind_named
 from everyrank.inference.stored import home_of
@@ -79,7 +79,8 @@ def shard_again(record: Record, source: str | None, scratch: Path) -> Path:
                 "are here. Restore one of them, or name it with --data."
             )
         write_dataset(dataset, folder)
-    return fold_folder(scratch / "data", record["settings"].get("fold"))
+    data = fold_folder(scratch / "data", record["settings"].get("fold"))
+    return with_fingerprint(data, record["settings"]["dataset"], record["data_fingerprint"]) or data
 
 
 def find_data(run: Recorded, scratch: Path) -> Path:

@@ -12,14 +12,14 @@ from torch.utils.data import IterableDataset
 from everyrank.core.ranks import Ranks
 from everyrank.data.audit.outcome import Outcome, in_batches
 from everyrank.data.shards.codec import GROUP, KEY, ORDER, STRATUM
-from everyrank.data.shards.manifest import DATASET, differences, fold_folder
+from everyrank.data.shards.manifest import DATASET, differences, fold_folder, with_validation
 from everyrank.data.shards.reader import REPAIR, ShardDataset
 from everyrank.data.shards.stream import ShardStream
 from everyrank.data.sources.listing import existing_shards
 from everyrank.data.sources.settings import SPLITS, DatasetKind
-from everyrank.data.sources.split_checks import check_split
+from everyrank.data.sources.split_checks import check_split, tested_once
 from everyrank.data.sources.split_settings import Split
-from everyrank.data.sources.splits import UNASSIGNED, Assignment
+from everyrank.data.sources.splits import DROPPED, TEST, TRAIN, UNASSIGNED, Assignment
 from everyrank.utils.checks import check_result
 from everyrank.utils.errors import DataError, ShardError
 from everyrank.utils.progress import Progress
@@ -66,29 +66,46 @@ def _compare_files(stream: ShardStream, ranks: Ranks) -> dict[str, str]:
     return {str(folder / name): f"{folder / name}: {fault}" for name, fault in faults.items()}
 
 
-def _assignment(folder: Path, record: Record, samples: int) -> Assignment:
-    """Return the split whose index lists each sample. One that several list is unassigned."""
-    chosen, listed = np.full(samples, UNASSIGNED, np.uint8), np.zeros(samples, np.int64)
-    for name in record["splits"]:
-        keys = ShardDataset(folder / name).index["key"]
-        chosen[keys] = SPLITS.index(name)
-        np.add.at(listed, keys, 1)
+def _assignment(folder: Path, stored: np.ndarray) -> Assignment:
+    """Return the split whose index lists each stored sample, or `UNASSIGNED` if several do."""
+    chosen, listed = np.full(len(stored), DROPPED, np.uint8), np.zeros(len(stored), np.int64)
+    for name in read_record(folder / DATASET, "dataset")["splits"]:
+        places = np.searchsorted(stored, ShardDataset(folder / name).index["key"])
+        chosen[places] = SPLITS.index(name)
+        np.add.at(listed, places, 1)
     chosen[listed > 1] = UNASSIGNED
     return chosen
 
 
+def _view_of(folder: Path, chosen: Assignment, stored: np.ndarray) -> Assignment:
+    """Return the assignment that runs which choose get."""
+    if (view := with_validation(folder)) == folder:
+        return chosen
+    cut = _assignment(view, stored)
+    if np.where(chosen == TRAIN, np.isin(cut, (TEST, UNASSIGNED)), cut != chosen).any():
+        raise DataError(f"{view}: its train and validation are not parts of {folder / 'train'}")
+    return cut
+
+
 def _check_split(
-    folder: Path, record: Record, by_rank: list[dict[str, dict[int, str]]]
+    folder: Path, record: Record, stored: np.ndarray, by_rank: list[dict[str, dict[int, str]]]
 ) -> list[Record]:
-    samples, found = sum(record["splits"].values()), defaultdict[str, dict[int, str]](dict)
+    found = defaultdict[str, dict[int, str]](dict)
     for of_rank in by_rank:
         for field, values in of_rank.items():
             found[field] |= values
-    keys = {field: [values[key] for key in range(samples)] for field, values in found.items()}
-    folds = dict(enumerate(record["folds"], 1)) if "folds" in record else {0: record}
-    assignments = [_assignment(fold_folder(folder, n), own, samples) for n, own in folds.items()]
-    split = Split.model_validate(record["settings"]["split"])
-    return check_split(split, keys, assignments, record.get("largest_unit"))
+    keys = {field: [values[key] for key in stored.tolist()] for field, values in found.items()}
+    split, folds = Split.model_validate(record["settings"]["split"]), record.get("folds", ())
+    places = [fold_folder(folder, fold) for fold in range(1, len(folds) + 1)] or [folder]
+    assignments = [_assignment(place, stored) for place in places]
+    checks = check_split(split, keys, assignments, record.get("largest_unit"))
+    if folds:
+        dropped = sum(len(stored) - sum(fold["splits"].values()) for fold in folds)
+        checks.append(tested_once(assignments, split, dropped))
+    if all(check["passed"] for check in checks):
+        views = [_view_of(*pair, stored) for pair in zip(places, assignments, strict=True)]
+        checks += [check for check in check_split(split, keys, views) if not check["passed"]]
+    return checks
 
 
 def audit_shards(dataset: DatasetKind, folder: Path, ranks: Ranks) -> Outcome:
@@ -97,9 +114,9 @@ def audit_shards(dataset: DatasetKind, folder: Path, ranks: Ranks) -> Outcome:
     streams = [ShardStream(folder / split) for split in splits]
     damaged = {path: fault for s in streams for path, fault in _compare_files(s, ranks).items()}
 
-    # Keys count from 0 across the splits. Any other key is tallied in the last place.
-    expected = sum(splits.values())
-    seen = np.zeros(expected + 1, np.int32)
+    # Keys count from 0 across the splits and what was dropped. Others go in the last place.
+    expected, dropped = sum(splits.values()), record.get("dropped", 0)
+    seen = np.zeros(expected + dropped + 1, np.int32)
     errors: dict[str, str] = {}
     shards, batches = set(), 0
     split_keys: dict[str, dict[int, str]] = defaultdict(dict)
@@ -109,7 +126,7 @@ def audit_shards(dataset: DatasetKind, folder: Path, ranks: Ranks) -> Outcome:
         batches += 1
         shards |= {note.shard for note in batch}
         errors |= {note.shard: note.error for note in batch if note.error}
-        np.add.at(seen, [min(note.key, expected) for note in batch if note.key >= 0], 1)
+        np.add.at(seen, [min(note.key, len(seen) - 1) for note in batch if note.key >= 0], 1)
         for note in batch:
             for field, value in note.split_keys.items():
                 split_keys[field][note.key] = value
@@ -124,7 +141,7 @@ def audit_shards(dataset: DatasetKind, folder: Path, ranks: Ranks) -> Outcome:
     for of_rank in ranks.all_gather_object(errors):
         damaged = of_rank | damaged
     ranks.all_reduce(torch.from_numpy(seen))
-    missing = int((seen[:-1] == 0).sum())
+    missing = abs(int((seen[:-1] == 0).sum()) - dropped)
     repeated = int((seen[:-1] - 1).clip(min=0).sum() + seen[-1])
     detail = (
         f"{int(seen.sum()):,} of the manifests' {expected:,} samples were read; "
@@ -134,7 +151,7 @@ def audit_shards(dataset: DatasetKind, folder: Path, ranks: Ranks) -> Outcome:
     by_rank = ranks.all_gather_object(split_keys)
     if ranks.is_rank_zero and not (damaged or missing or repeated):
         try:
-            checks += _check_split(folder, record, by_rank)
+            checks += _check_split(folder, record, np.flatnonzero(seen), by_rank)
         except DataError as error:
             damaged[str(folder)] = str(error).removesuffix(f". {REPAIR}")
     return Outcome(

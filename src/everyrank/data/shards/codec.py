@@ -126,6 +126,12 @@ def with_keys(encoded: Sequence[bytes], first: int) -> list[memoryview]:
     return [view[start:end] for start, end in itertools.pairwise(edges)]
 
 
+def inputs_of(sample: Sample) -> Sample:
+    """Return what a model reads, without the label, the file's name and everyrank's own fields."""
+    names = sorted(sample.keys() - {KEY, GROUP, ORDER, STRATUM, "source", "label"}, key=str)
+    return {name: sample[name] for name in names} or sample
+
+
 def content_hash(fields: Sample) -> int:
     """Return 64 bits that equal samples share."""
     return xxhash.xxh3_64_intdigest(encode(0, fields))

@@ -10,6 +10,7 @@ from everyrank.utils.storage import Record, read_record, write_record
 MANIFEST = "manifest.json"
 INDEX = "index.npy"
 DATASET = "dataset.json"
+WITH_VALIDATION = "with-validation"
 INDEX_ROW = np.dtype(
     [
         ("key", "<u8"),
@@ -39,7 +40,7 @@ class Manifest:
     fingerprint: str
     index_sha256: str
     shards: list[Shard]
-    """A fold's split lists shards in another folder, by their relative paths."""
+    """A view lists shards in another folder, by their relative paths."""
     encoding: Record | None = None
     """The arguments of the `Encoding` that a fold applies to each sample as it is read."""
 
@@ -68,6 +69,14 @@ class Manifest:
 def fold_folder(dataset_folder: Path, fold: int | None) -> Path:
     """Return the folder with the `dataset.json` and the splits of a fold, counted from 1."""
     return dataset_folder / f"fold-{fold}" if fold else dataset_folder
+
+
+def with_validation(folder: Path) -> Path:
+    """Return the folder of a dataset or a fold as a run that chooses sees it.
+
+    That is its own if it has a validation split, or too few samples to cut one from.
+    """
+    return folder / WITH_VALIDATION if (folder / WITH_VALIDATION).is_dir() else folder
 
 
 def recorded_shards(manifest: Path) -> Files:

@@ -53,7 +53,7 @@ class ShardDataset:
 
     @property
     def dataset_folder(self) -> Path:
-        """The folder of the whole dataset, also for a fold's split."""
+        """The folder of the whole dataset, also for a view of it."""
         return Path(os.path.normpath(self.folder / self.manifest.shards[0].name)).parent.parent
 
     def __len__(self) -> int:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
+import xxhash
 import zstandard
 
 from everyrank.data.shards import tar
@@ -100,20 +101,30 @@ def write_split(
     return manifest
 
 
+def frame_hashes(frames: Iterable[bytes]) -> np.ndarray:
+    """Hash each sample as it is stored, whatever zstd's version."""
+    contents = map(zstandard.ZstdDecompressor().decompress, frames)
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, contents), "<u8")
+
+
 def write_view(
-    folder: Path, whole: Path, positions: np.ndarray, encoding: Record | None
+    folder: Path, whole: Path, positions: np.ndarray, content: bytes, encoding: Record | None
 ) -> Manifest:
-    """Write a split that has no shards of its own, and indexes some samples of another."""
+    """Write a split that has no shards of its own, and indexes some samples of another.
+
+    `content` stands for those samples in the fingerprint.
+    """
     stored, index = Manifest.read(whole), np.load(whole / INDEX)[positions]
     folder.mkdir(parents=True)
     np.save(folder / INDEX, index)
     counts = np.bincount(index["shard"], minlength=len(stored.shards)).tolist()
+    is_whole = len(index) == stored.samples and encoding == stored.encoding
     manifest = Manifest(
         len(index),
         stored.unpacked_bytes * len(index) // stored.samples,
-        digest_of(
-            [stored.fingerprint, hashlib.sha256(index["key"].tobytes()).hexdigest(), encoding]
-        ),
+        stored.fingerprint
+        if is_whole
+        else digest_of([hashlib.sha256(content).hexdigest(), encoding]),
         sha256_of(folder / INDEX),
         [
             replace(shard, name=os.path.relpath(whole / shard.name, folder), samples=count)

@@ -10,7 +10,7 @@ from traceback import walk_tb
 from types import MappingProxyType
 from typing import Any, TypeVar
 
-from everyrank.data.shards.codec import KEY, Sample, content_hash
+from everyrank.data.shards.codec import KEY, Sample, content_hash, inputs_of
 from everyrank.data.shards.reader import ShardDataset
 from everyrank.data.shards.zstd import CompressedTar
 from everyrank.data.sources import workers
@@ -50,13 +50,13 @@ class Item:
     split: str | None = None
     """The split that the source itself puts this sample in."""
     identity: str | None = None
-    """Samples of one identity, the checksum of their file, fall in the same split."""
+    """Samples of one identity, such as their file's checksum, count as one in any dataset."""
     length: int = 1
     """Its number of tokens, if tasks may cut it into rows."""
     label: int | None = None
     """Its place in `info["classes"]`, if that is not its field `label`."""
     content: int | None = None
-    """The `content_hash` by which duplicates are found; by default of all fields but `source`."""
+    """The `content_hash` by which copies are found; by default without `label` and `source`."""
     origin: Origin | None = None
     """By default the file in its field `source`, or else its place among the items."""
     record: Mapping[str, Any] | None = None
@@ -227,7 +227,8 @@ def by_content(fields: Sample, split: str | None, source: str | None = None) -> 
     """Return an item that falls in the same split as all others with the same fields."""
     content = content_hash(fields)
     named = fields if source is None or "source" in fields else fields | {"source": source}
-    return Item(named, split, f"{content:016x}", content=content)
+    is_of_inputs = list(fields) == list(inputs_of(fields))  # Then it need not be hashed again.
+    return Item(named, split, f"{content:016x}", content=content if is_of_inputs else None)
 
 
 def reader_of(dataset: DatasetKind) -> Reader:

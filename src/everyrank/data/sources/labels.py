@@ -20,6 +20,7 @@ _MOST_CLASSES_PRINTED = 100
 _NUMBER = re.compile(r"-?\d+(\.\d+)?")
 # Signs and decimal points mean something: -1 is not 1, A- is not A, and 1.5 is not 15.
 _BETWEEN_WORDS = re.compile(r"(?<=[^\W\d_])[-_.,/'\s]+(?=\w)|(?<=\d)[-_.,/'\s]+(?=[^\W\d_])")
+_BETWEEN_LABELS = re.compile(r"\s*[|;]\s*|(?<!\d),\s*|,\s+")
 _AT_THE_ENDS = "\0 .,;:!_'\"`()[]\u2018\u2019\u201c\u201d"
 
 
@@ -97,6 +98,18 @@ def _markers(names: list[str]) -> list[str]:
     return markers
 
 
+def _lists_of_others(names: list[str]) -> list[str]:
+    """`rust|mould` beside `rust` and `mould`. Words alone could be one name, as `fire truck` is."""
+    known = set(names)
+    parts = {name: set(_BETWEEN_LABELS.split(name)) for name in names}
+    marked = [name for name in names if len(parts[name]) > 1 and parts[name] <= known]
+    words = {name: frozenset(name.split()) for name in names}
+    spaced = [name for name in names if len(words[name]) > 1 and words[name] <= known]
+    in_two_orders = len({words[name] for name in spaced}) < len(spaced)
+    is_common = len(spaced) > max(1, len(names) // 10)
+    return list(dict.fromkeys(marked + (spaced if in_two_orders or is_common else [])))
+
+
 def problems(counts: Counts) -> list[str]:
     """Return what makes these classes unfit for a classifier."""
     if not counts:
@@ -109,6 +122,11 @@ def problems(counts: Counts) -> list[str]:
         found.append(
             f"class names differ only in case, accent form or punctuation: {abridged(twins)}. "
             "Spell each class in one way."
+        )
+    if lists := _lists_of_others(names):
+        found.append(
+            f"the classes {_quoted(lists)} look like lists of several labels, and each would be a "
+            "class of its own. Give each sample one class, or write a task for several."
         )
     if markers := _markers(names):
         found.append(

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import takewhile
 from pathlib import PurePosixPath
 
 from everyrank.utils.compression import plain_name
@@ -66,7 +67,12 @@ class NamedSplits:
 
     def __init__(self, names: Iterable[str], by_file_name: bool = False) -> None:
         self._by_file_name = by_file_name
+        names = list(names)
         places = sorted({place for name in names for place in self._places_of(name)})
+        # Alone, a folder called test counts only where the source first branches: deeper down,
+        # as in docs/api/testing/, it is a subject.
+        levels = zip(*(name.split("/")[:-1] for name in names), strict=False)
+        top = len(list(takewhile(lambda level: len(set(level)) == 1, levels)))
         alike: dict[tuple[int, str, str], dict[Place, str]] = defaultdict(dict)
         mentioned: dict[Place, set[str]] = defaultdict(set)
         for depth, part in places:
@@ -82,10 +88,12 @@ class NamedSplits:
         self.places = {
             (depth, part): min(splits)
             for (depth, part), splits in mentioned.items()
-            if len(splits) == 1 and (depth in depths or (not paired and part.lower() in _WORDS))
+            if len(splits) == 1
+            and (depth in depths or (not paired and depth <= top and part.lower() in _WORDS))
         }
         for group in paired:
             self.places |= group
+        self._either = {place for place, split in self.places.items() if split == _EVALUATION}
         evaluation = "validation" if "test" in self.places.values() else "test"
         self.places = {
             place: evaluation if split == _EVALUATION else split
@@ -98,7 +106,12 @@ class NamedSplits:
         return own + folders
 
     def of(self, name: str) -> str | None:
-        return next(filter(None, map(self.places.get, self._places_of(name))), None)
+        """A file called holdout is what its folder says, if that is a held-out split's too."""
+        places = [place for place in self._places_of(name) if place in self.places]
+        plain = [self.places[place] for place in places if place not in self._either]
+        if places and places[0] in self._either and plain and plain[0] != "train":
+            return plain[0]
+        return self.places[places[0]] if places else None
 
 
 def splits_of_files(names: Iterable[str]) -> dict[str, str | None]:

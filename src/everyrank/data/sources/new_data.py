@@ -44,7 +44,7 @@ def read_new_data(
     reader.trained_on, reader.needs_labels = trained_on, labelled
     with read_source(reader, scratch, Path(dataset.source).name, split in SPLITS) as reading:
         buffer = reading.buffer
-        keys, split = _wanted(reading, split, trained_on.get("fold"))
+        keys, split = _wanted(reading, split, trained_on)
         transforms = [reader.fitted_before(trained_on["info"])]
         if labelled:
             labels = buffer.rows["label"][keys]
@@ -63,9 +63,9 @@ def read_new_data(
     )
 
 
-def _wanted(reading: ReadResult, split: str | None, fold: int | None) -> tuple[np.ndarray, str]:
+def _wanted(reading: ReadResult, split: str | None, trained_on: Record) -> tuple[np.ndarray, str]:
     """Return the keys of a split's samples, and its name."""
-    dataset, chosen = reading.dataset, reading.buffer.rows["split"]
+    dataset, chosen, fold = reading.dataset, reading.buffer.rows["split"], trained_on.get("fold")
     if split is None:
         own = set(chosen.tolist()) if splits.has_named_splits(chosen) else set()
         split = next((name for name in ("test", "validation") if SPLITS.index(name) in own), ALL)
@@ -77,6 +77,9 @@ def _wanted(reading: ReadResult, split: str | None, fold: int | None) -> tuple[n
                 "them. Remove its split.folds, or score all of it."
             )
         chosen = reading.divide()[fold - 1 if fold and dataset.split.folds else 0]
+        if trained_on.get("has_cut_validation") and splits.VALIDATION not in chosen:
+            cut = reading.splitter.for_choosing(chosen, "class_counts" in trained_on)
+            chosen = chosen if cut is None else cut
     keys = np.arange(len(chosen)) if split == ALL else np.flatnonzero(chosen == SPLITS.index(split))
     if not len(keys):
         raise DataError(f"{dataset.source}: has no sample in a {split} split. Choose another.")

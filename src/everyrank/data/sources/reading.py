@@ -3,16 +3,19 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 
+from everyrank.core.order import first_of_permutation
+from everyrank.data.shards.codec import GROUP
 from everyrank.data.shards.manifest import Manifest
 from everyrank.data.shards.writer import write_split
 from everyrank.data.sources import archives, review, splits
 from everyrank.data.sources.base import Reader, Source
 from everyrank.data.sources.causes import by_cause
+from everyrank.data.sources.duplicates import SampleHashes, chance_of_equal
 from everyrank.data.sources.listing import only_shards, source_files
 from everyrank.data.sources.parts import Part
 from everyrank.data.sources.sample_buffer import FRAMES, SampleBuffer, Transform
@@ -27,6 +30,7 @@ from everyrank.utils.storage import Record, read_record, sha256_of, write_record
 
 UNPACKED = "unpacked"
 _PART = "part.json"
+_ROWS_TO_JUDGE_CHANCE_BY = 2000
 
 
 @dataclass(frozen=True)
@@ -58,16 +62,25 @@ class ReadResult:
         for line in self.left_out:
             SKIPPED.report(line)
 
+    @cached_property
+    def splitter(self) -> splits.Splitter:
+        buffer, keys = self.buffer, self.buffer.split_keys
+        some = first_of_permutation(len(buffer.rows), _ROWS_TO_JUDGE_CHANCE_BY, "chance")
+        chance = chance_of_equal(map(buffer.sample, some.tolist()))
+        groups = keys.get(GROUP, ()) if len(keys.get(GROUP, ())) == len(buffer.rows) else ()
+        hashes = SampleHashes.of(buffer.rows, buffer.origins.rows, splits.groups_of(groups), chance)
+        return splits.Splitter(buffer.rows, keys, hashes, self.dataset.split)
+
     @property
     def keeps_own_split(self) -> bool:
-        return not self.dataset.split.folds and splits.has_named_splits(self.buffer.rows["split"])
+        return self.splitter.has_own_split and not self.dataset.split.folds
 
     def divide(self) -> list[splits.Assignment]:
         """Return each fold's assignment of the samples to splits, or else the only one."""
-        dataset, buffer = self.dataset, self.buffer
+        dataset = self.dataset
         try:
-            assignments = splits.assign(buffer.rows, buffer.split_keys, dataset.split)
-            checks = check_split(dataset.split, buffer.split_keys, assignments, None)
+            assignments = self.splitter.assign()
+            checks = check_split(dataset.split, self.buffer.split_keys, assignments)
         except DataError as error:
             raise DataError(f"{dataset.source}: {error}") from error
         if self.keeps_own_split:

@@ -39,10 +39,9 @@ FRAMES, _ROWS, _SIZES = "frames", "rows.npy", "sizes.npy"
 
 
 def _content(item: Item) -> int:
-    if item.content is not None:
-        return item.content
-    fields = {field: value for field, value in item.fields.items() if field != "source"}
-    return codec.content_hash(fields or item.fields)
+    return (
+        codec.content_hash(codec.inputs_of(item.fields)) if item.content is None else item.content
+    )
 
 
 def _class_of(item: Item) -> int:

@@ -4,29 +4,24 @@ from pathlib import Path
 
 import numpy as np
 
-from everyrank.data.shards.encoding import Encoding
 from everyrank.data.shards.manifest import (
     DATASET,
     MANIFEST,
     differences,
-    fold_folder,
     recorded_shards,
 )
-from everyrank.data.shards.reader import ShardDataset
-from everyrank.data.shards.writer import write_view
 from everyrank.data.shards.zstd import size_and_xxh128
-from everyrank.data.sources import labels, review, splits
-from everyrank.data.sources.base import Reader, reader_of
+from everyrank.data.sources import labels
+from everyrank.data.sources.base import reader_of
 from everyrank.data.sources.parts import Part, finished_parts, parts_folder
-from everyrank.data.sources.reading import ReadResult, read_part, read_source
-from everyrank.data.sources.settings import ALL, SPLITS, DatasetKind
+from everyrank.data.sources.reading import read_part, read_source
+from everyrank.data.sources.settings import ALL, DatasetKind
+from everyrank.data.sources.split_writing import SplitWriter
 from everyrank.utils.errors import DataError, bullets
-from everyrank.utils.findings import Finding, collecting, keep
-from everyrank.utils.findings.splits import SPLIT, UNFIT_LABELS
+from everyrank.utils.findings import collecting
 from everyrank.utils.progress import echo
 from everyrank.utils.storage import (
     Record,
-    digest_of,
     remove_folder,
     replacing_folder,
     scratch_folder,
@@ -58,15 +53,18 @@ def write_dataset(dataset: DatasetKind, folder: Path, digest: str = "", cores: i
             "found": reading.found,
             "rejected": [entry.as_record() for entry in reading.buffer.rejected],
         }
+        writer = SplitWriter(reader, reading, shared)
         if dataset.split.folds:
-            record = _write_folds(reader, reading, assignments, fresh, shared)
+            record = writer.write_folds(assignments, fresh)
         else:
-            record = shared | _write_splits(reader, reading, assignments[0], fresh)
+            record = writer.write(assignments[0], fresh)
         if dataset.split.stratify and not reading.keeps_own_split:
-            record["largest_unit"] = _largest_unit(reading)
+            sizes = np.unique(reading.splitter.units, return_counts=True)[1]
+            record["largest_unit"] = int(sizes.max())
         reading.report_skipped()
         record["findings"] = findings
         reading.buffer.origins.write(fresh)
+        reading.splitter.hashes.write(fresh)
         write_record(fresh / DATASET, "dataset", record)
     remove_folder(parts_folder(folder))
     _announce(folder.name, record)
@@ -87,96 +85,6 @@ def write_part(dataset: DatasetKind, folder: Path, digest: str, part: Part, core
         echo(f"{name}: {read_part(reader, scratch, fresh, name):,} found")
 
 
-def _write_splits(
-    reader: Reader,
-    reading: ReadResult,
-    chosen: splits.Assignment,
-    folder: Path,
-    view_of: Path | None = None,
-) -> Record:
-    """Fit the reader to the training split, write all splits, and return their record."""
-    buffer, manifests = reading.buffer, {}
-    train = np.flatnonzero(chosen == splits.TRAIN)
-    transform = reader.fit_to_training(buffer.sample(int(key)) for key in train)
-    encoding = transform if isinstance(transform, Encoding) else None
-    if view_of and transform and not encoding:
-        raise DataError(
-            f"{reader.dataset.kind}: fits a transform to the training split, and folds share one "
-            "copy of the samples. Fit it in describe_training and apply it in the task, or remove "
-            "split.folds."
-        )
-    fitted = encoding.as_record() if encoding else None
-    for number in np.unique(chosen):
-        name, keys = SPLITS[number], np.flatnonzero(chosen == number)
-        if view_of is None:
-            manifests[name] = reading.write(folder / name, keys, transform)
-            continue
-        manifests[name] = write_view(folder / name, view_of, keys, fitted)
-        if encoding and name != "train":
-            for key in keys.tolist():  # So that it counts the categories that training lacks.
-                encoding(buffer.sample(key))
-    info = reading.info | reader.describe_training(ShardDataset(folder / "train"))
-    fingerprints = {name: manifest.fingerprint for name, manifest in manifests.items()}
-    counts = labels.class_counts(info.get("classes"), buffer.rows["label"], chosen)
-    label_problems = labels.problems(counts)
-    reading.report_on(reader)
-    for problem in label_problems:
-        UNFIT_LABELS.report(problem)
-    for line in review.of_splits(reading.dataset.split, buffer.rows, buffer.split_keys, chosen):
-        SPLIT.report(line)
-    review.uneven_fields(buffer.field_counts, len(buffer.rows))
-    return {
-        "fingerprint": digest_of([fingerprints, reader.fingerprinted(info)]),
-        "splits": {name: manifest.samples for name, manifest in manifests.items()},
-        "info": info,
-        **({"class_counts": counts, "label_problems": label_problems} if counts else {}),
-        **reader.facts,
-    }
-
-
-def _write_folds(
-    reader: Reader,
-    reading: ReadResult,
-    folds: list[splits.Assignment],
-    folder: Path,
-    shared: Record,
-) -> Record:
-    """Store the samples once. Each fold is a dataset of its own, whose splits index them."""
-    whole = reading.write(folder / ALL, np.arange(len(reading.buffer.rows)), None)
-    records, by_fold = [], list[list[Finding]]()
-    for fold, chosen in enumerate(folds, 1):
-        place = fold_folder(folder, fold)
-        with collecting(shown=False) as findings:
-            records.append(_write_splits(reader, reading, chosen, place, folder / ALL))
-        by_fold.append(findings)
-        own = {"fold": fold, "findings": findings}
-        write_record(place / DATASET, "dataset", shared | own | records[-1])
-    for fold, findings in enumerate(by_fold, 1):
-        for finding in findings:
-            if not all(finding in others for others in by_fold):
-                finding = finding | {"message": f"in fold {fold}, {finding['message']}"}
-            keep([finding])
-    tested = {
-        f"fold {n}": r["class_counts"]["test"]
-        for n, r in enumerate(records, 1)
-        if "class_counts" in r
-    }
-    return shared | {
-        "fingerprint": digest_of([record["fingerprint"] for record in records]),
-        "splits": {ALL: whole.samples},
-        "folds": [{key: record[key] for key in ("fingerprint", "splits")} for record in records],
-        "info": reading.info,
-        **({"class_counts": tested} if tested else {}),
-        **reader.facts,
-    }
-
-
-def _largest_unit(reading: ReadResult) -> int:
-    buffer = reading.buffer
-    identities = splits.identities_of(buffer.rows, buffer.split_keys, reading.dataset.split)
-    return int(np.unique(identities, return_counts=True)[1].max())
-
-
 def _announce(name: str, record: Record) -> None:
     def parts(counts: dict[str, int]) -> str:
         return " + ".join(f"{count:,} {split}" for split, count in counts.items())
@@ -185,10 +93,10 @@ def _announce(name: str, record: Record) -> None:
         echo(f"{name}: {labels.as_table(record['class_counts'])}")
     for fold, own in enumerate(record.get("folds", ()), 1):
         echo(f"{name}: fold {fold}: {parts(own['splits'])}")
-    kept = (
-        f"{record['splits'][ALL]:,} in each fold" if "folds" in record else parts(record["splits"])
-    )
-    echo(f"{name}: {record['found']:,} found = {kept} + {len(record['rejected']):,} rejected")
+    counts = {"in the folds" if k == ALL else k: n for k, n in record["splits"].items()}
+    counts |= {"dropped": record["dropped"]} if record["dropped"] else {}
+    counts["rejected"] = len(record["rejected"])
+    echo(f"{name}: {record['found']:,} found = {parts(counts)}")
 
 
 def _compare_with_audit(dataset: DatasetKind, manifest: Path) -> None:

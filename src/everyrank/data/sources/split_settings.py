@@ -11,22 +11,22 @@ _OR_A_NUMBER: dict[str, Any] = {"type": ["string", "integer"]}
 
 
 class Split(Settings):
-    """Shares of the samples. A source's own split takes their place."""
+    """Shares of the samples. What a source holds out by itself stays as it is."""
 
     train: Share | None = None
     """The share for training; by default what the others leave."""
     validation: Share = 0.0
-    """The share that `keep_best` chooses by."""
+    """The share to choose by; beside the source's own test split, a share of its training part."""
     test: Share | None = None
     """The held-out share; by default what the others leave, or 0.2 without `train`."""
     seed: Whole = 0
     """Decides which samples fall where."""
-    keep_duplicates_together: bool = False
-    """Put samples of the same content, such as repeated rows of a table, in the same split."""
+    keep_duplicates_together: bool | None = None
+    """Whether equal samples are copies; by default yes, unless chance explains their number."""
     group_by: Annotated[str, Field(min_length=1, json_schema_extra=_OR_A_NUMBER)] | None = None
     """Keep each group in one split: a column, a field, `file`, `folder`, or a folder level."""
     order_by: Annotated[str, Field(min_length=1, json_schema_extra=_OR_A_NUMBER)] | None = None
-    """Hold out the latest samples, by this column or field of dates or numbers."""
+    """Hold out the latest samples or groups, by this column or field of dates or numbers."""
     date_format: str | None = None
     """How `order_by`'s dates are written, such as `%d/%m/%Y`, if they can be read in two ways."""
     stratify: bool = False
@@ -58,9 +58,8 @@ class Split(Settings):
             raise ValueError("folds decides the shares of train and test; remove them")
         if self.date_format and not self.order_by:
             raise ValueError("date_format goes with order_by; remove it")
-        for key in ("group_by", "stratify", "folds", "keep_duplicates_together"):
-            if self.order_by and getattr(self, key):
-                raise ValueError(f"order_by splits by time alone; remove it, or {key}")
+        if self.order_by and self.stratify:
+            raise ValueError("order_by leaves no choice of classes; remove it, or stratify")
         return self
 
     @model_validator(mode="after")

@@ -33,13 +33,11 @@ _NUMBERS_FOR_A_SAMPLE = 32  # What its dict takes, beside its features.
 _LARGEST_EXACT_INTEGER = 2**53
 
 
-def _contents(fields: dict[str, Any]) -> list[int]:
-    """Equal for equal rows, as `content_hash` is, without encoding each row twice."""
-    features, labels = features_of(fields), fields["label"]
-    rests = zip(labels, fields.get("categories") or [None] * len(labels), strict=True)
+def _contents(numbers: np.ndarray, categories: list[list[str]] | None) -> list[int]:
+    """Equal for rows with equal features, whatever their labels, without encoding them twice."""
     return [
-        xxhash.xxh3_64_intdigest(row.tobytes() + repr(rest).encode())
-        for row, rest in zip(features, rests, strict=True)
+        xxhash.xxh3_64_intdigest(row.tobytes() + repr(own).encode())
+        for row, own in zip(numbers, categories or [[]] * len(numbers), strict=True)
     ]
 
 
@@ -202,7 +200,7 @@ class TableReader(Reader):
             yield Batch(
                 fields,
                 splits[file],
-                _contents(fields),
+                _contents(block.numbers, fields.get("categories")),
                 file,
                 rows_before[file] + 1,
                 {name: names[own] for name, own in columns.of_split.items()},
