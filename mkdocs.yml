@@ -48,6 +48,7 @@ nav:
       - reference/study-file.md
       - reference/commands.md
       - reference/outputs.md
+      - reference/findings.md
       - reference/reruns.md
       - reference/shards.md
       - reference/api.md

@@ -1,4 +1,4 @@
-"""Stores a release's outputs as fixtures, from 68737ac on: python tests/released/store.py COMMIT
+"""Stores a release's outputs as fixtures, from 4554455 on: python tests/released/store.py COMMIT
 
 The release's own code, taken from git, writes every file.
 """
@@ -16,9 +16,14 @@ HERE = Path(__file__).parent.absolute()
 # Trains one run, and dies as a kill would once step 8 is saved.
 KILLED = """
 import os, runpy, sys
-from everyrank.training.checkpoint_store import CheckpointStore as Store
-save = Store.save
-Store.save = lambda self, state: save(self, state) or (state.history.step == 8 and os._exit(1))
+from everyrank.train.checkpoint.writer import CheckpointWriter as Writer
+write = Writer.write
+def write_and_die(self, strategy, state, history, *more):
+    write(self, strategy, state, history, *more)
+    self.wait()
+    if history.step == 8:
+        os._exit(1)
+Writer.write = write_and_die
 sys.argv = sys.argv[1:]
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
@@ -35,7 +40,7 @@ def main(commit):
         shutil.copy(HERE / "study.yaml", folder)
 
         where = {"cwd": folder, "env": {"PYTHONPATH": str(release / "src")}}
-        targets = ["finished", "audit_images", "audit_songs", "audit_existing"]
+        targets = ["finished", "plain", "audit_images", "audit_songs", "audit_existing"]
         options = ["--snakefile", release / "Snakefile", "--cores", 2, "--configfile", "study.yaml"]
         run(sys.executable, "-m", "snakemake", *targets, *options, **where)
         train = [release / "scripts/train.py", "study.yaml", "unfinished"]

@@ -20,3 +20,4 @@ experiments:
     keep_best: true
     model: {hidden: 4}
   unfinished: *mlp
+  plain: {<<: *mlp, keep_best: false, model: {hidden: 4, activation: relu}}

@@ -10,12 +10,14 @@ from helpers import ROOT
 from everyrank.cli import main
 from everyrank.study import reference
 from everyrank.study.document import read_document
+from everyrank.utils.findings.reference import markdown as findings_page
 from everyrank.utils.settings import merged
 
 
 def test_the_generated_documents_are_current():
     assert (ROOT / "docs/reference/study-file.md").read_text() == reference.markdown()
     assert (ROOT / "config/study.schema.json").read_text() == reference.json_schema()
+    assert (ROOT / "docs/reference/findings.md").read_text() == findings_page()
 
 
 def test_the_json_schema_takes_the_shipped_studies_and_refuses_a_misspelling():

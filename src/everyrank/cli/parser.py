@@ -16,6 +16,7 @@ from everyrank.study.mixture_plans import mixture_plans
 from everyrank.study.state import StudyState
 from everyrank.tasks.registry import TASKS, task_named
 from everyrank.utils.errors import reported
+from everyrank.utils.findings.reference import markdown as findings_page
 from everyrank.utils.installation import version
 from everyrank.utils.progress import echo
 from everyrank.utils.user_code import load_reference
@@ -33,7 +34,8 @@ def _init(arguments: argparse.Namespace) -> None:
 
 
 def _schema(arguments: argparse.Namespace) -> None:
-    print(reference.markdown() if arguments.markdown else reference.json_schema(), end="")
+    write = reference.markdown if arguments.markdown else reference.json_schema
+    print(findings_page() if arguments.findings else write(), end="")
 
 
 def _keep(arguments: argparse.Namespace) -> None:
@@ -71,6 +73,7 @@ def _parser() -> argparse.ArgumentParser:
 
     schema = commands.add_parser("schema", help="print the study file's JSON Schema")
     schema.add_argument("--markdown", action="store_true", help="print a table of keys instead")
+    schema.add_argument("--findings", action="store_true", help="print the findings' codes instead")
     schema.set_defaults(action=_schema)
 
     check = commands.add_parser("check", help="validate a study without running it")

@@ -27,8 +27,9 @@ class Mean(NamedTuple):
     """What the total is divided by: a number of terms, or the sum of their weights."""
 
 
-def averages(sums: Mapping[str, Mean]) -> dict[str, float]:
-    return {name: float(total) / (float(terms) or 1) for name, (total, terms) in sums.items()}
+def averages(sums: Mapping[str, Mean]) -> dict[str, Any]:
+    """A mean of nothing is None. As 0, it could win as the lowest loss."""
+    return {name: float(total) / float(n) if n else None for name, (total, n) in sums.items()}
 
 
 def _exact_sum(numbers: Sequence[float]) -> float:

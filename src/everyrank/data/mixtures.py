@@ -20,7 +20,7 @@ from everyrank.utils.storage import Record, digest_of, read_record
 NameOrShares = str | Mapping[str, float]
 _SPREADS = {"std": "mean", "label_std": "label_mean"}
 _AVERAGED = ("mean", "label_mean", "fill")
-_OF_ONE_DATASET = ("counts", "training_tokens")
+_OF_ONE_DATASET = ("counts", "training_tokens", "positive")
 # Samples of one dataset may have these or not.
 _OPTIONAL_FIELDS = {"source", "tools", "chat_template_kwargs"}
 

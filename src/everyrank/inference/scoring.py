@@ -4,10 +4,10 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
+import torch
+
 from everyrank.core.ranks import Ranks
-from everyrank.data.mixtures import dataset_folders
-from everyrank.data.shards.codec import GROUP, KEY, ORDER, STRATUM, Sample, content_hash
-from everyrank.data.shards.reader import ShardDataset
+from everyrank.data.sources.duplicates import occur_in
 from everyrank.data.sources.new_data import NewData
 from everyrank.data.sources.settings import SPLITS
 from everyrank.inference import setup
@@ -16,87 +16,66 @@ from everyrank.study.run_folder import ALSO_TESTED, OTHER_WEIGHTS, RunFolder
 from everyrank.study.schema import Run, Study
 from everyrank.study.state import StudyState, split_to_test_on
 from everyrank.tasks.settings import WEIGHTS
-from everyrank.train import scorers
-from everyrank.train.epochs import chosen_samples
+from everyrank.train import baselines, leaks, scorers
 from everyrank.train.evaluation import evaluate as evaluate_split
 from everyrank.train.history import numbers_of
+from everyrank.train.splits import open_splits
 from everyrank.utils.errors import DataError, StudyError
 from everyrank.utils.findings import collecting
-from everyrank.utils.progress import echo, warn
-from everyrank.utils.settings import expand_path
+from everyrank.utils.metrics import with_prefix
+from everyrank.utils.progress import echo
 from everyrank.utils.storage import Record, write_record
-
-_NOT_INPUTS = {KEY, GROUP, ORDER, STRATUM, "source", "label"}
 
 
 def evaluate(
     run_dir: Path, source: str, changes: Record, split: str | None = None, device: str | None = None
 ) -> Record:
     source = setup.from_here(source)
-    with opened(run_dir) as run:
-        dataset = setup.dataset_like(run, source, changes)
-        chosen = setup.device_for(run, device)
-        trained = _trained_on(run)
-        with ExitStack() as stack:
+    with opened(run_dir) as run, ExitStack() as stack:
+        dataset, trained = setup.dataset_like(run, source, changes), leaks.read(run.folder)
+        data = stack.enter_context(setup.new_data(run, dataset, True, split, None))
+        if split is None and _is_the_runs_source(run, source, trained, data):
+            split = next(name for name in SPLITS[::-1] if name in run.dataset["splits"])
             data = stack.enter_context(setup.new_data(run, dataset, True, split, None))
-            if split is None and _is_the_runs_source(run, source, trained, data):
-                split = next(name for name in SPLITS[::-1] if name in run.dataset["splits"])
-                data = stack.enter_context(setup.new_data(run, dataset, True, split, None))
-            overlap, warnings = _overlap(trained, data.samples, None)
-            train_module, ranks = setup.train_module_of(run, chosen), Ranks(chosen.type)
-            scores = evaluate_split(train_module, data.samples, ranks, with_intervals=True)
-            scorers.report_undefined(scores)
-            for warning in warnings:
-                warn(warning)
-            return numbers_of(scores) | overlap
-
-
-def _input_hashes(split: ShardDataset, most: int | None) -> list[int]:
-    """Hash each sample by what the model reads, whatever its file's name or its label."""
-
-    def hash_of(sample: Sample) -> int:
-        fields = {name: sample[name] for name in sorted(sample.keys() - _NOT_INPUTS)}
-        return content_hash(fields or {"label": sample.get("label")})
-
-    return [hash_of(split[position]) for position in chosen_samples(split, most).tolist()]
-
-
-def _trained_on(run: StoredRun) -> set[int] | None:
-    """None if the run's shards are gone."""
-    if (shards := RunFolder(run.folder).shards_of(run.result)) is None:
-        return None
-    folders, most = dataset_folders(shards, run.settings.dataset).values(), run.settings.max_samples
-    return {
-        found for folder in folders for found in _input_hashes(ShardDataset(folder / "train"), most)
-    }
+        seen = {} if split == "train" else leaks.seen_in("scored", data.samples, trained)
+        scores = _scores(run, data, seen, setup.device_for(run, device), None, "")
+        baselines.review(scores, "", run.settings.metrics)
+        return scores
 
 
 def _is_the_runs_source(
-    run: StoredRun, source: str, trained: set[int] | None, data: NewData
+    run: StoredRun, source: str, trained: list[leaks.Trained], data: NewData
 ) -> bool:
-    if trained is None:
-        own = run.dataset["settings"]["source"]
-        return own == source or expand_path(own).resolve() == expand_path(source).resolve()
-    if run.settings.is_mixture:
-        hashes = _input_hashes(data.samples, None)
-        sources = [settings["source"] for settings in run.dataset["datasets"].values()]
-        return source in map(setup.from_here, sources) and not trained.isdisjoint(hashes)
-    has_as_many = len(data.samples) == sum(run.dataset["splits"].values())
-    return has_as_many and trained <= set(_input_hashes(data.samples, None))
+    """By its place, or by its content if it has moved."""
+    datasets = run.dataset.get("datasets", {"": run.dataset["settings"]}).values()
+    if source in (setup.from_here(settings["source"]) for settings in datasets):
+        return len(data.samples) > run.dataset["splits"].get("test", 0) or run.settings.is_mixture
+    hashes, size = leaks.hashes_of(data.samples), sum(run.dataset["splits"].values())
+    if not (trained and hashes) or len(hashes) != size + run.dataset.get("dropped", 0):
+        return False
+    return bool(occur_in(trained[0].hashes.contents, hashes.contents).all())
 
 
-def _overlap(
-    trained: set[int] | None, samples: ShardDataset, most: int | None
-) -> tuple[Record, list[str]]:
-    """Return how many of the scored samples the run has trained on, and a warning of any."""
-    if trained is None:
-        return {}, ["the run's shards are gone, so its training samples cannot be recognised."]
-    hashes = _input_hashes(samples, most)
-    count = sum(found in trained for found in hashes)
-    warning = (
-        f"{count:,} of the {len(hashes):,} samples were trained on, which flatters the scores."
-    )
-    return {"trained_on": count}, [warning] if count else []
+def _scores(
+    run: StoredRun,
+    data: NewData,
+    seen: leaks.Seen,
+    device: torch.device,
+    most: int | None,
+    prefix: str,
+) -> Record:
+    """Where samples are left out, the scores on all of them follow, as others would report them."""
+    train_module, ranks = setup.train_module_of(run, device), Ranks(device.type)
+    shards = RunFolder(run.folder).shards_of(run.result)
+    train = open_splits(train_module.task, shards)["train"] if shards else None
+    scores = evaluate_split(train_module, data.samples, ranks, most, True, None, seen, train)
+    scores["trained_on"] = sum(int(mask.sum()) for mask in seen.values())
+    scores = with_prefix(scores, prefix)
+    if seen:
+        whole = evaluate_split(train_module, data.samples, ranks, most)
+        scores |= with_prefix(numbers_of(whole), f"whole_{prefix}")
+    scorers.report_undefined(scores)
+    return numbers_of(scores)
 
 
 def also_test(study: Study, run: Run, only: str | None = None) -> None:
@@ -109,7 +88,7 @@ def also_test(study: Study, run: Run, only: str | None = None) -> None:
     for name in run.settings.also_test_on:
         if only in (None, name) and state.further_test(run, name) is None:
             with collecting(name, run.settings.allow) as findings:
-                record = _score(study, run, name) | {"findings": findings}
+                record: Record = _score(study, run, name) | {"findings": findings}
             record["digest"] = state.further_test_digest(run, name)
             write_record(run.folder / ALSO_TESTED / f"{name}.json", "follow-up", record)
             shown = (f"{k} {v:.4f}" for k, v in record["metrics"].items() if type(v) is float)
@@ -118,24 +97,19 @@ def also_test(study: Study, run: Run, only: str | None = None) -> None:
 
 def _score(study: Study, run: Run, name: str) -> Record:
     dataset = study.datasets[name]
-    scored, most = Record(), run.settings.max_test_samples
-    with opened(run.folder) as stored:
+    most, prefix = run.settings.max_test_samples, f"test_{name}_"
+    with (
+        opened(run.folder) as stored,
+        setup.new_data(stored, dataset, True, split_to_test_on(dataset), stored.folder) as data,
+    ):
         device = setup.device_for(stored, None)
-        split = split_to_test_on(dataset)
-        with setup.new_data(stored, dataset, True, split, stored.folder) as data:
-            for kept in ("", *OTHER_WEIGHTS):
-                if (weights := stored.folder / kept / WEIGHTS).exists():
-                    train_module = setup.train_module_of(replace(stored, weights=weights), device)
-                    scores = evaluate_split(
-                        train_module,
-                        data.samples,
-                        Ranks(device.type),
-                        most,
-                        with_intervals=not kept,
-                    )
-                    prefix = f"{kept}_test_{name}" if kept else f"test_{name}"
-                    scored |= {f"{prefix}_{key}": value for key, value in scores.items()}
-            overlap, warnings = _overlap(_trained_on(stored), data.samples, most)
-            metrics = numbers_of(scored) | {f"test_{name}_{key}": n for key, n in overlap.items()}
-            scorers.report_undefined(scored)
-            return {"metrics": metrics, "tally": data.tally, "warnings": warnings}
+        seen = leaks.seen_in(name, data.samples, leaks.read(stored.folder))
+        metrics = _scores(stored, data, seen, device, most, prefix)
+        for kept in OTHER_WEIGHTS:
+            if (weights := stored.folder / kept / WEIGHTS).exists():
+                train_module = setup.train_module_of(replace(stored, weights=weights), device)
+                ranks = Ranks(device.type)
+                scores = evaluate_split(train_module, data.samples, ranks, most, seen=seen)
+                metrics |= with_prefix(numbers_of(scores), f"{kept}_{prefix}")
+        baselines.review(metrics, prefix, run.settings.metrics)
+        return {"metrics": metrics, "tally": data.tally}

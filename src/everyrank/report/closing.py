@@ -2,6 +2,7 @@
 
 from everyrank.report import metrics as names
 from everyrank.report.comparison import comparisons_of
+from everyrank.report.conclusions import answer
 from everyrank.report.findings import all_findings, joined
 from everyrank.report.study_results import StudyResults
 from everyrank.study.schema import Run
@@ -21,7 +22,10 @@ def closing_lines(results: StudyResults) -> str:
             f"{result['weights_sha256']}  {run.label}, world size {result['world_size']}"
             for run, result in group
         ]
-    if comparisons := comparisons_of(results):
+    comparisons = comparisons_of(results)
+    sweeps = {name: answer(found) for name, found in comparisons.items() if not found.has_variants}
+    lines += [f"{name}: {winner}" for name, winner in sweeps.items() if winner]
+    if len(sweeps) < len(comparisons):
         lines.append(f"Comparison: {(study.layout.tables / 'summary.md').absolute()}")
     found = [pair for pair in all_findings(results, comparisons) if pair[1]["level"] != "note"]
     shown = sorted(joined(found), key=lambda pair: pair[1]["allowed"])

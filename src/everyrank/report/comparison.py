@@ -7,6 +7,7 @@ from everyrank.report import metrics
 from everyrank.report.groups import Choice, choose, groups_of, repeat_of, scores_of, settings_text
 from everyrank.report.significance import holm
 from everyrank.report.study_results import StudyResults
+from everyrank.study.choosing import sweep_chooses
 from everyrank.utils.storage import Record
 
 
@@ -27,16 +28,20 @@ class Comparison:
     """Of the `comparison` table."""
     caveats: list[Caveat]
 
+    @property
+    def has_variants(self) -> bool:
+        return self.choices[0].group.variant is not None
+
     def rows_of(self, metric: str) -> list[Record]:
         return [row for row in self.rows if row["metric"] == metric]
 
 
 def comparisons_of(results: StudyResults) -> dict[str, Comparison]:
-    """Return one for each experiment that has variants."""
+    """Return one for each experiment that has variants, or a sweep that chooses."""
     return {
         name: _compare(results, name)
         for name in results.study.experiments
-        if results.study.runs_of(name)[0].variant is not None
+        if (runs := results.study.runs_of(name))[0].variant is not None or sweep_chooses(runs)
     }
 
 
@@ -54,8 +59,8 @@ def _rows(experiment: str, choices: list[Choice], metric: str) -> list[Record]:
     baseline, rows = choices[0], []
     for choice in choices:
         spread = choice.group.spread(metric)
-        row: Record = {"experiment": experiment, "variant": choice.name, "metric": metric, "n": 0}
-        row |= {"baseline": baseline.name, "selected_on": choice.by}
+        row: Record = {"experiment": experiment, "variant": choice.group.variant, "metric": metric}
+        row |= {"n": 0, "baseline": baseline.group.variant, "selected_on": choice.by}
         if choice.group.finished:
             row["selected"] = settings_text(choice.group.swept) or None
         if not spread:
@@ -75,15 +80,6 @@ def _rows(experiment: str, choices: list[Choice], metric: str) -> list[Record]:
 def _caveats(results: StudyResults, experiment: str, choices: list[Choice]) -> list[Caveat]:
     found, runs = [], results.study.runs_of(experiment)
     finished = [(run, results.runs[run.label]) for run in runs if run.label in results.runs]
-    if on_test := [choice.name for choice in choices if choice.is_on_test]:
-        found.append(
-            Caveat(
-                "Settings were chosen on the test split.",
-                f"the settings of {', '.join(on_test)} were chosen on the test split, so their "
-                "test scores are too good. Give the dataset a validation split, as in "
-                "split: {validation: 0.1}",
-            )
-        )
     data = defaultdict(set)
     for run, result in finished:
         data[repeat_of(run)[1:]].add(
@@ -114,20 +110,3 @@ def _caveats(results: StudyResults, experiment: str, choices: list[Choice]) -> l
     if any(subjects.intersection(named) for named in failed):
         found.append(Caveat("A check failed.", "a check failed, so do not trust the comparison"))
     return found
-
-
-def warnings_of(results: StudyResults, comparisons: dict[str, Comparison]) -> list[str]:
-    """Return all that makes a score mean less than it seems to."""
-    lines = [f"{name}: {c.in_full}" for name, found in comparisons.items() for c in found.caveats]
-    kept_on_test = (
-        run.experiment
-        for run, result in results.finished
-        if "best_step" in result["metrics"]
-        and not metrics.of_split(result["metrics"], "validation")
-        and not (run.settings.best_by or run.settings.early_stopping)  # Those warn for themselves.
-    )
-    return lines + [
-        f"{name}: the weights in best/ were chosen on the test split, for want of a validation "
-        "split, so their test scores are too good"
-        for name in dict.fromkeys(kept_on_test)
-    ]

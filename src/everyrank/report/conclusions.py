@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from everyrank.report import metrics
 from everyrank.report.comparison import Comparison
+from everyrank.report.groups import Choice
 from everyrank.report.scoreboard import decimals_for
 from everyrank.report.significance import LEVEL
 from everyrank.utils.storage import Record
@@ -48,9 +49,22 @@ def differences(comparison: Comparison) -> list[Record]:
     return [cells for metric in scores for cells in _differences_in(comparison, metric)]
 
 
+def _winner(choice: Choice, metric: str | None) -> str:
+    if choice.by is None:
+        return ""
+    spread = choice.group.spread(metric) if metric else {}
+    score = f", and has a {metrics.in_words(str(metric))} of {spread['mean']:.4g}" if spread else ""
+    return f"{choice.group.label} is best by {metrics.in_words(choice.by)}{score}."
+
+
 def answer(comparison: Comparison) -> str:
-    """Say in one sentence how the variants compare with the baseline on the main score."""
+    """Say in one sentence how the variants compare with the baseline on the main score.
+
+    Without variants, name the winner of the sweep.
+    """
     metric = _main_score(comparison)
+    if not comparison.has_variants:
+        return _winner(comparison.choices[0], metric)
     if metric is None or len(comparison.choices) < 2:
         return ""
     by_finding = defaultdict(list)

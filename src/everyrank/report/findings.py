@@ -3,18 +3,23 @@
 from collections import defaultdict
 
 from everyrank.data.sources.causes import abridged
-from everyrank.report.comparison import Comparison, warnings_of
+from everyrank.report.comparison import Comparison
 from everyrank.report.study_results import StudyResults
 from everyrank.utils.findings import Finding
-from everyrank.utils.findings.training import OTHER
+from everyrank.utils.findings.training import COMPARISON
 
 Subjects = list[tuple[str, Finding]]
 """Findings, each with the dataset, run or experiment that it is about."""
 
 
 def all_findings(results: StudyResults, comparisons: dict[str, Comparison]) -> Subjects:
-    lines = (line.partition(": ") for line in warnings_of(results, comparisons))
-    return [*results.findings(), *((name, OTHER.finding(text)) for name, _, text in lines)]
+    of_comparisons = [
+        (name, COMPARISON.finding(caveat.in_full, results.study.runs_of(name)[0].settings.allow))
+        for name, comparison in comparisons.items()
+        for caveat in comparison.caveats
+        if comparison.has_variants
+    ]
+    return [*results.findings(), *of_comparisons]
 
 
 def joined(findings: Subjects) -> Subjects:

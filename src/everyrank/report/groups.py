@@ -140,10 +140,6 @@ class Choice:
     def name(self) -> str:
         return str(self.group.variant)
 
-    @property
-    def is_on_test(self) -> bool:
-        return bool(self.by and _of_any_weights(self.by).startswith("test_"))
-
 
 def named_by_experiment(groups: list[Group]) -> str | None:
     """Return the metric that `best_by` names, at the best step, as those weights are the choice."""
@@ -160,8 +156,7 @@ def choose(groups: list[Group]) -> Choice:
     most = max(len(group.finished) for group in groups)
     ready = [group for group in groups if len(group.finished) == most]
     names = scores_of(ready)
-    choices = (metrics.to_choose_by(names, split) for split in ("validation", "test", "train"))
-    metric = named_by_experiment(ready) or next(filter(None, choices), None)
+    metric = named_by_experiment(ready) or metrics.to_choose_by(names, "validation")
     if metric is None or len(ready) == 1:
         return Choice(ready[0], groups, None)
     # Runs that differ in world size alone have one result, so nothing is chosen among them.

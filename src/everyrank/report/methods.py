@@ -67,15 +67,17 @@ def _shared(blocks: list[Record]) -> Record:
 
 def _optimizer(block: Record) -> Record:
     unused = Optimizer(name=block["name"]).unused_keys()
-    return {key: value for key, value in block.items() if key not in ("name", *unused)}
+    return {key: value for key, value in block.items() if key not in unused}
 
 
 def _training(results: list[Record], subject: str, idle: set[str]) -> str:
     settings, scores = [r["settings"] for r in results], [r["metrics"] for r in results]
-    optimizers, schedules = [s["optimizer"] for s in settings], [s["schedule"] for s in settings]
+    optimizers = [r.get("own_optimizer") or _optimizer(r["settings"]["optimizer"]) for r in results]
+    own = {"name": "task-defined", "warmup_steps": 0}
+    schedules = [own if r.get("own_schedule") else r["settings"]["schedule"] for r in results]
     used = _shared([s["model"] for s in settings])
     model = settings_text({key: value for key, value in used.items() if key not in idle})
-    update = settings_text(_shared(list(map(_optimizer, optimizers))))
+    update = settings_text({k: v for k, v in _shared(optimizers).items() if k != "name"})
     optional: tuple[str, ...] = ("clip_norm", "max_samples", "max_test_samples", "init_from")
     optional += ("freeze", "ema", "best_by", "early_stopping")
     others = _shared([{key: s.get(key) for key in optional} for s in settings])
@@ -163,6 +165,11 @@ def methods(results: StudyResults, experiment: str, comparison: Comparison | Non
     runs, records = [run for run, _ in finished], [result for _, result in finished]
     datasets = dict.fromkeys(name for run in runs for name in run.settings.dataset_names)
     sentences = [_data(name, results.datasets[name]) for name in datasets]
+    if cut := next((r for r in map(results.dataset_of, runs) if r.get("has_cut_validation")), None):
+        count = cut["splits"]["validation"]
+        sentences.append(f"For choosing, {count:,} of the training samples are a validation split.")
+    winner = comparison.choices[0] if comparison else None
+    comparison = comparison if comparison and comparison.has_variants else None
     baseline = [result for _, result in comparison.choices[0].group.finished] if comparison else []
     described = [run for run, result in finished if result in (baseline or records)]
     idle = set.intersection(*(marked(run.settings, NotInKey) for run in described))
@@ -172,7 +179,9 @@ def methods(results: StudyResults, experiment: str, comparison: Comparison | Non
     if comparison:
         sentences += _variants(results.study, comparison)
     elif swept := _swept(runs):
-        sentences.append(f"We sweep {swept}.")
+        by = winner and winner.by and metrics.in_words(winner.by)
+        best = f"; {winner.group.label} had the best {by}" if winner and by else ""
+        sentences.append(f"We sweep {swept}{best}.")
     seeds = sorted({run.settings.seed for run in runs})
     count = "The one finished run has" if len(runs) == 1 else f"The {len(runs)} finished runs have"
     sentences.append(f"{count} the seed{'s' * (len(seeds) > 1)} {_listed(map(str, seeds))}.")

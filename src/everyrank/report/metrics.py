@@ -13,7 +13,7 @@ _BOOKKEEPING: tuple[str, ...] = (
     "_ci_low",
     "_ci_high",
 )
-_BOOKKEEPING += ("_trained_on",)
+_BOOKKEEPING += ("_trained_on", "_cut_off")
 _OTHER_WEIGHTS = ("best_", "ema_")
 
 
@@ -24,7 +24,9 @@ def is_bookkeeping(metric: str) -> bool:
 def is_score(metric: str) -> bool:
     """Is it a measure of weights that the run kept, and not a count or a speed?"""
     is_on_split = metric.startswith(("best_test_", "best_validation_"))
-    is_of_others = metric.startswith(("initial_", "baseline_", "best_")) and not is_on_split
+    is_of_others = (
+        metric.startswith(("initial_", "baseline_", "whole_", "best_")) and not is_on_split
+    )
     return not (is_bookkeeping(metric) or is_of_others or metric.endswith("_per_s"))
 
 

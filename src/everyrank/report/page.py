@@ -67,6 +67,7 @@ def _write_paper_tables(results: StudyResults, comparisons: dict[str, Comparison
         write_text(results.study.layout.tables / f"{name}.md", table.markdown())
         write_text(results.study.layout.tables / f"{name}.tex", table.latex())
 
+    comparisons = {name: found for name, found in comparisons.items() if found.has_variants}
     wanted = {f"comparison-{name}": [comparison] for name, comparison in comparisons.items()}
     if comparisons:
         wanted["summary"] = list(comparisons.values())

@@ -51,10 +51,10 @@ def _thinned(count: int) -> np.ndarray:
     return np.linspace(0, count - 1, min(count, _MOST_POINTS)).astype(int)
 
 
-def _curves(frame: pd.DataFrame, classes: list[str]) -> list[Panel]:
-    """One curve for the second of two classes, or one for each common class against the rest."""
+def _curves(frame: pd.DataFrame, classes: list[str], positive: str | None) -> list[Panel]:
+    """One curve for the positive class, or one for each common class against the rest."""
     counts = frame["label"].value_counts()
-    names = classes[1:] if len(classes) == 2 else list(counts.index[:_MOST_CURVES])
+    names = [positive or classes[1]] if len(classes) == 2 else list(counts.index[:_MOST_CURVES])
     names = [name for name in classes if name in names and f"probability_{name}" in frame]
     if len(counts) < 2 or not names:
         return []
@@ -82,7 +82,7 @@ def _mistakes(title: str, worst: pd.DataFrame, measure: str) -> list[Panel]:
     return [Panel(title, rows=shown.to_dict("records"))] if len(shown) else []
 
 
-def _of_classifier(frame: pd.DataFrame, classes: list[str]) -> list[Panel]:
+def _of_classifier(frame: pd.DataFrame, classes: list[str], positive: str | None) -> list[Panel]:
     panels = []
     if len(classes) <= _MOST_CLASSES_IN_MATRIX:
         counts = pd.crosstab(frame["label"], frame["prediction"])
@@ -94,7 +94,7 @@ def _of_classifier(frame: pd.DataFrame, classes: list[str]) -> list[Panel]:
     worst = frame[frame["label"] != frame["prediction"]].nlargest(_MISTAKES_SHOWN, "probability")
     return [
         *panels,
-        *_curves(frame, classes),
+        *_curves(frame, classes, positive),
         *_mistakes("Most confident mistakes", worst, "probability"),
     ]
 
@@ -119,14 +119,14 @@ def _of_regressor(frame: pd.DataFrame) -> list[Panel]:
     ]
 
 
-def _of_files(files: list[Path], classes: list[str]) -> list[Panel]:
+def _of_files(files: list[Path], classes: list[str], positive: str | None) -> list[Panel]:
     frames = [pd.read_csv(file, dtype=str, keep_default_na=False) for file in files]
     frame = unescaped(pd.concat(frames, ignore_index=True))
     if "probability" not in frame:
         return _of_regressor(frame)
     named = [c.removeprefix("probability_") for c in frame if c.startswith("probability_")]
     return _of_classifier(
-        frame, named or classes or sorted({*frame["label"], *frame["prediction"]})
+        frame, named or classes or sorted({*frame["label"], *frame["prediction"]}), positive
     )
 
 
@@ -136,7 +136,7 @@ def prediction_panels(folders: list[Path], evaluation: Record, info: Record) -> 
     classes = list(map(str, info.get("classes") or ()))
     if all(map(Path.is_file, files)):
         try:
-            return _of_files(files, classes)
+            return _of_files(files, classes, info.get("positive"))
         except (KeyError, ValueError) as error:  # As when a spreadsheet has saved it again.
             OUTPUT_OUT_OF_DATE.report(
                 f"{files[0]}: is not as the run wrote it ({describe(error)}), so it is not drawn."

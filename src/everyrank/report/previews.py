@@ -2,6 +2,8 @@
 
 import base64
 import io
+import random
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -47,6 +49,14 @@ def panels_of_run(results: StudyResults, run: Run) -> list[Panel]:
     return [*drawn, *_task_panels(results, run), *_preview_panels(result)]
 
 
+def _seed(seed: int) -> None:
+    """A task may draw samples for its pictures. Only a task that needs torch has imported it."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(seed)
+
+
 def _task_panels(results: StudyResults, run: Run) -> list[Panel]:
     reference, datasets = run.settings.panels_reference(), run.settings.dataset_names
     if reference is None or not results.datasets.keys() >= set(datasets):
@@ -54,7 +64,9 @@ def _task_panels(results: StudyResults, run: Run) -> list[Panel]:
     has_data = not run.settings.is_mixture and is_readable(results, datasets[0])
     data = results.state.data_of(run) if has_data else None
     info = results.dataset_of(run)["info"]
-    return load_reference(reference)(FinishedRun(run.folder, results.runs[run.label], info, data))
+    panels = load_reference(reference)
+    _seed(run.settings.seed)
+    return panels(FinishedRun(run.folder, results.runs[run.label], info, data))
 
 
 def panel_of_dataset(results: StudyResults, name: str) -> Panel:
@@ -64,6 +76,7 @@ def panel_of_dataset(results: StudyResults, name: str) -> Panel:
     reader, train = reader_of(dataset), ShardDataset(folder / "train")
     places = np.unique(np.linspace(0, len(train) - 1, reader.samples_shown).astype(int))
     info = read_record(folder / DATASET, "dataset")["info"]
+    _seed(dataset.split.seed)
     return reader.preview([train[int(place)] for place in places], info)
 
 

@@ -10,6 +10,7 @@ from everyrank.report.predictions import prediction_panels
 from everyrank.report.scoreboard import count_heading, heading, note_on_bold, scoreboard
 from everyrank.report.study_results import StudyResults
 from everyrank.report.table_files import Tables, cell_text
+from everyrank.tasks.finished import FinishedRun
 from everyrank.utils.storage import Record
 
 _NOT_CURVES = ("experiment", "run", "group", "step", "epoch", "rows", "count", "lr")
@@ -37,6 +38,13 @@ def _paired_scores(groups: list[Group]) -> list[str]:
     return [*final, *dict.fromkeys(further), *metrics.of_other_weights(scores, on_test)]
 
 
+def _baselines(group: Group, scores: list[str]) -> list[str]:
+    """Return the trivial predictor's row, or nothing if it has none of the scores."""
+    cells = scoreboard([group], list(map(metrics.baseline_of, scores)), False)[0].cells
+    texts = [cells[metrics.baseline_of(name)].mean for name in scores]
+    return texts if any(texts) else []
+
+
 def _board(groups: list[Group], comparison: Comparison | None) -> Record:
     if comparison:
         groups, scores = [c.group for c in comparison.choices], metrics.headline(comparison.scores)
@@ -53,6 +61,8 @@ def _board(groups: list[Group], comparison: Comparison | None) -> Record:
             | {"seeds": len(row.group.finished), "cells": list(row.cells.values())}
             for row in rows
         ],
+        "baselines": _baselines(groups[0], scores),
+        "positive_class": next((r.get("positive_class") for _, r in groups[0].finished), None),
         "has_settings": any(group.swept for group in groups),
         "chosen_by": sorted({c.by for c in comparison.choices if c.by}) if comparison else [],
     }
@@ -142,8 +152,8 @@ def _details(results: StudyResults, own: Tables, name: str) -> Record | None:
         for other, _ in finished
         if (other.variant, other.swept | {"fold": 0}) == (run.variant, run.swept | {"fold": 0})
     ]
-    evaluation = result["evaluations"][-1] if result["evaluations"] else {}
-    shown = prediction_panels(folds, evaluation, results.dataset_of(run)["info"])
+    info = results.dataset_of(run)["info"]
+    shown = prediction_panels(folds, FinishedRun(run.folder, result, info, None).evaluation, info)
     folder = results.study.layout.plots / "experiments" / name
     ranks, parameters = (own[t][own[t]["run"] == run.name] for t in ("ranks", "parameters"))
     panels = [
@@ -168,7 +178,9 @@ def experiment_section(
     results: StudyResults, tables: Tables, name: str, comparison: Comparison | None
 ) -> Record:
     own = {key: t[t["experiment"] == name] for key, t in tables.items() if "experiment" in t}
-    groups = groups_of(results, name)
+    groups, answer = groups_of(results, name), conclusions.answer(comparison) if comparison else ""
+    described = methods(results, name, comparison)
+    comparison = comparison if comparison and comparison.has_variants else None
     coloured = _coloured(groups, comparison)
     grey = [] if comparison else [group for group in groups if group.label not in coloured]
     folder = results.study.layout.plots / "experiments" / name
@@ -180,7 +192,7 @@ def experiment_section(
     return {
         "name": name,
         "has_variants": comparison is not None,
-        "answer": conclusions.answer(comparison) if comparison else "",
+        "answer": answer,
         "board": _board(groups, comparison),
         "differences": conclusions.differences(comparison) if comparison else [],
         "leading_curves": {title: curves[title] for title in leading},
@@ -191,6 +203,6 @@ def experiment_section(
         "has_grey_curves": bool(grey),
         "runs": _runs(own["runs"], _paired_scores(groups)),
         "details": _details(results, own, name),
-        "methods": methods(results, name, comparison),
+        "methods": described,
         "command": command_to_reproduce(results.study, name),
     }

@@ -8,9 +8,9 @@ from everyrank.report.activity import Activity, activity_of
 from everyrank.study import divergence
 from everyrank.study.schema import Run, Study
 from everyrank.study.state import StudyState
+from everyrank.utils import migrations
 from everyrank.utils.checks import check_result
 from everyrank.utils.errors import EveryrankError, bullets
-from everyrank.utils import migrations
 from everyrank.utils.findings import Finding, findings_of
 from everyrank.utils.storage import Record, read_record
 
@@ -146,11 +146,13 @@ class StudyResults:
     def findings(self) -> list[tuple[str, Finding]]:
         """Return what the jobs have stored, with `allow` as the study has it now."""
         datasets = self.study.datasets
-        records = [(n, r, datasets[n]) for n, r in (*self.datasets.items(), *self.audits.items())]
-        records += [(run.label, result, run.settings) for run, result in self.finished]
+        records = [
+            (n, r, datasets[n].allow) for n, r in (*self.datasets.items(), *self.audits.items())
+        ]
+        records += [(run.label, result, run.settings.allow) for run, result in self.finished]
         found = (
-            (subject, finding | {"allowed": finding["code"] in settings.allow})
-            for subject, record, settings in records
+            (subject, finding | {"allowed": finding["code"] in allow})
+            for subject, record, allow in records
             for finding in findings_of(record)
         )
         # An audit repeats some findings of its dataset.

@@ -157,7 +157,7 @@ def build_tables(results: StudyResults) -> dict[str, pd.DataFrame]:
     rows["comparison"] = [row for found in comparisons.values() for row in found.rows]
     findings = all_findings(results, comparisons)
     rows["findings"] = [{"subject": subject, **finding} for subject, finding in findings]
-    warnings = defaultdict(list)
+    warnings: dict[str, list[str]] = defaultdict(list)
     for subject, finding in findings:
         warnings[subject] += [finding["message"]] * needs_attention(finding)
     for run, row in zip(results.study.runs, rows["runs"], strict=True):

@@ -3,7 +3,8 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 from everyrank.core.buffers import saved_buffers
 from everyrank.core.gradients import GradientSum
 from everyrank.core.ranks import Ranks
-from everyrank.core.tensors import is_dtensor, to_local
+from everyrank.core.tensors import assign, is_dtensor, to_local
 from everyrank.strategies import dtensor
 from everyrank.strategies.optimizers import (
     PlainState,
@@ -78,7 +79,7 @@ class Strategy(ABC):
     def _split_layers(self) -> None:
         plan = self.train_module.task.tensor_parallel_plan()
         mesh = self.ranks.mesh["tensor"] if self.ranks.tp_size > 1 else None
-        if count := self.settings.tensor_slices:
+        if count := self.train_module.task.slice_count():
             self.slicing = Slicing(count, self.ranks.tp_group)
             self.sliced = slice_model(self.model, plan, self.slicing, mesh)
         else:
@@ -195,6 +196,22 @@ class Strategy(ABC):
         saved = ((n, p) for n, p in named if everything or p.requires_grad or n in also)
         yield from self._readable(saved)
         yield from saved_buffers(self.model).items()
+
+    def _writable(self, tensor: Tensor) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    @torch.no_grad()
+    def assign_weights(self, snapshot: Tensors) -> None:
+        """Put a `snapshot` of `weights` into the model. Every rank has to call this."""
+        live = dict(self.model.named_parameters(remove_duplicate=False)) | saved_buffers(self.model)
+        for name in self.ranks.on_rank_zero(lambda: list(snapshot)):
+            self.ranks.watchdog.heartbeat()
+            if is_dtensor(live[name]):
+                assign(to_local(live[name]), to_local(snapshot[name]))
+            else:
+                values = self.ranks.on_rank_zero(partial(snapshot.__getitem__, name))
+                with self._writable(live[name]):
+                    assign(live[name], values.to(live[name].device))
 
     def optimizer_state(self) -> Named:
         for name, updated in self._updated.items():

@@ -5,6 +5,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from everyrank.utils.storage import Record
 
 # DeepSpeed compiles its kernels with the ninja that was installed beside this Python.
 os.environ["PATH"] += os.pathsep + os.path.dirname(sys.executable)  # noqa: PTH120
+
 
 import deepspeed
 from deepspeed import utils as shards
@@ -101,6 +103,9 @@ class Zero(Strategy):
             with deepspeed.zero.GatheredParameters([tensor]):
                 copy = tensor.detach().clone()
             yield name, copy
+
+    def _writable(self, tensor: Tensor) -> AbstractContextManager[object]:
+        return deepspeed.zero.GatheredParameters([tensor], modifier_rank=0)
 
     def full_gradients(self) -> Tensors:
         return self.snapshot(self._gradients())

@@ -20,6 +20,7 @@ PROGRESS = "progress.json"
 LOCK = ".lock"
 CHECKPOINT = "checkpoint.json"
 TEST_PREDICTIONS = "test_predictions.csv"
+TRAINED_ON = "trained_on.npz"
 ALSO_TESTED = "also_tested"
 OTHER_WEIGHTS = ("best", "ema")
 """The subfolders in which a run may have exported further weights."""

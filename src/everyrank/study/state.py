@@ -4,7 +4,7 @@ import json
 from functools import cache
 from pathlib import Path
 
-from everyrank.data.mixtures import stored_fingerprint
+from everyrank.data.mixtures import fingerprint_of
 from everyrank.data.shards.manifest import (
     DATASET,
     INDEX,

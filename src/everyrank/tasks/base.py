@@ -14,6 +14,7 @@ from everyrank.core.metrics import Mean
 from everyrank.data.shards.codec import Sample
 from everyrank.data.shards.reader import ShardDataset
 from everyrank.data.shards.stream import collate
+from everyrank.tasks.conflicts import slice_count
 from everyrank.tasks.finished import FinishedRun
 from everyrank.tasks.settings import WEIGHTS, Experiment
 from everyrank.utils.errors import StudyError
@@ -125,6 +126,17 @@ class Task(ABC):
     def tensor_parallel_plan(self) -> dict[str, Any]:
         """Return torch's `ParallelStyle` for each submodule to split, for `parallelize_module`."""
         return {}
+
+    def slice_count(self) -> int | None:
+        """Return `tensor_slices` as a number."""
+        if (
+            not (sizes := self.settings.sizes_to_split() or {})
+            and self.settings.tensor_slices == "auto"
+        ):
+            raise StudyError(
+                f"{self.settings.task}: has no known sizes. Give tensor_slices a number."
+            )
+        return slice_count(self.settings, sizes)
 
     @staticmethod
     def panels(run: FinishedRun) -> list[Panel]:

@@ -1,7 +1,11 @@
 """Refuses an experiment whose keys do not go together."""
 
+import math
+
 from everyrank.tasks.keys import ExperimentKeys
 from everyrank.tasks.strategies import strategies_with
+
+_USUAL_SLICES = (8, 12, 6, 4, 3, 2)
 
 
 def refuse_conflicts(keys: ExperimentKeys) -> None:
@@ -43,16 +47,25 @@ def _refuse_what_the_strategy_lacks(keys: ExperimentKeys) -> None:
             raise ValueError(f"{key} goes with strategy {able}, not {keys.strategy}")
 
 
+def slice_count(keys: ExperimentKeys, sizes: dict[str, int]) -> int | None:
+    """`auto` follows from the model's sizes alone, so that the ranks have no part in the bits."""
+    if keys.tensor_slices != "auto":
+        return keys.tensor_slices
+    common = math.gcd(*sizes.values())
+    return next((count for count in _USUAL_SLICES if common % count == 0), common)
+
+
 def refuse_uneven_split(keys: ExperimentKeys, sizes: dict[str, int] | None) -> None:
     """Check tensor parallelism against the sizes that the task says it divides."""
-    key = "tensor_slices" if keys.tensor_slices else "tensor_parallel"
-    parts = getattr(keys, key)
+    ranks = keys.tensor_parallel
+    key = "tensor_slices" if isinstance(keys.tensor_slices, int) else "tensor_parallel"
     if sizes is None:
         raise ValueError(f"{keys.task} has no tensor-parallel plan; remove {key}")
-    if parts % keys.tensor_parallel:
-        raise ValueError(
-            f"make {key} ({parts}) a multiple of tensor_parallel ({keys.tensor_parallel})"
-        )
     for name, size in sizes.items():
-        if size % parts:
-            raise ValueError(f"make model.{name} ({size}) a multiple of {key} ({parts})")
+        if size % getattr(keys, key):
+            raise ValueError(
+                f"make model.{name} ({size}) a multiple of {key} ({getattr(keys, key)})"
+            )
+    is_known = sizes or key == "tensor_slices"
+    if is_known and (count := slice_count(keys, sizes) or ranks) % ranks:
+        raise ValueError(f"make tensor_slices ({count}) a multiple of tensor_parallel ({ranks})")

@@ -19,8 +19,9 @@ class FinishedRun:
 
     @property
     def evaluation(self) -> Record:
-        """The last evaluation, lists included, with names such as `test_loss`."""
-        return self.result["evaluations"][-1] if self.result["evaluations"] else {}
+        """That of `model.safetensors`, lists included, with names such as `test_loss`."""
+        last = self.result["evaluations"][-1] if self.result["evaluations"] else {}
+        return last | self.result.get("chosen_evaluation", {})
 
     def split(self, name: str) -> ShardDataset:
         assert self.data, "the shards are damaged; check `data` first"

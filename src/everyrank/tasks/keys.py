@@ -65,8 +65,8 @@ class ExperimentKeys(Settings):
     """Keep `world_size` when there are fewer GPUs, by sharing them; by default if it is swept."""
     tensor_parallel: Annotated[Count, SameBits(lambda e: bool(e.tensor_slices))] = 1
     """Ranks that split each layer; the rest of `world_size` is data parallel."""
-    tensor_slices: Count | None = None
-    """Compute split layers in this many slices, for one hash at any `tensor_parallel`."""
+    tensor_slices: Count | Literal["auto"] | None = None
+    """Slices of each split layer, for one hash at any `tensor_parallel`, which implies `auto`."""
     offload: bool = False
     """Under `zero2` and `zero3`, keep the optimizer (and `zero3`'s weights) in CPU memory."""
     device: Device = "cpu"

@@ -58,6 +58,8 @@ class Experiment(ExperimentKeys):
     """What else to suggest, beside a smaller `micro_batch`, when memory runs out."""
     results_version: ClassVar[int] = 1
     """Raise it when the same settings and samples give other weights, to have runs trained anew."""
+    has_known_sizes: ClassVar[bool] = False
+    """Whether `tensor_slices: auto` can choose a count from the model's sizes."""
     dataset_kind: ClassVar[str | tuple[str, ...] | None] = None
     strategies: ClassVar[tuple[str, ...]] = ("exact", "ddp", "fsdp")
     task_defaults: ClassVar[dict[str, Any]] = {}
@@ -128,6 +130,9 @@ class Experiment(ExperimentKeys):
         implied: dict[str, Any] = {"world_size": given.get("tensor_parallel", 1)}
         if given.get("steps") is not None:
             implied["epochs"] = None
+        can_slice = given.get("strategy", "exact") == "exact" and given.get("threads", 1) == 1
+        if "tensor_parallel" in given and cls.has_known_sizes and can_slice:
+            implied["tensor_slices"] = None if given.get("compile") else "auto"
         if given.get("shard_weights"):
             implied["parity_steps"] = 0
         if given.get("best_by") or given.get("early_stopping") is not None:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from everyrank.core.rows import Positions, Rows, WholeSamples
 from everyrank.data.shards.reader import ShardDataset
@@ -26,6 +26,10 @@ class PackedTask(Task):
     def prepare(self, rows: list[Row], training: bool) -> Any:
         """Turn the rows of a micro-batch into a batch."""
         return self.make_batch([row[0].sample for row in rows], training)
+
+    def targets(self, batch: Any) -> Tensor | None:
+        """Return the tokens that the loss is on, if it is their cross-entropy, for its baseline."""
+        return None
 
 
 class RolloutTask(Task):

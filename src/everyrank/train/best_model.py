@@ -57,8 +57,3 @@ class BestModel:
     def should_stop(self) -> bool:
         stopping = self._settings.early_stopping
         return bool(stopping and self._history.evaluations_without_gain >= stopping.patience)
-
-    def warnings(self) -> list[str]:
-        if self.is_asked_for and self._settings.keep_best and self._history.best is None:
-            return [f"{self.metric} never had a value, so no weights were kept as the best."]
-        return []

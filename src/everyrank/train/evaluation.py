@@ -1,10 +1,8 @@
 """Scores held-out samples, each once, with the same result on any number of ranks."""
 
 import json
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +11,9 @@ import torch
 from torch import Tensor
 
 from everyrank.core.metrics import Mean, MetricSums, averages
+from everyrank.core.order import first_of_permutation
 from everyrank.core.ranks import Ranks
+from everyrank.core.rows import Positions
 from everyrank.core.sampler import cut
 from everyrank.core.seeding import seed_everything
 from everyrank.data.mixtures import MixedSplit, Split, parts_of
@@ -22,9 +22,11 @@ from everyrank.tasks.base import Row, Task
 from everyrank.tasks.predictions import Predictions
 from everyrank.tasks.specialized import collate_rows, generates
 from everyrank.tasks.train_module import TrainModule
-from everyrank.train import batches, epochs, scorers
+from everyrank.train import baselines, batches, epochs, scorers
+from everyrank.train.checks.sums import is_number
 from everyrank.train.held_out import BatchPredictions, HeldOut, checked, places_of
 from everyrank.train.history import numbers_of
+from everyrank.train.leaks import Seen
 from everyrank.utils.errors import StudyError
 from everyrank.utils.progress import Progress
 from everyrank.utils.storage import Record
@@ -48,12 +50,6 @@ class _Scored(NamedTuple):
     sums: dict[str, Mean]
     samples: int
     batches: list[_Batch]
-
-
-def _is_number(value: Any) -> bool:
-    if isinstance(value, Tensor | np.ndarray):
-        return math.prod(value.shape) == 1
-    return isinstance(value, Real | np.bool_)
 
 
 def _is_numeric_array(value: Any) -> bool:
@@ -85,7 +81,7 @@ class _Collector:
             raise StudyError(f"{task.settings.task}: evaluate has to return a dict of metrics.")
         self.batches[index] = batch = _Batch(count)
         for name, value in results.items():
-            if all(map(_is_number, value)) if isinstance(value, Mean) else _is_number(value):
+            if all(map(is_number, value)) if isinstance(value, Mean) else is_number(value):
                 numbers[name] = value
             elif isinstance(value, list):
                 batch.lists[name] = value
@@ -167,10 +163,9 @@ def _combine(task: Task, scored: list[_Scored]) -> tuple[Record, HeldOut | None]
 
 
 def _score(
-    train_module: TrainModule, split: ShardDataset, ranks: Ranks, most: int | None, predicts: bool
+    train_module: TrainModule, split: ShardDataset, samples: Positions, ranks: Ranks, predicts: bool
 ) -> _Scored:
     task, settings = train_module.task, train_module.task.settings
-    samples = epochs.chosen_samples(split, most)
     rows = epochs.build_rows(task, split, samples, training=False)
     all_batches = cut(range(len(rows)), settings.test_batch or settings.micro_batch)
     sums = MetricSums(len(all_batches), ranks.world_group, ranks.waiting, ranks.tp_rank == 0)
@@ -195,6 +190,13 @@ def _score(
     return _Scored(sums.finish(), len(samples), ranks.gather_in_order(collector.batches))
 
 
+def samples_to_score(split: ShardDataset, most: int | None, seen: np.ndarray | None) -> Positions:
+    if seen is None:
+        return epochs.chosen_samples(split, most)
+    unseen = np.flatnonzero(~seen)
+    return unseen[np.sort(first_of_permutation(len(unseen), most or len(unseen), "unseen"))]
+
+
 @torch.no_grad()
 def evaluate(
     train_module: TrainModule,
@@ -203,16 +205,18 @@ def evaluate(
     max_samples: int | None = None,
     with_intervals: bool = False,
     predictions_file: Path | None = None,
+    seen: Seen | None = None,
+    train: Split | None = None,
 ) -> dict[str, Any]:
     """Take a model in evaluation mode. Every rank has to call this, and gets the same scores.
 
     A mixture's are those of all its samples together, and those of each dataset under its name.
+    Samples that are `seen` are left out. With `train`, the trivial predictor is scored too.
     """
     task, settings, parts = train_module.task, train_module.task.settings, parts_of(split)
-    predicts = bool(settings.metrics or with_intervals or predictions_file)
-    scored = {
-        n: _score(train_module, part, ranks, max_samples, predicts) for n, part in parts.items()
-    }
+    predicts = bool(settings.metrics or with_intervals or predictions_file or train)
+    chosen = {n: samples_to_score(p, max_samples, (seen or {}).get(n)) for n, p in parts.items()}
+    scored = {n: _score(train_module, p, chosen[n], ranks, predicts) for n, p in parts.items()}
 
     def finish() -> Record:
         results, held_out = _combine(task, list(scored.values()))
@@ -226,6 +230,9 @@ def evaluate(
             held_out.write(predictions_file, places_of(parts, keys))
         if held_out and with_intervals:
             results |= scorers.intervals(settings.metrics, held_out, results)
+        if train:
+            samples = [(parts[name], own) for name, own in chosen.items()]
+            results |= baselines.scores(task, train, samples, held_out, results)
         return results
 
     return ranks.on_rank_zero(finish)

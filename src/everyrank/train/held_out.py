@@ -80,6 +80,8 @@ class HeldOut:
     outputs: np.ndarray
     classes: list[str]
     """Empty for a regressor."""
+    positive: int = 1
+    """Of two classes, the one that F1 and the like are about."""
 
     @classmethod
     def joined(cls, batches: list[BatchPredictions], info: Record) -> "HeldOut":
@@ -91,6 +93,7 @@ class HeldOut:
             np.concatenate([batch.labels for batch in batches]),
             outputs,
             [*named, *map(str, range(len(named), outputs.shape[1]))] if outputs.ndim == 2 else [],
+            named.index(info["positive"]) if "positive" in info else 1,
         )
 
     @cached_property
@@ -99,7 +102,7 @@ class HeldOut:
 
     @cached_property
     def probabilities(self) -> np.ndarray:
-        return torch.from_numpy(self.outputs).double().softmax(1).numpy()
+        return torch.tensor(self.outputs).double().softmax(1).numpy()
 
     def _rows(self, places: list[Record]) -> Iterator[Record]:
         has_groups = any(self.groups)

@@ -26,7 +26,7 @@ from everyrank.study.schema import Run, Study
 from everyrank.tasks.base import Task
 from everyrank.tasks.loading import load_task
 from everyrank.tasks.settings import Experiment
-from everyrank.train import environment, portable, results, review
+from everyrank.train import environment, leaks, portable, results, review
 from everyrank.train.batches import BatchSampler
 from everyrank.train.checkpoint import files as checkpoints
 from everyrank.train.checkpoint.resume import announce_resume, check_compatible
@@ -142,6 +142,7 @@ class _Training:
         self._task = make_task(settings, self._dataset["info"], provenance.revisions, weights)
         self._precision = environment.set_up(settings, ranks)  # Last, over a task's own choices.
         self._splits = open_splits(self._task, data)
+        self._trained: list[leaks.Trained] = []
         self._sampler = BatchSampler(self._task, self._splits["train"])
         self._make_model = ModelFactory(
             self._task, self._sampler, ranks.device, self._precision, weights
@@ -172,9 +173,9 @@ class _Training:
         if ranks.is_rank_zero:
             _announce(run, self._sampler, ranks, self._precision)
         ranks.on_rank_zero(
-            lambda: review.before_training(self._make_model, self._splits, ranks.dp_size)
+            lambda: review.before_training(run, self._make_model, self._splits, ranks.dp_size)
         )
-        loop = self._set_up_loop()
+        loop = self._set_up_loop(ranks.on_rank_zero(self._find_leaks))
         first_step, steps = loop.history.step, self._sampler.steps
         # Only from here: imports and model downloads may rightly take longer than any step.
         with (
@@ -200,11 +201,21 @@ class _Training:
                     f"{run.label} was told to stop, and saved step {loop.history.step}. "
                     "The same command resumes from there."
                 )
-            result = results.publish(loop, run.folder, self._facts(first_step), self._dataset)
+            facts = self._facts(first_step)
+            result = results.publish(loop, run.folder, facts, self._dataset, self._trained)
             ranks.on_rank_zero(self._clean_up)
         return result
 
-    def _set_up_loop(self) -> Loop:
+    def _find_leaks(self) -> dict[str, leaks.Seen]:
+        run, train, start = self._job.run, self._splits["train"], self._inputs.starting_weights
+        self._trained = leaks.trained_on(run.label, train, run.settings.max_samples, start)
+        return {
+            name: leaks.seen_in(name, split, self._trained, train)
+            for name, split in self._splits.items()
+            if name != "train"
+        }
+
+    def _set_up_loop(self, seen: dict[str, leaks.Seen]) -> Loop:
         run, ranks = self._job.run, self._ranks
         kind = load_reference(run.settings.strategy_reference)
         found, kept = ranks.on_rank_zero(self._store.begin)
@@ -229,7 +240,9 @@ class _Training:
                 announce_resume(found, resumed, self._origin)
                 self._store.log.resume_from(found, resumed)
             resumed.history.kept += [kept] if kept else []
-        return Loop(run.label, strategy, self._splits, self._sampler, self._precision, resumed)
+        return Loop(
+            run.label, strategy, self._splits, self._sampler, self._precision, resumed, seen
+        )
 
     def _clean_up(self) -> None:
         self._store.finish()

@@ -19,6 +19,7 @@ from everyrank.train.checks.in_step import StepChecks
 from everyrank.train.ema import WeightEma
 from everyrank.train.evaluation import evaluate
 from everyrank.train.history import History, numbers_of
+from everyrank.train.leaks import Seen
 from everyrank.train.loader import MicroBatchLoader
 from everyrank.train.model_factory import cache_buffers
 from everyrank.train.rank_stats import RankStats
@@ -39,7 +40,9 @@ class Loop:
         sampler: BatchSampler,
         precision: str,
         resumed: Loaded | None,
+        seen: dict[str, Seen],
     ) -> None:
+        self.seen = seen
         self.label, self.strategy, self.sampler = label, strategy, sampler
         self.held_out = {name: split for name, split in splits.items() if name != "train"}
         settings = strategy.settings
@@ -81,12 +84,12 @@ class Loop:
         if not self._has_ended:
             history.world_sizes.append(self.strategy.ranks.size)
         elif last := history.last_evaluation:  # The checkpoint may be of a release with fewer.
-            history.last_evaluation = last | self._scores()
+            history.last_evaluation = last | self.scores()
             history.evaluations[-1:] = [numbers_of(history.last_evaluation)]
         if history.step == 0 and isinstance(task, FineTuningTask) and task.evaluates_at_start:
             track(0, self._evaluate(0, 0))
         elif history.step == 0 and self.best_model.is_asked_for:
-            self.best_model.refuse_unknown(self._scores())  # Now, not after the first epoch.
+            self.best_model.refuse_unknown(self.scores())  # Now, not after the first epoch.
         with closing(MicroBatchLoader(self.strategy, self.sampler, history.step + 1)) as loader:
             self._train(loader, track, writer, wants_stop)
         writer.wait()
@@ -172,20 +175,27 @@ class Loop:
     def averaged(self, wanted: bool = True) -> AbstractContextManager[None]:
         return self.ema.in_the_model() if self.ema and wanted else nullcontext()
 
-    def _scores(self) -> Record:
+    @property
+    def leads_with_best(self) -> bool:
+        """Early stopping goes on past the weights that it chooses, only to be sure of them."""
+        return bool(self.strategy.settings.early_stopping and self.history.best)
+
+    def scores(self) -> Record:
         strategy, results = self.strategy, Record()
         for prefix in ("", AVERAGED) if self.ema else ("",):
             with self.averaged(bool(prefix)), strategy.eval_mode() as train_module:
                 for name, split in self.held_out.items():
                     most = strategy.settings.max_test_samples
-                    found = evaluate(train_module, split, strategy.ranks, most).items()
-                    results |= {f"{prefix}{name}_{key}": value for key, value in found}
+                    found = evaluate(
+                        train_module, split, strategy.ranks, most, seen=self.seen[name]
+                    )
+                    results |= {f"{prefix}{name}_{key}": value for key, value in found.items()}
             self.engine.buffers.undo_changes()
         return results
 
     def _evaluate(self, step: int, epoch: int) -> Record:
         history, strategy, best_model = self.history, self.strategy, self.best_model
-        results = self._scores()
+        results = self.scores()
         if best_model.is_asked_for:
             best_model.refuse_unknown(results)
         if not results:

@@ -11,7 +11,7 @@ from everyrank.strategies.tensor_files import spilled
 from everyrank.study.run_folder import TEST_PREDICTIONS
 from everyrank.tasks.settings import WEIGHTS
 from everyrank.tasks.specialized import length_unit
-from everyrank.train import review, scores
+from everyrank.train import leaks, review, scores
 from everyrank.train.checkpoint.files import writing
 from everyrank.train.checks.final import exactly_once, ranks_agree
 from everyrank.train.history import History, numbers_of
@@ -95,7 +95,9 @@ def _placement(loop: Loop) -> Record:
     }
 
 
-def publish(loop: Loop, folder: Path, facts: Record, dataset: Record) -> Record:
+def publish(
+    loop: Loop, folder: Path, facts: Record, dataset: Record, trained: list[leaks.Trained]
+) -> Record:
     """Check and store a run. Every rank has to call this."""
     strategy, history = loop.strategy, loop.history
     ranks, task = strategy.ranks, strategy.train_module.task
@@ -106,7 +108,9 @@ def publish(loop: Loop, folder: Path, facts: Record, dataset: Record) -> Record:
     replicas = ranks_agree(strategy, loop.buffers())
     checks = [exactly_once(epochs, length_unit(task)), replicas, *loop.checks.check_results()]
     with writing(folder), scratch_folder(folder / _FRESH) if ranks.is_rank_zero else nullcontext():
-        _export(loop, strategy.weights(), folder / _FRESH)
+        leading = loop.best_weights.items() if loop.leads_with_best else strategy.weights()
+        _export(loop, leading, folder / _FRESH)
+        ranks.on_rank_zero(lambda: leaks.write(trained, folder / _FRESH))
         if history.best:
             _export(loop, loop.best_weights.items(), folder / _FRESH / "best")
         if loop.ema:
@@ -115,11 +119,13 @@ def publish(loop: Loop, folder: Path, facts: Record, dataset: Record) -> Record:
         held = ranks.all_gather_object(
             (strategy.describe_parameters(), peak_memory_mb(ranks.device))
         )
-        intervals = scores.final_scores(loop, folder / _FRESH)
+        if loop.leads_with_best:
+            strategy.assign_weights(loop.best_weights)
+        final = scores.final_scores(loop, folder / _FRESH, dataset.get("has_own_split", False))
         found = {"checks": checks, **facts, "kept": history.kept, "ledger": epochs}
         if mixture := loop.sampler.mixture:
             found["mixture"] = mixture.drawn(history.step)
-        return ranks.on_rank_zero(lambda: _store(loop, folder, found, held, dataset, intervals))
+        return ranks.on_rank_zero(lambda: _store(loop, folder, found, held, dataset, final))
 
 
 def _store(
@@ -128,7 +134,7 @@ def _store(
     found: Record,
     held: list[tuple[list[Record], float]],
     dataset: Record,
-    intervals: Record,
+    final: Record,
 ) -> Record:
     history, task, fresh = loop.history, loop.strategy.train_module.task, folder / _FRESH
     exported = sorted(path for path in fresh.rglob("*") if path.is_file())
@@ -137,7 +143,7 @@ def _store(
     _write_ranks(fresh, history, held)
     write_record(fresh / "steps.json", "steps", {"steps": history.steps})
     write_record(fresh / DATASET, "dataset", dataset)
-    metrics = scores.metrics_of(loop) | intervals
+    metrics = scores.metrics_of(loop, final)
     result = {
         "status": "finished",
         "time": time.time(),
@@ -148,7 +154,9 @@ def _store(
         "metrics": numbers_of(metrics),
         **review.after_training(loop, metrics),
         **found,
+        "positive_class": task.info.get("positive"),
         "evaluations": history.all_evaluations(),
+        **({"chosen_evaluation": final} if loop.leads_with_best else {}),
     }
     write_record(fresh / "result.json", "result", result)
     _move_in(fresh, folder, task.settings.run_files)

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -19,7 +19,11 @@ _LARGEST_SHARE_UNDEFINED = 0.1
 # For labels that are all alike, scikit-learn gives these as 0 or 1, without a warning.
 _NEED_TWO_LABELS = {"average_precision", "matthews_corrcoef", "r2", "explained_variance"}
 _NEED_TWO_LABELS |= {"d2_absolute_error_score", "d2_brier_score", "d2_log_loss_score"}
-Statistic = Callable[[np.ndarray], float]
+_OF_THE_POSITIVE_CLASS = {"f1", "precision", "recall", "jaccard", "average_precision"}
+_OF_PROBABILITIES = {"neg_log_loss": "log_loss", "neg_brier_score": "brier_score_loss"}
+_OF_PROBABILITIES |= {name: name for name in ("d2_log_loss_score", "d2_brier_score")}
+_OF_PROBABILITIES["top_k_accuracy"] = "top_k_accuracy_score"
+Statistic = Callable[[HeldOut, np.ndarray], float]
 """Computes a metric on the samples at some positions, which may repeat."""
 
 
@@ -46,10 +50,29 @@ def _estimator_type(is_classifier: bool) -> type:
 
 
 @cache
-def _scorer(name: str) -> Any:
-    from sklearn.metrics import get_scorer
+def _scorer(name: str, classes: int, positive: int) -> Any:
+    """scikit-learn would take the classes from the labels, and the second as the positive one."""
+    from sklearn import metrics
 
-    return get_scorer(name)
+    if name in _OF_PROBABILITIES:
+        function = getattr(metrics, _OF_PROBABILITIES[name])
+        return metrics.make_scorer(
+            function,
+            response_method="predict_proba",
+            greater_is_better=not name.startswith("neg_"),
+            labels=list(range(classes)),
+        )
+    if classes == 2 and name in _OF_THE_POSITIVE_CLASS:
+        method = "predict_proba" if name == "average_precision" else "predict"
+        function = getattr(metrics, f"{name}_score")
+        return metrics.make_scorer(function, response_method=method, pos_label=positive)
+    if classes == 2 and name.endswith("_likelihood_ratio"):
+        place, labels = name.startswith("neg_"), [1 - positive, positive]
+        return metrics.make_scorer(
+            lambda *both: metrics.class_likelihood_ratios(*both, labels=labels)[place],
+            greater_is_better=not place,
+        )
+    return metrics.get_scorer(name)
 
 
 def _score(name: str, held_out: HeldOut, positions: np.ndarray) -> float:
@@ -65,7 +88,8 @@ def _score(name: str, held_out: HeldOut, positions: np.ndarray) -> float:
         warnings.simplefilter("ignore", UserWarning)  # Such as on a class that the labels lack.
         warnings.simplefilter("error", UndefinedMetricWarning)
         try:
-            value = float(_scorer(name)(estimator, positions, labels))
+            scorer = _scorer(name, len(held_out.classes), held_out.positive)
+            value = float(scorer(estimator, positions, labels))
         except (UndefinedMetricWarning, ValueError) as error:
             # The rest of scikit-learn's message is about its own arguments and stand-in values.
             cause = " ".join(str(error).split()).partition(". ")[0].removesuffix(".")
@@ -120,20 +144,53 @@ def scores(names: tuple[str, ...], held_out: HeldOut) -> Record:
     return found | ({"undefined_metrics": undefined} if undefined else {})
 
 
-def _built_in(held_out: HeldOut) -> dict[str, Statistic]:
-    """The metrics that `cnn` and `mlp` always have, which must not need scikit-learn."""
-    labels = held_out.labels
-    if held_out.classes:
-        is_right = held_out.predicted == labels
-        return {"accuracy": lambda positions: is_right[positions].mean()}
-    errors = (held_out.predicted - labels) ** 2
+def _accuracy(held_out: HeldOut, positions: np.ndarray) -> float:
+    return (held_out.predicted[positions] == held_out.labels[positions]).mean()
 
-    def r2(positions: np.ndarray) -> float:
-        if np.ptp(labels[positions]) == 0:
-            raise Undefined("all labels are the same")
-        return 1 - errors[positions].mean() / labels[positions].var()
 
-    return {"rmse": lambda positions: math.sqrt(errors[positions].mean()), "r2": r2}
+def _cross_entropy(held_out: HeldOut, positions: np.ndarray) -> float:
+    return -np.log(held_out.probabilities[positions, held_out.labels[positions]] + 1e-300).mean()
+
+
+def _errors(held_out: HeldOut, positions: np.ndarray) -> np.ndarray:
+    return held_out.predicted[positions] - held_out.labels[positions]
+
+
+def _mse(held_out: HeldOut, positions: np.ndarray) -> float:
+    return (_errors(held_out, positions) ** 2).mean()
+
+
+def _r2(held_out: HeldOut, positions: np.ndarray) -> float:
+    if np.ptp(labels := held_out.labels[positions]) == 0:
+        raise Undefined("all labels are the same")
+    return 1 - _mse(held_out, positions) / labels.var()
+
+
+def built_in_scores(held_out: HeldOut, results: Record, info: Record) -> dict[str, Statistic]:
+    """Return the usual metrics among a task's results. They must not need scikit-learn.
+
+    A custom task may mean something else by a name, so each has to give the task's value.
+    """
+    known: list[tuple[str, Statistic]] = [("accuracy", _accuracy), ("loss", _cross_entropy)]
+    if not held_out.classes:
+        known = [("r2", _r2), ("mse", _mse), ("loss", _mse)]
+        known.append(("rmse", lambda *some: math.sqrt(_mse(*some))))
+        known.append(("mae", lambda *some: np.abs(_errors(*some)).mean()))
+        known.append(("loss", lambda *some: _mse(*some) / (info.get("label_std") or 1) ** 2))
+    return {
+        name: statistic
+        for name, statistic in known
+        if isinstance(results.get(name), float)
+        for own in values_of({name: statistic}, held_out).values()
+        if math.isclose(results[name], own, rel_tol=1e-4, abs_tol=1e-5)
+    }
+
+
+def values_of(statistics: dict[str, Statistic], held_out: HeldOut) -> Record:
+    """Return those that are defined on all samples."""
+    everyone = [np.arange(len(held_out.labels))]
+    found = {name: next(_values(own, held_out, everyone)) for name, own in statistics.items()}
+    return {name: float(value) for name, value in found.items() if not math.isnan(value)}
 
 
 def _resamples(units: np.ndarray) -> Iterator[np.ndarray]:
@@ -144,10 +201,12 @@ def _resamples(units: np.ndarray) -> Iterator[np.ndarray]:
         yield np.repeat(np.arange(len(units)), draws[units])
 
 
-def _values(statistic: Statistic, resamples: Iterator[np.ndarray]) -> Iterator[float]:
+def _values(
+    statistic: Statistic, held_out: HeldOut, resamples: Iterable[np.ndarray]
+) -> Iterator[float]:
     for positions in resamples:
         try:
-            yield statistic(positions)
+            yield statistic(held_out, positions)
         except Undefined:
             yield math.nan
 
@@ -157,20 +216,16 @@ def intervals(names: Sequence[str], held_out: HeldOut, results: Record) -> Recor
 
     A metric that is undefined on many resamples gets none, which `undefined_metrics` says.
     """
-    units = everyone = np.arange(len(held_out.labels))
+    units = np.arange(len(held_out.labels))
     if all(held_out.groups):
         units = np.unique(np.array(held_out.groups, object), return_inverse=True)[1]
-    statistics: dict[str, Statistic] = {name: partial(_score, name, held_out) for name in names}
-    for name, statistic in _built_in(held_out).items():
-        # A custom task may mean something else by the name.
-        value, (own,) = results.get(name), _values(statistic, iter([everyone]))
-        if isinstance(value, float) and math.isclose(value, own, rel_tol=1e-4, abs_tol=1e-5):
-            statistics[name] = statistic
+    statistics: dict[str, Statistic] = {name: partial(_score, name) for name in names}
+    statistics |= {k: v for k, v in built_in_scores(held_out, results, {}).items() if k != "loss"}
     found, undefined = Record(), list(results.get("undefined_metrics", ()))
     for name, statistic in statistics.items():
         if results[name] is None or units.max() == 0:
             continue
-        values = np.array(list(_values(statistic, _resamples(units))))
+        values = np.array(list(_values(statistic, held_out, _resamples(units))))
         if (share := np.isnan(values).mean()) <= _LARGEST_SHARE_UNDEFINED:
             low, high = np.nanpercentile(values, [2.5, 97.5]).tolist()
             found |= {f"{name}_ci_low": low, f"{name}_ci_high": high}

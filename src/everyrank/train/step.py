@@ -74,7 +74,7 @@ class TrainStep:
             totals = engine.reduce(wants_stop())
 
         metrics = averages(totals.metrics)
-        loss, norm = metrics.pop("loss"), strategy.gradient_norm()
+        loss, norm = metrics.pop("loss") or 0.0, strategy.gradient_norm()
         if not math.isfinite(norm + loss):
             raise TrainingError(
                 f"step {step.number}: the loss or the gradient is not finite. Lower "

@@ -1,6 +1,7 @@
 """What a metric's name says: which way it is better, and whether it is for regression."""
 
 import re
+from typing import Any
 
 _LOWER = {"loss", "perplexity", "error", "rmse", "mse", "mae", "nll", "wer", "cer", "fid"}
 _LOWER |= {"jsd"}
@@ -27,6 +28,16 @@ def direction(metric: str) -> int:
 def baseline_name(score: str) -> str:
     """The baseline of `test_loss` is `baseline_loss`. Other splits keep their names."""
     return f"baseline_{score.removeprefix('test_')}"
+
+
+def with_prefix(results: dict[str, Any], prefix: str) -> dict[str, Any]:
+    """Name an evaluation's results after their split, as in `test_loss`, and its baselines too."""
+    return {
+        baseline_name(prefix + name.removeprefix("baseline_"))
+        if name.startswith("baseline_")
+        else prefix + name: value
+        for name, value in results.items()
+    }
 
 
 def is_regression_scorer(name: str) -> bool:

@@ -13,10 +13,6 @@ def echo(message: str) -> None:
     sys.stdout.flush()
 
 
-def warn(message: str) -> None:
-    echo(f"warning: {message}")
-
-
 class Progress:
     """Prints a bar with the rate and the time left, every few seconds and at the end.
 

@@ -23,7 +23,7 @@ from everyrank.data.shards.reader import ShardDataset
 from everyrank.data.sources.listing import source_files
 from everyrank.data.tokens.files import TOKENS
 from everyrank.study.digests import content_digest
-from everyrank.study.run_folder import RunFolder, tag_of
+from everyrank.study.run_folder import RESULT, TRAINED_ON, RunFolder, tag_of
 from everyrank.utils.errors import DataError, bullets, describe
 from everyrank.utils.import_graph import code_digests, modules_behind
 from everyrank.utils.progress import echo
@@ -105,9 +105,11 @@ def write_bundle(folder: Path, out: Path, steps: Sequence[int] | None, with_data
         if with_data and shards is None:
             raise DataError(f"{folder}: its shards are gone. Shard its dataset again.")
         files += _shard_files(shards, run.record) if shards else []
+        weights = second_run.find_starting_weights(run, second_run.settings_of(run.record))
+        if earlier := weights and RunFolder.holding(weights.parent):  # They decide what is scored.
+            files += filter(Path.exists, (earlier.path / RESULT, earlier.path / TRAINED_ON))
         named = {_in_bundle(path): path.absolute() for path in files if path.name != ".lock"}
         roots = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
-        weights = second_run.find_starting_weights(run, second_run.settings_of(run.record))
         manifest = {
             "format": "everyrank-bundle",
             "version": FORMAT_VERSIONS["bundle"],

@@ -31,6 +31,8 @@ def _refuse_before_launch(run: Recorded, keep: Path | None) -> None:
 
 def _compare_results(before: Recorded, after: Recorded) -> bool:
     then, now = before.record, after.record
+    if "chosen_evaluation" in now.keys() - then.keys():  # Up to 4554455, the last weights led.
+        then = then | {"weights_sha256": sha256_of(before.path / "best" / WEIGHTS)}
     for when, result in (("recorded", then), ("now", now)):
         echo(f"{when:>8}: {result['weights_sha256']} (world size {result['world_size']})")
     if then["weights_sha256"] == now["weights_sha256"]:

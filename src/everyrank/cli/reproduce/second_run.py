@@ -56,7 +56,7 @@ def in_working_directory(run: Recorded) -> chdir:
 
 def settings_of(record: Record) -> Experiment:
     schema = task_named(record["settings"]["task"])
-    return schema.model_validate(migrations.run_record(record)["settings"])
+    return schema.model_validate(migrations.settings_to_replay(record))
 
 
 def dataset_settings(record: Record) -> list[Record]:

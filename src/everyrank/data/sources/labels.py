@@ -9,6 +9,7 @@ import numpy as np
 
 from everyrank.data.sources.causes import abridged
 from everyrank.data.sources.settings import MISSING_MARKERS, SPLITS
+from everyrank.utils.errors import DataError
 
 Counts = dict[str, dict[str, int]]
 """The samples of each class, by split."""
@@ -16,6 +17,9 @@ Counts = dict[str, dict[str, int]]
 NO_LABEL = -1
 _MISSING = {"", *(marker.casefold() for marker in MISSING_MARKERS)}
 _MISSING_AMONG_NUMBERS = {"none", "nil", "missing", "-", "--", "."}
+_YES_AND_NO: tuple[tuple[str, str | None], ...]
+_YES_AND_NO = (("true", None), ("yes", None), ("positive", None), ("1", "0"), ("1", "-1"))
+_YES_AND_NO += (("y", "n"), ("t", "f"), ("pos", "neg"))
 _MOST_CLASSES_PRINTED = 100
 _NUMBER = re.compile(r"-?\d+(\.\d+)?")
 # Signs and decimal points mean something: -1 is not 1, A- is not A, and 1.5 is not 15.
@@ -134,3 +138,23 @@ def problems(counts: Counts) -> list[str]:
             "Label those samples, or remove them."
         )
     return found
+
+
+def positive_class(counts: Counts, wanted: str | None, splits: Sequence[str]) -> str | None:
+    """Of two classes, return the one that F1 is about. `splits` say which is the rarer."""
+    names = list(counts.get("train", ()))
+    plain = {name.strip().casefold().removesuffix(".0"): name for name in names}
+    if wanted is not None:
+        found = wanted if wanted in names else plain.get(wanted.casefold().removesuffix(".0"))
+        if found is None or len(names) != 2:
+            raise DataError(
+                f"positive: '{wanted}' has to be one of two classes, and the classes are "
+                f"{_quoted(names) or 'none'}. Correct it, or remove it."
+            )
+        return found
+    if len(names) != 2:
+        return None
+    for yes, no in _YES_AND_NO:
+        if yes in plain and no in (None, *plain):
+            return plain[yes]
+    return min(reversed(names), key=lambda n: sum(counts[s][n] for s in splits if s in counts))

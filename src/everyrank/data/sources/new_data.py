@@ -50,6 +50,8 @@ def read_new_data(
             labels = buffer.rows["label"][keys]
             transforms.append(_relabelling(dataset, reading.info, trained_on["info"], labels))
         reading.write(scratch / "test", keys, _in_turn(transforms))
+        if labelled:
+            reading.splitter.hashes.write(scratch)
         reading.report_on(reader)
         reading.report_skipped()
     tally = f"{reading.found:,} found = {len(keys):,} used"

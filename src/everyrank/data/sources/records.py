@@ -21,7 +21,7 @@ from everyrank.data.sources.named_splits import splits_of_files, without_split_w
 from everyrank.data.sources.parts import EVERY_RECORD
 from everyrank.utils.compression import compression_of, plain_name
 from everyrank.utils.errors import BadFile, DataError, suggest
-from everyrank.utils.progress import warn
+from everyrank.utils.progress import echo
 from everyrank.utils.text import TextOpener
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
@@ -111,7 +111,7 @@ def chosen_files(
             f"{abridged(more)}: passed over, since plain files lie beside them "
             f"({abridged(found_plain, 1)}). To read them, add  read_compressed: true"
         )
-        warn(advice)  # Now too, in case the plain files are no data, and fail.
+        echo(advice)  # Now too, in case the plain files are no data, and fail.
         reader.warnings.append(advice)
         return found_plain
     return found

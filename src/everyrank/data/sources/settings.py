@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, ClassVar, Literal, Self
 from urllib.parse import unquote, urlsplit
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from everyrank.data.shards.limits import Limits
 from everyrank.data.sources.split_settings import Split
@@ -15,6 +15,8 @@ from everyrank.utils.findings import Allow
 from everyrank.utils.marks import NotInKey
 from everyrank.utils.settings import Count, Positive, Settings, Whole, expand_path
 from everyrank.utils.user_code import beside
+
+_ANY_SCALAR = Field(json_schema_extra={"type": ["string", "number", "boolean"]})
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,7 @@ class DatasetKind(Settings):
     """`skip` leaves unreadable files out and lists them in the `rejected` table."""
     trust_labels: bool = False
     """Let `cnn` and `mlp` train although the classes look wrong, as in open-set testing."""
-    positive: str | None = None
+    positive: Annotated[str, BeforeValidator(str), _ANY_SCALAR] | None = None
     """Of two classes, the one that F1 is about; by default 1, true or yes, or else the rarer."""
     allow: Allow = ()
     """Codes of findings to overrule, where they are guesses."""

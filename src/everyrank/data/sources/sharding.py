@@ -51,6 +51,7 @@ def write_dataset(dataset: DatasetKind, folder: Path, digest: str = "", cores: i
             "digest": digest,
             "settings": dataset.model_dump(mode="json"),
             "found": reading.found,
+            "has_own_split": reading.keeps_own_split,
             "rejected": [entry.as_record() for entry in reading.buffer.rejected],
         }
         writer = SplitWriter(reader, reading, shared)

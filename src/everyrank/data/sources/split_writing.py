@@ -114,8 +114,16 @@ class SplitWriter:
         kept = chosen != DROPPED
         given = self._reading.buffer.rows["label"][kept]
         counts = labels.class_counts(info.get("classes"), given, chosen[kept])
+        dataset = self._reader.dataset
+        info = {key: value for key, value in info.items() if key != "positive"}
+        made_from: list[object] = [fingerprints, self._reader.fingerprinted(info)]
+        made_from += [dataset.positive] if dataset.positive else []  # `best_by` may depend on it.
+        # All folds need the same one. Otherwise, no test label has a say.
+        deciding = SPLITS if dataset.split.folds else SPLITS[:TEST]
+        if positive := labels.positive_class(counts, dataset.positive, deciding):
+            info["positive"] = positive
         return {
-            "fingerprint": digest_of([fingerprints, self._reader.fingerprinted(info)]),
+            "fingerprint": digest_of(made_from),
             "splits": {name: manifest.samples for name, manifest in manifests.items()},
             "dropped": int((~kept).sum()),
             "info": info,

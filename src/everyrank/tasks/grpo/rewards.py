@@ -11,7 +11,7 @@ from everyrank.tasks.grpo.settings import GrpoModel
 from everyrank.tasks.language import answers
 from everyrank.tasks.language.accuracy import accuracy_reward
 from everyrank.utils.errors import DataError
-from everyrank.utils.progress import warn
+from everyrank.utils.findings.training import ADVICE
 from everyrank.utils.user_code import is_user_code
 
 accuracy = accuracy_reward
@@ -63,7 +63,9 @@ class Rewards:
             reference_answer(sample)
         for name, reward in self._custom.items():
             if reward.takes_answer(sample) and "answer" not in sample:
-                warn(f"the prompts have no answers, so the reward {name} gets None for its answer")
+                ADVICE.report(
+                    f"the prompts have no answers, so the reward {name} gets None for its answer"
+                )
 
     def _built_in(self, name: str, sample: Sample, text: str, tokens: list[int]) -> float:
         if name == "accuracy":

@@ -19,6 +19,7 @@ from everyrank.tasks.language.merging import merged_copy
 from everyrank.tasks.language.task import LanguageTask, left_padded
 from everyrank.tasks.specialized import RolloutTask
 from everyrank.utils.errors import TrainingError
+from everyrank.utils.findings.training import SAMPLES_NOT_WHOLE, UNMATCHABLE_ANSWERS
 from everyrank.utils.storage import Record
 
 _STEPS_WITHOUT_SIGNAL = 3
@@ -49,7 +50,11 @@ class GrpoTask(LanguageTask, RolloutTask):
                 self._prompt(sample)
         if self.settings.measures_accuracy:
             rewards.reference_answer(splits["train"][0])
-            accuracy.review_references(splits)
+            is_rewarded = "accuracy" in self.settings.model.rewards
+            code = UNMATCHABLE_ANSWERS if is_rewarded else SAMPLES_NOT_WHOLE
+            accuracy.review_references({"train": splits["train"]}, code)
+            held_out = {name: split for name, split in splits.items() if name != "train"}
+            accuracy.review_references(held_out, SAMPLES_NOT_WHOLE)
 
     def _prompt(self, sample: Sample) -> list[int]:
         with naming(sample):
@@ -179,20 +184,22 @@ class GrpoTask(LanguageTask, RolloutTask):
 
     def evaluate(self, model: nn.Module, batch: dict[str, Any]) -> dict[str, Any]:
         samples = batch["samples"]
-        groups = self._groups(samples, self._complete(model, batch, None), step=0)
+        made = self._complete(model, batch, None)
+        groups = self._groups(samples, made, step=0)
         scores, texts = self._rewards.scores(groups), [group.texts[0] for group in groups]
         totals = self._rewards.totals(scores)
         results: dict[str, Any] = {"reward": Mean(math.fsum(totals), len(totals))}
         results |= self._rewards.means(scores)
         if self.settings.measures_accuracy:
-            results |= accuracy.score(samples, texts)
+            results |= accuracy.score(samples, texts, made.ended.tolist())
         else:
             results["examples"] = [
                 {"question": sample["question"], "completion": text}
                 for sample, text in zip(samples, texts, strict=True)
             ]
-        for example, total in zip(results["examples"], totals, strict=True):
-            example["reward"] = total
+        by_text = {(s["question"], t): r for s, t, r in zip(samples, texts, totals, strict=True)}
+        for example in results["examples"]:
+            example["reward"] = by_text[example["question"], example["completion"]]
         return results
 
     def summarise(self, results: dict[str, Any]) -> dict[str, Any]:
@@ -202,8 +209,8 @@ class GrpoTask(LanguageTask, RolloutTask):
 
     def review_result(self, evaluations: list[Record]) -> list[str]:
         advice = "Lower optimizer.lr, set model.kl, or give the reward accuracy more weight."
-        return accuracy.warnings_of_a_fall(evaluations, advice)
+        accuracy.review_evaluations(evaluations, advice)
+        return []
 
     def predict(self, model: nn.Module, batch: dict[str, Any]) -> list[dict[str, Any]]:
-        texts, _ = self.read_out(self._complete(model, batch, None))
-        return [{"prediction": text} for text in texts]
+        return self.predictions_of(self._complete(model, batch, None))

@@ -1,6 +1,7 @@
 """Whether completions give their reference answers."""
 
 import re
+from functools import lru_cache
 from typing import Any
 
 from scipy import stats
@@ -10,10 +11,12 @@ from everyrank.data.shards.reader import ShardDataset
 from everyrank.data.sources.causes import abridged
 from everyrank.tasks.base import Mean
 from everyrank.tasks.language import answers, equivalence
-from everyrank.utils.progress import warn
+from everyrank.utils.findings.base import Code
+from everyrank.utils.findings.training import ACCURACY_FELL, ANSWERS_CUT_OFF
 
 _EXAMPLES_KEPT = 8
 _CHARACTERS_SHOWN = 60
+_LARGEST_SHARE_CUT_OFF = 0.1
 
 
 def accuracy_reward(completion: str, answer: str) -> float:
@@ -28,30 +31,34 @@ def accuracy_reward(completion: str, answer: str) -> float:
     return 0.0
 
 
+@lru_cache(maxsize=100_000)
 def _matches_itself(reference: str) -> bool:
     """Whether a model that gave just this answer, in a box, would get the reward."""
     boxed = reference if answers.marked(reference) else f"\\boxed{{{reference}}}"
     return bool(accuracy_reward(boxed, reference))
 
 
-def review_references(splits: dict[str, ShardDataset]) -> None:
+def review_references(splits: dict[str, ShardDataset], code: Code) -> None:
     for name, split in splits.items():
         if odd := [s["answer"] for s in split if not _matches_itself(s["answer"])]:
-            warn(
+            code.report(
                 f"{len(odd):,} of {len(split):,} {name} references do not match themselves, such "
-                f"as {abridged(repr(answer[:_CHARACTERS_SHOWN]) for answer in odd)}. Give each as "
-                "a bare answer or mark it with \\boxed{} or ####, or write a reward of your own."
+                f"as {abridged(repr(answer[:_CHARACTERS_SHOWN]) for answer in odd)}, so accuracy "
+                "leaves them out. Give each as a bare answer or mark it with \\boxed{} or ####."
             )
 
 
-def score(samples: list[Sample], completions: list[str]) -> dict[str, Any]:
+def score(samples: list[Sample], completions: list[str], ended: list[bool]) -> dict[str, Any]:
     examples: list[dict[str, Any]] = [
         {key: sample[key] for key in ("question", "answer")}
         | {"completion": text, "correct": bool(accuracy_reward(text, sample["answer"]))}
         for sample, text in zip(samples, completions, strict=True)
+        if _matches_itself(sample["answer"])
     ]
     correct = sum(example["correct"] for example in examples)
-    return {"accuracy": Mean(correct, len(examples)), "examples": examples}
+    return {"accuracy": Mean(correct, len(examples)), "examples": examples} | {
+        "cut_off": Mean(ended.count(False), len(ended))
+    }
 
 
 def wilson_interval(share: float, count: int) -> tuple[float, float]:
@@ -66,18 +73,23 @@ def with_few_examples(results: dict[str, Any]) -> dict[str, Any]:
 
 def with_interval(results: dict[str, Any]) -> dict[str, Any]:
     """Also thin out the examples."""
+    if not results["examples"]:
+        return results
     low, high = wilson_interval(results["accuracy"], len(results["examples"]))
     return with_few_examples(results) | {"accuracy_ci_low": low, "accuracy_ci_high": high}
 
 
-def warnings_of_a_fall(evaluations: list[dict[str, Any]], advice: str) -> list[str]:
-    """Name each split whose last accuracy lies below its interval from before training."""
-    if not evaluations:
-        return []
-    first, last = evaluations[0], evaluations[-1]
-    return [
-        f"{key} fell from {first[key]:.3f} to {last[key]:.3f}, below its starting 95% interval of "
-        f"{first[f'{key}_ci_low']:.3f} to {first[f'{key}_ci_high']:.3f}. {advice}"
-        for key in ("validation_accuracy", "test_accuracy")
-        if key in first and key in last and last[key] < first[f"{key}_ci_low"]
-    ]
+def review_evaluations(evaluations: list[dict[str, Any]], advice: str) -> None:
+    """`advice` is for an accuracy that has fallen."""
+    for split in ("validation", "test") if evaluations else ():
+        first, last, key = evaluations[0], evaluations[-1], f"{split}_accuracy"
+        if key in first and key in last and last[key] < first[f"{key}_ci_low"]:
+            ACCURACY_FELL.report(
+                f"{key} fell from {first[key]:.3f} to {last[key]:.3f}, below its starting 95% "
+                f"interval of {first[f'{key}_ci_low']:.3f} to {first[f'{key}_ci_high']:.3f}. "
+                f"{advice}"
+            )
+        if (share := last.get(f"{split}_cut_off", 0)) > _LARGEST_SHARE_CUT_OFF:
+            ANSWERS_CUT_OFF.report(
+                f"{share:.0%} of the {split} answers were cut off. Raise model.max_new_tokens."
+            )

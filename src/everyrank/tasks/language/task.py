@@ -188,6 +188,10 @@ class LanguageTask(FineTuningTask):
             ids.append(tokens[:length])
         return texts, ids
 
+    def predictions_of(self, made: Completions) -> list[dict[str, Any]]:
+        texts, ended = self.read_out(made)[0], made.ended.tolist()
+        return [{"prediction": t, "cut_off": not e} for t, e in zip(texts, ended, strict=True)]
+
     def token_text(self, tokens: list[int]) -> str:
         """For `everyrank preview`."""
         return self.tokenizer.decode(tokens)

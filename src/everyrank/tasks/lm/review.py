@@ -29,7 +29,7 @@ def too_long(settings: Experiment, width: int, found: str) -> DataError:
 def review_whole_samples(
     encoder: Encoder, settings: Experiment, width: int, name: str, split: ShardDataset
 ) -> list[str]:
-    """Raise an error, or return the warnings."""
+    """Raise an error, or return what was left out or cut."""
     refused, long, unscored, longest, warnings = [], [], [], 0, []
     unanswered = []
     for sample in split:

@@ -39,7 +39,7 @@ class LmModel(LanguageModel):
     truncate: bool = False
     """Cut off the end of a prompt's answer or a chat that is longer than a row, and not refuse."""
     max_new_tokens: Whole = 64
-    """The longest completion, for accuracy and `predict`. With 0, no accuracy is measured."""
+    """The longest completion, or twice the reference's length if that is more; 0 scores none."""
     attention: Literal["auto", "sdpa", "eager", "flash_attention_2", "varlen"] = "auto"
     """`auto` is transformers' choice for the model, which is `sdpa` for most."""
     activation_checkpointing: bool = False
@@ -64,6 +64,7 @@ class Lm(LanguageExperiment):
         "model.lora: true",
         "lower model.max_seq_len",
     )
+    has_known_sizes = True
     dataset_kind = ("text", "prompts")
     task_defaults = {
         "global_batch": 8,
@@ -75,14 +76,6 @@ class Lm(LanguageExperiment):
     }
 
     model: LmModel = LmModel()
-
-    @model_validator(mode="before")
-    @classmethod
-    def _split_layers_are_sliced(cls, given: Any) -> Any:
-        ranks = given.get("tensor_parallel", 1) if isinstance(given, dict) else 1
-        return (
-            given if ranks == 1 or given.get("tensor_slices") else given | {"tensor_slices": ranks}
-        )
 
     def sizes_to_split(self) -> dict[str, int]:
         """They are in the model's configuration, which `check` looks at."""
@@ -103,7 +96,8 @@ class Lm(LanguageExperiment):
             )
         if wanted.name and "model_type" in wanted.config:
             raise StudyError("model.name and model.config.model_type each name a model. Keep one")
-        if self.tensor_slices and not self.init_from:  # Only then is it worth importing torch.
+        is_split = self.tensor_slices or self.tensor_parallel > 1
+        if is_split and not self.init_from:  # Only then is it worth importing torch.
             load_reference(self.implementation)(self, {}).tensor_parallel_plan()
 
     def tokenizer_keys(self) -> dict[str, Any] | None:

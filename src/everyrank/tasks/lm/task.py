@@ -17,6 +17,7 @@ from everyrank.data.tokens.files import TOKENS, is_complete
 from everyrank.data.tokens.reader import TokenDataset
 from everyrank.data.tokens.writer import TokenWriter
 from everyrank.tasks.base import Loss, Mean, Row, SampleSpan
+from everyrank.tasks.conflicts import slice_count
 from everyrank.tasks.language import accuracy, attention, device_sampling, packing, sampling
 from everyrank.tasks.language.chats import name_of
 from everyrank.tasks.language.models import checkpoint_activations, router_loss_weight
@@ -29,8 +30,10 @@ from everyrank.tasks.lm.settings import BYTES, USUAL_LENGTH
 from everyrank.tasks.settings import Experiment
 from everyrank.tasks.specialized import PackedTask
 from everyrank.utils.errors import BadFile, StudyError, describe, require
-from everyrank.utils.progress import warn
+from everyrank.utils.findings.training import SAMPLES_NOT_WHOLE
 from everyrank.utils.storage import Record
+
+_SPLIT_SIZES = ("num_attention_heads", "num_key_value_heads", "intermediate_size")
 
 
 class LmTask(LanguageTask, PackedTask):
@@ -42,7 +45,6 @@ class LmTask(LanguageTask, PackedTask):
         self.unit = "tokens" if self._packs or self._packs_whole_samples else "samples"
         self._lengths: dict[str, Positions] = {}
         self._keeps_samples_apart: bool | None = None
-        self._warnings: list[str] = []
 
     @property
     def _is_from_scratch(self) -> bool:
@@ -107,7 +109,17 @@ class LmTask(LanguageTask, PackedTask):
     def tensor_parallel_plan(self) -> dict[str, Any]:
         from everyrank.tasks.language.tensor_parallel import plan_of
 
-        return plan_of(self.load_config(), self.settings.tensor_slices or 1)
+        return plan_of(self.load_config(), self.slice_count() or self.settings.tensor_parallel)
+
+    def slice_count(self) -> int | None:
+        config, ranks = self.load_config().get_text_config(), self.settings.tensor_parallel
+        sizes = {k: size for k in _SPLIT_SIZES if isinstance(size := getattr(config, k, None), int)}
+        if (count := slice_count(self.settings, sizes)) and count % ranks:
+            raise StudyError(
+                f"the model's sizes, {sizes}, give {count} tensor_slices, which is no multiple of "
+                f"tensor_parallel ({ranks}). Set the two keys to numbers that divide the sizes"
+            )
+        return count
 
     @property
     def _context(self) -> int | None:
@@ -189,13 +201,12 @@ class LmTask(LanguageTask, PackedTask):
             return
         for name, split in splits.items():
             found = review_whole_samples(self.encoder, self.settings, self.width, name, split)
-            for warning in found:
-                warn(warning)
-            self._warnings += found
+            for sentence in found:
+                SAMPLES_NOT_WHOLE.report(sentence)
         held_out = {name: split for name, split in splits.items() if name != "train"}
         if held_out and self._has_accuracy(splits["train"][0]):
             require("math_verify", "grpo", "accuracy on prompts")
-            accuracy.review_references(held_out)
+            accuracy.review_references(held_out, SAMPLES_NOT_WHOLE)
 
     def _segment(self, span: SampleSpan) -> packing.Segment:
         encoded = self.encoder.encode(span.sample)
@@ -206,16 +217,18 @@ class LmTask(LanguageTask, PackedTask):
             raise too_long(self.settings, self.width, found)
         return encoded.segment(0, self._inputs_of(encoded))
 
-    def _prompt(self, sample: Sample) -> list[int]:
+    def _prompt(self, sample: Sample, room: int) -> list[int]:
         """Of a prompt that leaves the completion no room in the model, the end is kept."""
         prompt, limit = self.encoder.prompt(sample), self._context
         if limit is None:
             return prompt
-        return prompt[-(limit - self._new_tokens) :]
+        return prompt[-(limit - room) :]
 
-    @property
-    def _new_tokens(self) -> int:
-        wanted = self.settings.model.max_new_tokens
+    def _room_for(self, samples: list[Sample]) -> int:
+        """Return how many tokens to generate at most: twice the longest reference, if more."""
+        answers = [str(sample["answer"]) for sample in samples if "answer" in sample]
+        lengths = (len(self.tokenizer.encode(answer)) for answer in answers)
+        wanted = max(self.settings.model.max_new_tokens, 2 * max(lengths, default=0))
         return min(wanted, self._context // 2) if self._context else wanted
 
     def prepare(self, rows: list[Row], training: bool) -> packing.Batch:
@@ -234,6 +247,9 @@ class LmTask(LanguageTask, PackedTask):
 
     def count(self, batch: packing.Batch, rows: int) -> int:
         return batch["count"]
+
+    def targets(self, batch: packing.Batch) -> Tensor:
+        return batch["targets"][batch["targets"] != packing.NO_TARGET]
 
     def logits(self, model: nn.Module, batch: packing.Batch) -> Tensor:
         """Leave out the first places if no row has a target there, as in a shared prompt."""
@@ -257,12 +273,11 @@ class LmTask(LanguageTask, PackedTask):
         return Loss(total, metrics | {"router_loss": router_loss})
 
     def _complete(self, model: nn.Module, batch: packing.Batch) -> sampling.Completions:
-        device, padded = batch["inputs"].device, left_padded([*map(self._prompt, batch["samples"])])
+        device, room = batch["inputs"].device, self._room_for(batch["samples"])
+        padded = left_padded([self._prompt(sample, room) for sample in batch["samples"]])
         complete = sampling.complete if device.type == "cpu" else device_sampling.complete
         prompts, mask = (padded[name].to(device) for name in ("prompts", "prompt_mask"))
-        return complete(
-            model, prompts, mask, None, sampling.Sampling(self._new_tokens, self.stop_tokens)
-        )
+        return complete(model, prompts, mask, None, sampling.Sampling(room, self.stop_tokens))
 
     def evaluate(self, model: nn.Module, batch: packing.Batch) -> dict[str, Any]:
         results, samples = {"loss": self._cross_entropy(model, batch)}, batch["samples"]
@@ -271,19 +286,19 @@ class LmTask(LanguageTask, PackedTask):
         made = self._complete(model, batch)
         if self.settings.has_sharded_weights:
             # Other ranks may still be writing, and need this one's weights for every forward pass.
-            for _ in range(self._new_tokens - made.passes):
+            for _ in range(self._room_for(samples) - made.passes):
                 model(input_ids=batch["inputs"][:1, :1], use_cache=False)
-        return results | accuracy.score(samples, self.read_out(made)[0])
+        return results | accuracy.score(samples, self.read_out(made)[0], made.ended.tolist())
 
     def summarise(self, results: dict[str, Any]) -> dict[str, Any]:
         results = packing.with_perplexity(results)
         return accuracy.with_interval(results) if "accuracy" in results else results
 
     def review_result(self, evaluations: list[Record]) -> list[str]:
-        advice = "Lower optimizer.lr, or train for less."
-        return [*self._warnings, *accuracy.warnings_of_a_fall(evaluations, advice)]
+        accuracy.review_evaluations(evaluations, "Lower optimizer.lr, or train for less.")
+        return []
 
     def predict(self, model: nn.Module, batch: packing.Batch) -> list[dict[str, Any]]:
-        if not self._new_tokens:
+        if not self.settings.model.max_new_tokens:
             raise StudyError("this run has model.max_new_tokens: 0, and so completes nothing")
-        return [{"prediction": text} for text in self.read_out(self._complete(model, batch))[0]]
+        return self.predictions_of(self._complete(model, batch))

@@ -15,13 +15,14 @@ class MlpModel(Settings):
     """Units between the two layers."""
     outputs: Count | None = None
     """By default 1 for a number or two classes (binary cross-entropy), else one for each class."""
-    activation: Literal["none", "relu", "gelu", "tanh"] = "none"
+    activation: Literal["none", "relu", "gelu", "tanh"] = "relu"
     """Between the two layers."""
 
 
 class Mlp(Experiment):
     trials = "everyrank.tasks.mlp.trials:trials"
     implementation = "everyrank.tasks.mlp.task:MlpTask"
+    has_known_sizes = True
     dataset_kind = "table"
     task_defaults = {"epochs": 20}
 

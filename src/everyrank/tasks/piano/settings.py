@@ -130,6 +130,7 @@ class Piano(Experiment):
     trials = "everyrank.tasks.piano.trials:trials"
     memory_keys = ("model.activation_checkpointing: true", "lower model.max_seq_len")
     run_files = ("samples", "tokenizer.json")
+    has_known_sizes = True
     dataset_kind = ("midi", "piano_roll")
     strategies = ALL_STRATEGIES
     task_defaults = {

@@ -94,6 +94,9 @@ class PianoTask(PackedTask):
     def count(self, batch: packing.Batch, rows: int) -> int:
         return batch["count"]
 
+    def targets(self, batch: packing.Batch) -> Tensor:
+        return batch["targets"][batch["targets"] != packing.NO_TARGET]
+
     def logits(self, model: nn.Module, batch: packing.Batch) -> Tensor:
         return packed_logits(model, batch)
 

@@ -59,7 +59,9 @@ def _log_name(checkpoint: Loaded) -> str:
 def announce_resume(folder: Path, checkpoint: Loaded, origin: Record) -> None:
     echo(f"resuming from step {checkpoint.history.step}: {folder}")
     if not has_its_log(folder, checkpoint.record):
-        STEPS_MISSING.report(f"{_log_name(checkpoint)} is not beside it, so the tables will lack the earlier steps")
+        STEPS_MISSING.report(
+            f"{_log_name(checkpoint)} is not beside it, so the tables will lack the earlier steps"
+        )
     then, now = (part["settings"] | part["environment"] for part in (checkpoint.record, origin))
     now = {key: value for key, value in now.items() if key in then}
     then = {key: then[key] for key in now}

@@ -15,7 +15,7 @@ from everyrank.train.checkpoint import files as checkpoints
 from everyrank.train.checkpoint.files import Checkpoint, HistoryLog
 from everyrank.utils.errors import DataError, Unreadable
 from everyrank.utils.findings.running import DAMAGED_CHECKPOINT
-from everyrank.utils.progress import echo, warn
+from everyrank.utils.progress import echo
 from everyrank.utils.storage import Record, remove_folder
 
 
@@ -120,7 +120,9 @@ class CheckpointStore:
             except Unreadable:
                 raise
             except DataError as error:
-                DAMAGED_CHECKPOINT.report(f"passing over the damaged checkpoint {folder.name}: {error}")
+                DAMAGED_CHECKPOINT.report(
+                    f"passing over the damaged checkpoint {folder.name}: {error}"
+                )
                 continue
             if self._provenance.has_data_and_initial_weights_of(record):
                 return folder

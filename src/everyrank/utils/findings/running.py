@@ -9,7 +9,9 @@ NOT_SCORED_AGAIN = Code(
     "from which to write its scores and predictions anew.",
 )
 DAMAGED_CHECKPOINT = Code(
-    "damaged_checkpoint", "note", "A checkpoint was damaged, so the run resumed from an earlier one."
+    "damaged_checkpoint",
+    "note",
+    "A checkpoint was damaged, so the run resumed from an earlier one.",
 )
 STEPS_MISSING = Code(
     "steps_missing",

@@ -46,6 +46,37 @@ NEAR_BASELINE = Code(
     "note",
     "That score is better, but its 95% interval includes the trivial predictor's.",
 )
+TRAINED_ON_LEFT_OUT = Code(
+    "trained_on_left_out",
+    "note",
+    "The run, or one that it builds on, trained on some held-out samples. They are not scored.",
+)
+TOO_FEW_UNSEEN = Code(
+    "too_few_unseen",
+    "error",
+    "Without them, under 5% of the samples remain, or under 20 and less than half.",
+)
+TRAINING_UNKNOWN = Code(
+    "training_unknown",
+    "warning",
+    "A run of an earlier release has no record of its training samples, so none can be left out.",
+    is_guess=True,
+)
+NO_BEST = Code(
+    "no_best", "warning", "The metric in `best_by` never had a value, so no weights were chosen."
+)
+COMPARISON = Code(
+    "comparison",
+    "warning",
+    "The runs of a comparison differ in their data, or some lack a result or a metric.",
+    is_guess=True,
+)
+UNMATCHABLE_ANSWERS = Code(
+    "unmatchable_answers",
+    "error",
+    "GRPO would train on reference answers that no completion can match, not even their own text.",
+    is_guess=True,
+)
 UNDEFINED_METRIC = Code(
     "undefined_metric",
     "warning",
