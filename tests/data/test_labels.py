@@ -5,6 +5,7 @@ from helpers import sharded_study, write_idx
 
 from everyrank import ShardDataset
 from everyrank.data.sources import labels
+from everyrank.tasks.cnn.settings import Cnn
 from everyrank.tasks.cnn.task import CnnTask
 from everyrank.tasks.mlp.task import MlpTask
 from everyrank.utils.errors import DataError
@@ -44,7 +45,7 @@ def test_sharding_warns_and_the_classifiers_refuse(tmp_path, task, capfd):
     def review(**settings):
         dataset = {"kind": kind, "source": tmp_path / kind} | settings
         data = sharded_study(tmp_path, {"d": dataset}).layout.data("d")
-        task(None, {}).review_data({"train": ShardDataset(data / "train")})
+        task(Cnn(task="cnn", dataset="d"), {}).review_data({"train": ShardDataset(data / "train")})
 
     with pytest.raises(DataError, match=r"(?s)2 samples are of '2'.*trust_labels: true"):
         review()

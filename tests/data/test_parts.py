@@ -105,7 +105,7 @@ def test_parts_are_joined_only_if_they_are_the_whole_of_todays_source(tmp_path, 
 def test_a_damaged_part_is_refused_by_name_and_can_be_read_again(tmp_path):
     study = study_of(tmp_path, write_source(tmp_path / "source", "jsonl", 0))
     read_parts(study, parts_of(2))
-    (rows,) = parts_folder(study.layout.data("d")).glob("*/2-of-2/rows.npy")
+    (rows,) = parts_folder(StudyState(study).data("d")).glob("*/2-of-2/rows.npy")
     flip_byte(rows, -10)
     with pytest.raises(DataError, match=r"2-of-2: has changed since its job wrote it\. Delete it"):
         shard_dataset(study, "d")

@@ -3,7 +3,6 @@
 import shutil
 
 import pytest
-from everyrank.workflow.stamps import stamps_of
 from helpers import sharded_study, snakemake, train_here, write_study
 from reported import change_record
 from using_lab import CLASSES, CNN, MLP, scores, write_pictures
@@ -31,8 +30,7 @@ def pictures_study(folder, **other):
 
 
 def is_to_do(study):
-    stamps = stamps_of(StudyState(study))
-    return next(stamp for stamp in stamps if "also_test" in stamp.path.parts).record is None
+    return StudyState(study).further_test(study.run("e"), "other") is None
 
 
 @pytest.fixture
@@ -107,7 +105,8 @@ def test_warnings_and_the_scores_of_other_weights_are_shown(tmp_path, no_figures
         assert page.index(words) < page.index('id="runs"') < page.rindex(words)
     assert "stopped early" in page
     said = closing_lines(results)
-    assert "best_test_accuracy 0.6250, ema_test_accuracy 0.3750, stopped early at step 2" in said
+    assert "best_test_accuracy 0.6250 (baseline 0.3333), ema_test_accuracy 0.3750" in said
+    assert "stopped early at step 2" in said
     assert "warning: e/default: its <accuracy> fell." in said
     summary = tables["summary"].set_index("metric")["mean"]
     assert summary["best_test_accuracy"] == tables["runs"]["best_test_accuracy"][0] == 0.625

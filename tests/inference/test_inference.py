@@ -129,7 +129,7 @@ def test_predictions_and_scores_of_the_test_files_are_the_runs(photos, tmp_path)
     expected = {key: result["metrics"][f"test_{key}"] for key in ("loss", "accuracy", "samples")}
     assert expected.items() <= scores(run, source / "test").items()
     assert "36 found = 18 used + 18 outside the test split" in command("evaluate", run, source)
-    assert scores(run, source, "--split", "all")["samples"] == 36
+    assert scores(run, source, "--split", "all")["whole_samples"] == 36
 
 
 def test_pictures_of_one_class_and_of_another_form_keep_the_runs_numbering(photos, tmp_path):

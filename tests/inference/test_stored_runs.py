@@ -66,8 +66,9 @@ def test_training_samples_are_known_by_their_content(tmp_path, monkeypatch, caps
         assert (scores["samples"], scores["trained_on"]) == (10, 0)
         assert scores["loss"] == result["metrics"]["test_loss"]
     capsys.readouterr()
-    assert evaluate(folder, "../mixed.csv", {})["trained_on"] == 40
-    assert "40 of the 60 samples were trained on" in capsys.readouterr().out
+    scores = evaluate(folder, "../mixed.csv", {})
+    assert (scores["trained_on"], scores["samples"], scores["whole_samples"]) == (40, 20, 60)
+    assert "mlp/default trained on 40 of the 60 scored samples" in capsys.readouterr().out
 
 
 HUB_TASK = TASK.replace("import net", "from transformers import AutoConfig").replace(

@@ -150,12 +150,9 @@ def test_a_setting_with_missing_seeds_cannot_win(tmp_path):
     assert compare(tmp_path, "a", SWEEP, scores).rows[0]["selected"] == "optimizer.lr=2"
 
 
-def test_a_choice_on_test_is_warned_of_even_in_the_paper_table(tmp_path):
+def test_test_scores_choose_nothing(tmp_path):
     comparison = compare(tmp_path, "ab", SWEEP, lambda r: {"test_r2": r.settings.optimizer.lr})
-    assert (comparison.rows[0]["mean"], comparison.rows[0]["selected_on"]) == (3, "test_r2")
-    for text in (PaperTable([comparison]).latex(), PaperTable([comparison]).markdown()):
-        assert "chosen on the test split" in text
-    assert compare(tmp_path, "ab", SWEEP, lambda _: {"test_r2": 0.5}).caveats == []
+    assert (comparison.rows[0]["mean"], comparison.rows[0]["selected_on"]) == (1, None)
 
 
 FAILED = {"check": "parity", "passed": False, "detail": ""}

@@ -148,7 +148,7 @@ def test_an_undefined_metric_says_so_and_is_not_zero(tmp_path):
         tmp_path, {"d": {"kind": "table", "source": tmp_path / "s"}}, {"e": experiment}
     )
     result = train_here(study)
-    assert "validation_roc_auc never had a value" in messages_of(result, "other")[0]
+    assert "validation_roc_auc never had a value" in messages_of(result, "no_best")[0]
     for name in names:
         assert f"test_{name}" not in result["metrics"]
         assert any(

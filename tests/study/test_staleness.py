@@ -138,7 +138,7 @@ def test_a_run_whose_export_failed_is_kept_and_outlives_a_trial(folder):
 
 
 def test_a_kept_result_outlives_a_trial_and_is_really_trained_on_other_ranks(folder):
-    train_here(study())
+    kept = train_here(study())
     edit(folder / "stale_config.py", "True", "1")
     main(["keep", "study.yaml"])
     shutil.copytree("results", "spare")
@@ -146,7 +146,7 @@ def test_a_kept_result_outlives_a_trial_and_is_really_trained_on_other_ranks(fol
     shutil.rmtree("results")
     shutil.move("spare", "results")
     train_here(changed(steps=2))
-    assert train_here(study())["resumed_from_step"] == 6
+    assert train_here(study())["time"] == kept["time"]
 
 
 def test_a_checkpoint_that_cannot_resume_is_not_offered(folder, capsys):
@@ -263,14 +263,15 @@ def test_keep_does_not_make_a_short_run_the_long_one(folder, capsys):
 @pytest.mark.parametrize("harm", [lambda path: path.unlink(), lambda path: flip_byte(path, -1)])
 def test_every_exported_file_is_checked_and_comes_back_without_training(folder, name, harm):
     edit(folder / "study.yaml", "steps: 6", "steps: 6, ema: 0.5, keep_best: true")
-    train_here(study())
+    first = train_here(study())
     path = study().run("e").folder / name
     exported = path.read_bytes()
     harm(path)
     assert current() is None
     with pytest.raises(DataError, match="Restore it"):
         load_model(path.parent)
-    assert train_here(study())["resumed_from_step"] == 6
+    again = train_here(study())  # From the store, or if that is harmed too, from a checkpoint.
+    assert again == first or again["resumed_from_step"] == 6
     assert path.read_bytes() == exported
 
 

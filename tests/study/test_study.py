@@ -149,7 +149,7 @@ def test_a_sweep_crosses_values_and_growing_it_changes_no_run(tmp_path):
     def runs(seeds):
         study = load(tmp_path, added(f"sweep: {{seed: {seeds}, optimizer.lr: [1e-3, 0.5]}}"))
         return {
-            r.name: (r.settings.seed, r.settings.optimizer.lr, StudyState(study).recipe(r).digest)
+            r.name: (r.settings.seed, r.settings.optimizer.lr, StudyState(study).config(r).digest)
             for r in study.runs
         }
 
@@ -171,7 +171,7 @@ def test_a_sweep_crosses_values_and_growing_it_changes_no_run(tmp_path):
 )
 def test_which_settings_rerun_and_which_resume(tmp_path, line, reruns, resumes):
     studies = load(tmp_path, STUDY), load(tmp_path, added(line))
-    recipes = [StudyState(study).recipe(study.run("cnn")) for study in studies]
+    recipes = [StudyState(study).config(study.run("cnn")) for study in studies]
     assert (recipes[0].digest != recipes[1].digest) == reruns
     assert (recipes[0].resume_digest == recipes[1].resume_digest) == resumes
 

@@ -27,7 +27,7 @@ def load(tmp_path, *lines, **overrides):
 
 def recipes(study):
     state = StudyState(study)
-    return {run.name: state.recipe(run).digest for run in study.runs}
+    return {run.name: state.config(run).digest for run in study.runs}
 
 
 def test_variants_cross_with_the_sweep_and_may_have_their_own(tmp_path):

@@ -6,6 +6,7 @@ import signal
 import time
 from pathlib import Path
 
+import torch
 from torch import nn
 
 from everyrank import Task
@@ -20,7 +21,7 @@ class Faulty(Task):
         return nn.Sequential(nn.Linear(16, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 2))
 
     def loss(self, model, batch):
-        self.trained = self.trained or model
+        self.trained = self.trained or (model if torch.is_grad_enabled() else None)
         self.calls += model is self.trained  # The parity check calls this too, with its own model.
         loss = nn.functional.cross_entropy(
             model(batch["features"]), batch["label"], reduction="sum"

@@ -169,7 +169,11 @@ def test_tensor_parallel_ranks_give_the_hash_of_one(tmp_path, tiny):
 
 
 @pytest.mark.parametrize(
-    ("kind", "cause"), [("gpt2", "no tensor-parallel plan"), ("llama", "num_key_value_heads is 1")]
+    ("kind", "cause"),
+    [
+        ("gpt2", "no tensor-parallel plan"),
+        ("llama", "'num_key_value_heads': 1.*give 1 tensor_slices"),
+    ],
 )
 def test_check_refuses_a_model_that_cannot_be_sliced(kind, cause):
     with pytest.raises(StudyError, match=cause):

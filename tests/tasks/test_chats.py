@@ -279,7 +279,7 @@ def test_refused_chats_stop_a_run_or_are_left_out_and_counted(tmp_path):
     with pytest.raises(DataError, match=r"(?s)3 of 9 train.*'Say 0.*number 1.*calls.*on_bad_file"):
         train_here(sharded_study(tmp_path, {"d": dataset}, run))
     result = train_here(sharded_study(tmp_path, {"d": dataset | {"on_bad_file": "skip"}}, run))
-    assert messages_of(result, "other")[0].startswith("left out 3 of 9 train samples")
+    assert messages_of(result, "samples_not_whole")[0].startswith("left out 3 of 9 train samples")
     assert checks_of(result)["exactly_once"]["detail"].startswith("6 of 6 samples")
 
 
@@ -290,6 +290,6 @@ def test_messages_after_the_last_answer_are_counted(tmp_path):
     dataset = {"kind": "text", "source": tmp_path / "train.jsonl", "split": {"test": 0}}
     run = {"task": "lm", "dataset": "d", "model": lm_model(), "parity_steps": 0, "steps": 1}
     (warning,) = messages_of(
-        train_here(sharded_study(tmp_path, {"d": dataset}, {"e": run})), "other"
+        train_here(sharded_study(tmp_path, {"d": dataset}, {"e": run})), "samples_not_whole"
     )
     assert warning.startswith("1 of 2 train samples end with messages that no answer follows")

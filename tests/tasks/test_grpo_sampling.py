@@ -11,6 +11,7 @@ from scipy import stats
 from everyrank.tasks.grpo import losses
 from everyrank.tasks.language.accuracy import wilson_interval
 from everyrank.utils.errors import TrainingError
+from everyrank.utils.findings import collecting
 
 
 def test_completions_stop_at_either_end_token_and_carry_their_own_probabilities(tiny):
@@ -150,8 +151,9 @@ def test_the_interval_is_wilsons():
 @pytest.mark.parametrize(("last", "is_flagged"), [(0.19, True), (0.2, False), (0.9, False)])
 def test_an_accuracy_below_the_starting_interval_is_flagged(tiny, last, is_flagged):
     first = {"test_accuracy": 0.3, "test_accuracy_ci_low": 0.2, "test_accuracy_ci_high": 0.4}
-    warnings = task_of(tiny).review_result([first, {"test_accuracy": 0}, {"test_accuracy": last}])
-    assert ["fell from 0.300 to 0.190" in warning for warning in warnings] == [True] * is_flagged
+    with collecting() as found:
+        task_of(tiny).review_result([first, {"test_accuracy": 0}, {"test_accuracy": last}])
+    assert ["fell from 0.300 to 0.190" in f["message"] for f in found] == [True] * is_flagged
 
 
 @pytest.mark.slow

@@ -125,7 +125,8 @@ def test_predictions_are_the_greedy_completions_of_transformers(packs):
     for prompt, row in zip(prompts, found, strict=True):
         tokens = torch.tensor([task.tokenizer(prompt)["input_ids"]])
         theirs = model.generate(tokens, do_sample=False, max_new_tokens=6)[0, tokens.shape[1] :]
-        assert row == {"prediction": task.tokenizer.decode(theirs, skip_special_tokens=True)}
+        assert row["prediction"] == task.tokenizer.decode(theirs, skip_special_tokens=True)
+        assert row["cut_off"] == (theirs[-1] != task.tokenizer.eos_token_id)
 
 
 @pytest.mark.parametrize(

@@ -125,7 +125,7 @@ def test_a_checkpoint_from_before_shuffled_rows_says_how_to_go_on(lab, tmp_path)
     expected = train_here(study, "old")["weights_sha256"]
     folder = min((study.run("old").folder / "checkpoints").glob("step-*"))
     checkpoint = load_checkpoint(folder)
-    del checkpoint.record["settings"]["model"]["shuffle_rows"]
+    del checkpoint.record["settings"]["model"]["shuffle_rows"], checkpoint.record["results_version"]
     with patch("everyrank.train.checkpoint.files.load", return_value=checkpoint):
         again = {"e": in_order | {"resume_from": folder}, "new": piano | {"resume_from": folder}}
         study = load_study(write_study(tmp_path, songs, again))
@@ -180,7 +180,7 @@ def test_a_run_starts_from_another_and_needs_no_test_split(lab):
     torch.testing.assert_close(warm, first, rtol=0, atol=1e-3)
     assert len(result["init_from"]["loaded"]) == len(first)
     assert result["metrics"]["parameters"] == sum(tensor.numel() for tensor in first.values())
-    assert result["evaluations"] == []
+    assert not any(key.startswith("test_") for key in result["metrics"])
 
 
 @pytest.mark.parametrize("prefix", ["module.", "_orig_mod.", "model.", "module._orig_mod.model."])

@@ -11,7 +11,9 @@ from everyrank.tasks.grpo.custom_rewards import Group
 from everyrank.tasks.grpo.rewards import Rewards, steps_reward
 from everyrank.tasks.grpo.settings import GrpoModel
 from everyrank.tasks.language import equivalence
-from everyrank.tasks.language.accuracy import review_references
+from everyrank.tasks.language.accuracy import review_references, score
+from everyrank.utils.errors import DataError
+from everyrank.utils.findings.training import UNMATCHABLE_ANSWERS
 
 
 @pytest.mark.parametrize(
@@ -75,11 +77,15 @@ def test_a_costly_answer_is_compared_as_text_and_no_clock_is_set(costly, monkeyp
     assert equivalence.same.__wrapped__("x+x", "2x")
 
 
-def test_references_that_do_not_match_themselves_are_pointed_out(capfd):
+def test_references_that_do_not_match_themselves_are_refused_or_not_scored():
     answers = ["7", r"7\sqrt{2}", "So #### 3", r"\frac{1}{2", "Paris"]
-    review_references({"train": [{"answer": answer} for answer in answers], "test": []})
-    (line,) = capfd.readouterr().out.splitlines()
-    assert line.startswith("warning: 1 of 5 train references do not match themselves")
+    splits = {"train": [{"answer": answer} for answer in answers], "test": []}
+    with pytest.raises(DataError, match="1 of 5 train references do not match themselves"):
+        review_references(splits, UNMATCHABLE_ANSWERS)
+    scored = score(
+        [{"question": "?"} | s for s in splits["train"]], ["7"] * 5, [True] * 4 + [False]
+    )
+    assert (scored["accuracy"], scored["cut_off"]) == ((1, 4), (1, 5))
 
 
 @needs_shared

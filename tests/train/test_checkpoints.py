@@ -129,6 +129,7 @@ def test_a_kill_after_the_last_checkpoint_trains_nothing_again(tmp_path, unbroke
 def test_lost_weights_come_back_from_the_last_checkpoint(tmp_path, unbroken, harm):
     train_here(study := study_in(tmp_path))
     harm(study.run("e").folder / "model.safetensors")
+    shutil.rmtree(study.layout.store / "runs")
     assert_resumes(study, unbroken, 9)
 
 
@@ -146,6 +147,7 @@ def test_a_finished_run_is_kept_and_only_force_starts_over(tmp_path, unbroken):
         "step-",
         "histo",
         "publi",
+        "rerun",
     }
 
 
@@ -162,10 +164,10 @@ def test_an_unfinished_run_outlives_a_trial_of_other_settings(killed, unbroken, 
     assert_resumes(killed, unbroken, 6)
 
 
-def test_a_change_that_was_trained_and_is_then_undone_trains_nothing(tmp_path, unbroken):
-    train_here(study := study_in(tmp_path))
+def test_a_change_that_was_trained_and_is_then_undone_trains_nothing(tmp_path):
+    first = train_here(study := study_in(tmp_path))
     train_here(study_in(tmp_path, seed=1))
-    assert_resumes(study, unbroken, 9)
+    assert train_here(study) == first
     train_here(study_in(tmp_path, seed=2))
     assert len({path.name[-12:] for path in saved(study)}) == 2, "only the last result's is kept"
 
@@ -193,7 +195,7 @@ def test_everything_stored_follows_the_umask(tmp_path):
     finally:
         os.umask(before)
     stored = [path for path in study.layout.root.rglob("[!.]*") if path.is_file()]
-    assert len([path for path in stored if path.suffix == ".safetensors"]) == 5
+    assert len([path for path in stored if path.suffix == ".safetensors"]) == 7
     assert {path.stat().st_mode & 0o777 for path in stored} == {0o664}
 
 

@@ -95,7 +95,9 @@ def test_early_stopping_keeps_the_best_and_survives_a_kill(tmp_path):
     best = min(evaluations, key=lambda evaluation: evaluation["validation_loss"])
     assert metrics["steps"] == best["step"] + 3 < 60
     assert (metrics["stopped_early"], metrics["best_step"]) == (1, best["step"])
-    assert metrics["best_test_loss"] == best["test_loss"] != metrics["test_loss"]
+    assert metrics["best_test_loss"] == best["test_loss"] == metrics["test_loss"]
+    assert metrics["test_loss"] != evaluations[-1]["test_loss"]
+    assert result["weights_sha256"] == result["files"]["best/model.safetensors"]
     with killed_after(best["step"] + 2):
         train_here(broken)
     assert train_here(broken)["resumed_from_step"] == best["step"] + 2

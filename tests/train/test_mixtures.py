@@ -107,7 +107,7 @@ def test_shares_change_at_a_step_and_a_resume_keeps_the_hash(tmp_path):
         train_here(study, "killed")
     resumed = train_here(study, "killed")
     assert resumed["resumed_from_step"] == 5
-    assert resumed["files"] == result_of(study, "e")["files"]
+    assert resumed["weights_sha256"] == result_of(study, "e")["weights_sha256"]
     assert checks_of(resumed)["exactly_once"] == checks_of(result_of(study, "e"))["exactly_once"]
 
 

@@ -65,7 +65,8 @@ def _of_predictions(
     task: Task, train: Chosen, scored: Chosen, found: HeldOut, results: Record
 ) -> Record:
     stored = _labels(islice(_samples(scored), _LABELS_COMPARED))
-    is_label = stored is not None and np.allclose(stored, found.labels[: len(stored)], 1e-5)
+    given = found.labels[:_LABELS_COMPARED]
+    is_label = stored is not None and len(stored) == len(given) and np.allclose(stored, given)
     # If the task derives its targets, their held-out mean has to stand in.
     labels = _labels(_samples(train)) if is_label else None
     constant = _constant(found, found.labels if labels is None else labels)

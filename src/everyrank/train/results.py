@@ -22,6 +22,7 @@ from everyrank.utils.storage import (
     Record,
     flush_to_disk,
     make_ready,
+    read_record,
     remove_folder,
     scratch_folder,
     sha256_of,
@@ -164,4 +165,4 @@ def _store(
         if not check["passed"]:
             echo(f"{loop.label} failed the check {check['check']}: {check['detail']}")
     echo(f"{loop.label}: finished, weights {result['weights_sha256']}")
-    return result
+    return read_record(folder / "result.json", "result")

@@ -98,7 +98,7 @@ def tied_weights(stored: Record, ties: dict[str, str], names: Collection[str]) -
 def settings_to_replay(record: Record) -> Record:
     """Up to 4554455, a run without a validation split chose by its test loss."""
     settings, scores = run_record(record)["settings"], record.get("metrics", ())
-    chose_on_test = "best_test_loss" in scores and "validation_loss" not in scores
+    chose_on_test = "best_step" in scores and "validation_loss" not in scores
     return (
         settings | {"best_by": settings.get("best_by") or "test_loss"}
         if chose_on_test
