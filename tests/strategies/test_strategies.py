@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from everyrank.tasks.specialized import collate_rows
 import torch
 from helpers import (
     checks_of,
@@ -24,7 +25,7 @@ def test_an_exact_step_is_a_plain_pytorch_step(training):
     running_mean = before["network.features.1.running_mean"]
     loss = 0
     for numbers in step.micro_batches:
-        batch = task.prepare(read_rows(split, step.rows, numbers), True)
+        batch = collate_rows(task, read_rows(split, step.rows, numbers), True)
         running_mean.zero_()
         part = functional.cross_entropy(model(batch["image"]), batch["label"], reduction="sum") / 53
         part.backward()
@@ -56,7 +57,7 @@ def one_process_piano(training):
         step, total, count = sampler.step(number), 0, 0
         for slot, numbers in enumerate(step.micro_batches):
             seed_everything(42, number, slot, "prepare")
-            batch = task.prepare(read_rows(split, step.rows, numbers), True)
+            batch = collate_rows(task, read_rows(split, step.rows, numbers), True)
             seed_everything(42, number, slot, "loss")
             total, count = total + task.loss(model, batch), count + (batch["targets"] >= 0).sum()
         (total / count).backward()
