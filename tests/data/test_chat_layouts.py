@@ -150,13 +150,12 @@ def test_prompts_have_answers_all_or_none_and_may_be_chats(tmp_path):
 
 def test_a_csv_file_is_read_by_rows_or_says_why_not(tmp_path):
     (source := tmp_path / "a.csv").write_text('Body\tn\r\n"a,\r\nb"\t007\r\n\r\n  \r\n', "utf-16")
-    assert (
-        "names no column 'text'" in messages_in(shard(tmp_path, kind="text", source=source)[0])[0]
-    )
+    with pytest.raises(DataError, match="has no column or field 'text', but 'Body', 'n'"):
+        shard(tmp_path, kind="text", source=source)
     (sample,) = shard(tmp_path, kind="text", source=source, field="Body", keep="n")[1]["train"]
     assert (sample["text"], sample["n"]) == ("a,\nb", "007")
     source.write_text('text\n"a\nb\n')
-    with pytest.raises(DataError, match="is not CSV"):
+    with pytest.raises(DataError, match="line 2: a quote opens"):
         shard(tmp_path, kind="text", source=source, on_bad_file="skip")
 
 

@@ -2,18 +2,18 @@
 
 import bz2
 import gzip
-import io
 import json
 import lzma
 import random
 import re
 import tracemalloc
+from pathlib import Path
 
 import pytest
 from helpers import in_source_order, messages_in, shard, zstd
 
-from everyrank.data.sources import json_array
 from everyrank.data.sources.base import Item, reader_of
+from everyrank.data.sources.records.json_file import JsonFile
 from everyrank.data.sources.text import plain
 from everyrank.data.sources.text.settings import Text
 from everyrank.utils.errors import BadFile, DataError
@@ -141,23 +141,29 @@ def test_parts_do_not_depend_on_where_blocks_end(tmp_path, monkeypatch, unit, se
         path.write_text(text)
         text = text.strip("\ufeff\x1a")
         parts = [part.strip("\n") for part in re.split(separator, text) if part.strip()]
-        assert list(plain.cut_up(path, TextOpener(), unit)) == parts
+        assert list(plain.parts(TextOpener(), unit, 99, path)) == parts
         assert plain.whole(path, TextOpener(), 99) == text
 
 
 @pytest.mark.parametrize("block", [1, 2, 3, 7, 50])
 def test_an_array_is_read_as_json_reads_it_wherever_blocks_end(monkeypatch, block):
-    monkeypatch.setattr(json_array, "BLOCK", block)
-
     def entries(text):
-        return list(json_array.entries(io.StringIO(text), json.JSONDecoder()))
+        pieces = [text[start : start + block] for start in range(0, len(text), block)]
+        monkeypatch.setattr(TextOpener, "blocks", lambda *_: iter(pieces))
+        return [
+            record["v"]
+            for _, record in JsonFile(
+                reader_of(Text(kind="text", source="a")), "a.json", Path("a.json"), False
+            ).records()
+        ]
 
     values = [-1.25e-30, 'a "long" one, ] \U0001f600' * 3, {"a": [None, True]}, [], float("-inf")]
-    for text in (json.dumps(values), json.dumps(values, indent=20), " [ \n ] ", "[1]"):
-        assert entries(text) == json.loads(text)
+    for indent in (None, 20):
+        assert entries(json.dumps([{"v": value} for value in values], indent=indent)) == values
+    assert entries(" [ \n ] ") == []
     for text in ("[", "[1", "[1,", "[1,]", "[1 2]", '["a]', "[1]\n[2]", "[,1]", "[]]"):
-        with pytest.raises(ValueError, match=r"Expecting|Unterminated|more follows"):
-            entries(text)
+        with pytest.raises(DataError, match=r"Expecting|Unterminated|more follows"):
+            entries(text.replace("1", '{"v": 1}'))
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.json", "a.txt"])

@@ -7,13 +7,12 @@ import tracemalloc
 import numpy as np
 import pyarrow as pa
 import pytest
-from helpers import in_source_order, messages_in, shard
+from helpers import in_source_order, messages_in, records_of, shard
 from PIL import Image
 from pyarrow import parquet
 
 from everyrank.data.sources.images.settings import Images
 from everyrank.data.sources.new_data import read_new_data
-from everyrank.data.sources.parquet import rows
 from everyrank.utils.errors import DataError
 
 NAMES = ["zebra", "ant", "moth"]
@@ -121,7 +120,7 @@ def test_one_large_group_of_rows_is_never_in_memory(tmp_path):
     parquet.write_table(table, path, write_batch_size=4, use_dictionary=False)
     before = pa.total_allocated_bytes()
     tracemalloc.start()
-    held = [pa.total_allocated_bytes() - before for _ in rows(path)]
+    held = [pa.total_allocated_bytes() - before for _ in records_of(path)]
     peak = tracemalloc.get_traced_memory()[1] + max(held)
     tracemalloc.stop()
     assert len(held) == 160

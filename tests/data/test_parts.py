@@ -11,7 +11,6 @@ from helpers import files_in, flip_byte, write_study
 
 from everyrank import load_study
 from everyrank.data.shards import codec
-from everyrank.data.sources import records
 from everyrank.data.sources.parts import Part, parts_folder, parts_of
 from everyrank.study.jobs import read_part, shard_dataset
 from everyrank.study.state import StudyState
@@ -72,22 +71,24 @@ def test_joined_parts_are_the_files_of_one_job(tmp_path, monkeypatch, layout, se
     assert not parts_folder(shared.layout.data("d")).exists()
 
 
-def test_a_job_opens_only_its_own_files_and_parses_only_its_own_lines(tmp_path, monkeypatch):
+def test_a_job_parses_only_its_own_lines_and_the_first_of_each_file(tmp_path, monkeypatch):
     (source := tmp_path / "source").mkdir()
     for name in "abc":
         (source / f"{name}.jsonl").write_text(
             "".join(f'{{"text": "{name}{n}"}}\n' for n in range(10))
         )
-    study, parsed, opened = study_of(tmp_path, source), [], set()
-    decode, records_in = json.JSONDecoder.decode, records.records_in
+    study, parsed, decode = study_of(tmp_path, source), [], json.JSONDecoder.decode
     monkeypatch.setattr(json.JSONDecoder, "decode", lambda d, t: parsed.append(t) or decode(d, t))
-    monkeypatch.setattr(
-        records, "records_in", lambda p, *a, **k: opened.add(p.stem) or records_in(p, *a, **k)
-    )
+    monkeypatch.setattr("everyrank.data.sources.records.json_file._FIRST_RECORDS", 1)
     read_parts(study, [Part(2, 2)])
     lines = [json.loads(text)["text"] for text in list(parsed) if str(text).startswith('{"text"')]
-    assert lines == [f"b{n}" for n in range(5, 10)] + [f"c{n}" for n in range(10)]
-    assert opened == {"b", "c"}
+    assert lines == [
+        "a0",
+        "b0",
+        "c0",
+        *(f"b{n}" for n in range(5, 10)),
+        *(f"c{n}" for n in range(10)),
+    ]
 
 
 @pytest.mark.parametrize("fault", ["a part is missing", "the source has changed"])

@@ -25,9 +25,7 @@ def test_json_lines_as_people_save_them(tmp_path, content):
 
 def test_bad_lines_are_named(tmp_path):
     (tmp_path / "p.jsonl").write_text('{"Question": "a", "answer": 1}\n{"question": "cut')
-    with pytest.raises(
-        DataError, match=r"(?s)line 1: .*did you mean 'Question'.*line 2: is not JSON"
-    ):
+    with pytest.raises(DataError, match=r"(?s)1 could not be read.*line 2: is not JSON"):
         shard(tmp_path, kind="prompts", source=tmp_path / "p.jsonl")
 
 

@@ -39,6 +39,7 @@ def visits(folder, rows=120):
 def table(folder, **split):
     unused = [name for name in ("patient", "day") if name not in split.values()]
     settings = {"categories": ["town"], "missing": "mean", "ignore": unused, "split": split}
+    settings["allow"] = ["id_column"]  # The tests know each row by its x.
     return {"kind": "table", "source": folder / "v.csv", "audit": {"workers": 0}} | settings
 
 

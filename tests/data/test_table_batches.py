@@ -9,9 +9,9 @@ from helpers import files_in, write_study
 
 from everyrank import load_study
 from everyrank.data.shards import codec
-from everyrank.data.sources.table import columns
-from everyrank.data.sources.table.sheet import CsvSheet
+from everyrank.data.sources.table import numbers
 from everyrank.study.jobs import shard_dataset
+from everyrank.utils import compression
 
 ODD_LINES = ["", "# note", ",,", "x,town,label", "X,Town,Label", "1,2", "1,a,b,c", "1,a,b,"]
 ODD_LINES += ["one,a,b", ",a,b", " 1, a ,b", '1,"a\nb",b', '1,"a,b",a', "1,\xa0é,a", "1,a,"]
@@ -42,9 +42,9 @@ def test_cores_blocks_and_the_quick_parser_change_no_byte(tmp_path, seed):
         shard_dataset(study, "d", cores)
         return files_in(study.layout.data("d"))
 
-    with patch.object(CsvSheet, "columns_in", return_value=None):
+    with patch.object(numbers, "parse_lines", return_value=None):
         row_by_row = written("slow", 1)
-    with patch.object(columns, "_ROWS_AT_ONCE", 3 + seed):
+    with patch.object(compression, "PIECE", 50 + seed):
         assert written("quick", 1 + seed % 2) == row_by_row
 
 

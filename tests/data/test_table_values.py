@@ -9,12 +9,11 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
-from helpers import in_source_order, messages_in, shard, sharded_study, train_here
+from helpers import in_source_order, messages_in, records_of, shard, sharded_study, train_here
 from pyarrow import parquet
 
-from everyrank.data.sources import parquet as parquet_files
+from everyrank.data.sources.records.base import tidy
 from everyrank.data.sources.table import numbers
-from everyrank.data.sources.table.names import tidy
 from everyrank.inference.predicting import predict
 from everyrank.utils.errors import DataError
 
@@ -180,7 +179,7 @@ def test_a_value_that_python_cannot_hold_fails_only_where_it_is_used(tmp_path):
         "label": [0, 1],
     }
     assert of_parquet(tmp_path, columns, ignore=["day", "span"])[0]["found"] == 2
-    days = [row["day"] for row in parquet_files.rows(tmp_path / "t.parquet")]
+    days = [row["day"] for row in records_of(tmp_path / "t.parquet")]
     assert days == [date(1970, 1, 1), "10183-09-21"]
     with pytest.raises(DataError, match="column 'span' cannot be read"):
         of_parquet(tmp_path, columns, ignore=["day"])

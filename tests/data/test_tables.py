@@ -10,15 +10,21 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 import torch
-from helpers import in_source_order, messages_in, on_ranks, result_of, shard, sharded_study
+from helpers import (
+    in_source_order,
+    messages_in,
+    on_ranks,
+    records_of,
+    result_of,
+    shard,
+    sharded_study,
+)
 from pyarrow import parquet
 
 from everyrank import collate
-from everyrank.data.sources.delimited import Delimited
 from everyrank.tasks.mlp.settings import Mlp
 from everyrank.tasks.mlp.task import MlpTask
-from everyrank.utils.errors import DataError
-from everyrank.utils.text import TextOpener
+from everyrank.utils.errors import BadFile, DataError
 
 CLEAN = "a,b,label\n1.5,-2000,1\n0.25,3,0\n"
 EXPECTED = [([1.5, -2000], 1), ([0.25, 3], 0)]
@@ -108,14 +114,16 @@ def test_no_row_vanishes_behind_stray_quotes(tmp_path, seed):
     delimiter, rows = dice.choice(",;\t|"), [[str(n), str(n % 2), "ok"] for n in range(12)]
     for row in dice.sample(rows, dice.randint(1, 3)):
         row[2] = dice.choice(['"open', 'shut"', '"', '5" nail', f'"a{delimiter} b', '"a"'])
-    (tmp_path / "t").write_text("".join(delimiter.join(row) + "\n" for row in rows))
+    path, header = tmp_path / "t.csv", ["n", "label", "note"]
+    path.write_text("".join(delimiter.join(row) + "\n" for row in (header, *rows)))
     try:
-        found = list(Delimited(tmp_path / "t", TextOpener()).rows(delimiter))
+        found = list(records_of(path))
     except DataError as error:
         line = int(str(error).partition("line ")[2].partition(":")[0])
-        assert rows[line - 1][2].startswith('"')
-        found = list(Delimited(tmp_path / "t", TextOpener(), "never").rows(delimiter))
-    assert [cells[0] for _, cells in found] == [row[0] for row in rows]
+        assert rows[line - 2][2].startswith('"')
+        found = list(records_of(path, quotes="never"))
+    assert len(found) == len(rows)
+    assert all(isinstance(r, BadFile) or r["n"] == str(n) for n, r in enumerate(found))
 
 
 @pytest.mark.parametrize("closed", ["", '"'])

@@ -86,7 +86,6 @@ def test_records_give_text_or_messages(tmp_path, file, row, settings, expected):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"Text": "a"}, "set the dataset's field: did you mean 'Text'"),
         ({"text": 3}, "neither text nor messages"),
         ({"messages": ["a"]}, "without a role"),
         ({"messages": [{"role": " ", "content": "a"}]}, "without a role"),
@@ -117,16 +116,18 @@ def test_a_repository_of_the_hub_works_as_it_lies(tmp_path):
     assert record["splits"] == {"train": 3, "test": 1}
     assert (splits["test"][0]["question"], splits["test"][0]["answer"]) == ("4?\n\nx\ny", "4")
     write(tmp_path, {"socratic/train-00000-of-00001.parquet": rows(1)})
+    with pytest.raises(DataError, match="the folders main, socratic each hold a training split"):
+        shard(tmp_path, **dataset, question="q")
+    dataset["expect_samples"] = 5
     record, splits = shard(tmp_path, **dataset, question="Solve {{q}} in \\boxed{}")
     assert in_source_order(splits)[0]["question"] == "Solve 4? in \\boxed{}"
-    assert "the folders main, socratic each hold a training split" in messages_in(record)[1]
 
 
 def test_a_cut_file_of_many_records_is_never_skipped(tmp_path):
     source = write(tmp_path, {"a.parquet": [{"text": "a"}], "b.json": '[{"text": "a"}, {"te'})
     (source / "a.parquet").write_bytes((source / "a.parquet").read_bytes()[:-9])
     for name, message in (("a.parquet", "not a whole Parquet file"), ("b.json", "is not JSON")):
-        with pytest.raises(DataError, match=f"{name}: .*{message}"):
+        with pytest.raises(DataError, match=f"{name}.*{message}"):
             shard(tmp_path, kind="text", source=source / name, on_bad_file="skip")
 
 

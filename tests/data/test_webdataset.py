@@ -55,11 +55,13 @@ def test_samples_are_what_the_library_decodes(tmp_path, suffix):
 def test_own_splits_gaps_and_bytes_that_are_kept(tmp_path):
     for name, numbers in {"train-000": [0, 1], "train-002": [2], "val-000": [3, 0]}.items():
         write(tmp_path / "s" / name, numbers)
-    record, splits = shard(tmp_path, kind="webdataset", source=tmp_path / "s", keep_bytes=["png"])
+    dataset = {"kind": "webdataset", "source": tmp_path / "s", "keep_bytes": ["png"]}
+    with pytest.raises(DataError, match="gaps, at train-001"):
+        shard(tmp_path, **dataset)
+    record, splits = shard(tmp_path, **dataset, expect_samples=5)
     assert record["splits"] == {"train": 2, "validation": 2}
     assert splits["train"][0]["png"].startswith(b"\x89PNG")
-    assert "gaps, at train-001.tar" in messages_in(record)[0]
-    assert "1 copies there were dropped" in messages_in(record)[1]
+    assert "1 copies there were dropped" in messages_in(record)[0]
 
 
 @pytest.mark.parametrize("suffix", PACKINGS)

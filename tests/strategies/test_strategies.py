@@ -3,7 +3,6 @@
 import json
 
 import pytest
-from everyrank.tasks.specialized import collate_rows
 import torch
 from helpers import (
     checks_of,
@@ -16,6 +15,7 @@ from torch.nn import functional
 from training_lab import PIANO, SPLIT, task_of, weights_of
 
 from everyrank.core.seeding import seed_everything
+from everyrank.tasks.specialized import collate_rows
 from everyrank.train.batches import BatchSampler, read_rows
 
 

@@ -53,6 +53,16 @@ def shard(folder, **dataset):
     return record, {split: list(ShardDataset(data / split)) for split in record["splits"]}
 
 
+def records_of(path, names=None, **settings):
+    """Return the rows of any file of records."""
+    from everyrank.data.sources.base import reader_of
+    from everyrank.data.sources.records.files import open_file
+    from everyrank.data.sources.table.settings import Table
+
+    reader = reader_of(Table(kind="table", source=str(path), **settings))
+    return (row for _, row in open_file(reader, path.name, path, names=names).records())
+
+
 def messages_in(record):
     return [finding["message"] for finding in record["findings"]]
 

@@ -229,9 +229,10 @@ def training(tmp_path_factory, request):
     """Starting ranks is the slow part, so a whole suite trains all runs in four launches."""
     folder = tmp_path_factory.mktemp("training")
     write_idx(folder / "images")
+    write_idx(folder / "others", seed=1)
     datasets = {
         "images": {"kind": "images", "source": folder / "images", "shard_samples": 50},
-        "validated": {"kind": "images", "source": folder / "images", "split": THREE_SPLITS},
+        "validated": {"kind": "images", "source": folder / "others", "split": THREE_SPLITS},
         "songs": {"kind": "midi", "source": write_songs(folder / "songs")},
         "rows": {"kind": "table", "source": "demo-table"},
         "shapes": {"kind": "meshes", "source": "demo-meshes"},

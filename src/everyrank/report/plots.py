@@ -2,6 +2,7 @@
 
 import base64
 import io
+import re
 import textwrap
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from everyrank.utils.figures import new_figure
 from everyrank.utils.storage import write_text
 
 _MOST_POINTS = 400
+_NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 _LEGEND_LETTERS = 60
 _DASHES = ("-", "--", ":", "-.")
 
@@ -24,8 +26,9 @@ def embed(figure: Figure, folder: Path, title: str) -> str:
     text = io.StringIO()
     figure.savefig(text, format="svg", metadata={"Date": None})
     file = "".join(letter if letter.isalnum() or letter == "-" else "_" for letter in title)
-    write_text(folder / f"{file}.svg", text.getvalue())
-    return "data:image/svg+xml;base64," + base64.b64encode(text.getvalue().encode()).decode()
+    svg = _NOT_IN_XML.sub("\ufffd", text.getvalue())
+    write_text(folder / f"{file}.svg", svg)
+    return "data:image/svg+xml;base64," + base64.b64encode(svg.encode()).decode()
 
 
 def _add_legend(figure: Figure, lines: dict[str, Line2D]) -> None:

@@ -98,6 +98,8 @@ def tied_weights(stored: Record, ties: dict[str, str], names: Collection[str]) -
 def settings_to_replay(record: Record) -> Record:
     """Up to 4554455, a run without a validation split chose by its test loss."""
     settings, scores = run_record(record)["settings"], record.get("metrics", ())
+    if settings["task"] == "lm":  # And special strings in documents were tokens.
+        settings = merged({"model": {"special_strings": "tokens"}}, settings)
     chose_on_test = "best_step" in scores and "validation_loss" not in scores
     return (
         settings | {"best_by": settings.get("best_by") or "test_loss"}

@@ -77,10 +77,15 @@ class Rejected:
         """Errors of one type from one `raise` statement have one cause, whatever they quote."""
         raised_at = [(f.f_code.co_filename, line) for f, line in walk_tb(error.__traceback__)][-1:]
         column = error.column if isinstance(error, BadCell) else None
-        return cls(file, reason or str(error), repr((type(error).__name__, raised_at, column)))
+        cause = repr((type(error).__name__, raised_at, column))
+        return cls(file, reason or str(error), cause, not isinstance(error, Blank))
 
     def as_record(self) -> Record:
         return {"file": self.file, "reason": self.reason}
+
+
+class Blank(BadFile):
+    """A document without any text, as corpora have them."""
 
 
 class BadCell(BadFile):

@@ -23,6 +23,7 @@ from everyrank.data.sources.settings import Bundled, DatasetKind
 from everyrank.data.sources.split_checks import check_split
 from everyrank.data.sources.split_keys import keys_of
 from everyrank.utils.errors import DataError, bullets
+from everyrank.utils.findings.reading import NOT_SAMPLES
 from everyrank.utils.findings.splits import PASSED_OVER, SKIPPED
 from everyrank.utils.findings.training import OTHER
 from everyrank.utils.progress import echo
@@ -59,8 +60,9 @@ class ReadResult:
             OTHER.report(line)
 
     def report_skipped(self) -> None:
-        for line in self.left_out:
-            SKIPPED.report(line)
+        for code, fails in ((SKIPPED, True), (NOT_SAMPLES, False)):
+            for cause in by_cause([r for r in self.buffer.rejected if r.fails == fails]):
+                code.report(f"left out {cause}")
 
     @cached_property
     def splitter(self) -> splits.Splitter:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
+import xxhash
 import zstandard
 
 from everyrank.data.shards import codec
@@ -77,10 +78,17 @@ def _keys_of_rows(
     return good, bad
 
 
+def _identity(name: str) -> int:
+    """A checksum is its own hash."""
+    if _CHECKSUM.fullmatch(name):
+        return int(name[:16], 16)
+    return xxhash.xxh3_64_intdigest(name.encode(errors="backslashreplace"))
+
+
 def _row(key: int, item: Item, label: int) -> bytes:
     return _ROW.pack(
         item.length,
-        int(item.identity[:16], 16) if item.identity else key,
+        _identity(item.identity) if item.identity else key,
         _content(item),
         label,
         _split_number(item.split),

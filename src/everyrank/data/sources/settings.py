@@ -100,8 +100,12 @@ class DatasetKind(Settings):
     """Addresses of folders that hold a download's files, tried before the usual ones."""
     encoding: str | None = None
     """Of its text files, such as `cp1252`; by default UTF-8. A byte-order mark overrules it."""
-    read_compressed: bool = False
-    """Read compressed text files also where there are plain ones; by default only if not."""
+    quotes: Literal["auto", "always", "never"] = "auto"
+    """In CSV files. `never`: `"` is an ordinary character. `always`: a cell may look like rows."""
+    sheet: str | None = None
+    """The sheet to read of a workbook in which several fit."""
+    read_compressed: Annotated[bool, NotInKey()] = True
+    """Has no effect: compressed files are always read."""
     split: Split = Split()
     """How the samples are divided."""
     on_bad_file: Literal["fail", "skip"] = "fail"

@@ -75,11 +75,12 @@ class Chats:
         return Chat(messages, sample.get("tools"), sample.get("chat_template_kwargs"))
 
     def tokenize(
-        self, text: str, add_special_tokens: bool, with_ends: bool = False
+        self, text: str, add_special_tokens: bool, with_ends: bool = False, as_text: bool = False
     ) -> tuple[list[int], np.ndarray]:
         """Return the tokens, and if wanted where each ends in the text.
 
         A first token that the text has is not added again. No end token is added.
+        With `as_text`, a special token's string is ordinary text.
         """
         encoded = self._tokenizer(
             text,
@@ -87,6 +88,7 @@ class Chats:
             return_special_tokens_mask=True,
             return_offsets_mapping=with_ends,
             verbose=False,
+            split_special_tokens=as_text,
         )
         kept = self.without_repeats(encoded["input_ids"], encoded["special_tokens_mask"])
         ends = [end for _, end in encoded["offset_mapping"][kept]] if with_ends else []

@@ -46,7 +46,10 @@ class _Tokens(NamedTuple):
 
 
 class DocumentTokenizer:
-    def __init__(self, tokenizer: Any, chats: Chats) -> None:
+    def __init__(self, tokenizer: Any, chats: Chats, special_strings: str = "auto") -> None:
+        self._special_strings = special_strings
+        added = tokenizer.added_tokens_decoder.values()
+        self.special = tuple(token.content for token in added if token.special)
         self._tokenizer, self._chats, self._end_text = tokenizer, chats, tokenizer.eos_token
         # A few classes do more to a text than hand it to the `tokenizers` library.
         self._is_plain = all(
@@ -72,13 +75,19 @@ class DocumentTokenizer:
         if not self._is_plain:
             return None
         backend = self._backend
-        parts = [json.loads(backend.to_str()), backend.encode_special_tokens]
+        parts = [json.loads(backend.to_str()), self._special_strings]
         return digest_of([*parts, self._end_text, self._chats.end_token, tokenizers.__version__])
 
     @cached_property
     def _works_in_windows(self) -> bool:
         """A Unigram model breaks ties by rounded sums that run over all the text before."""
         return self._is_plain and not isinstance(self._backend.model, tokenizers.models.Unigram)
+
+    def is_plain_text(self, text: str) -> bool:
+        """`<s>` in a web page is no start token. A text that starts with one is in their format."""
+        if self._special_strings == "auto":
+            return not text.startswith(self.special)
+        return self._special_strings == "text"
 
     def length_without_end(self, text: str) -> int:
         """The end token is added to every text, so one that it has already is left out."""
@@ -95,14 +104,15 @@ class DocumentTokenizer:
             end = length if number == count - 1 else (number + 1) * WINDOW + OVERLAP
             yield _Window(sample, max(0, number * WINDOW - OVERLAP), end, length)
 
-    def _tokenize(self, text: str, is_whole: bool) -> _Tokens:
+    def _tokenize(self, text: str, is_whole: bool, as_text: bool) -> _Tokens:
         if is_whole and self._is_plain:
+            self._backend.encode_special_tokens = as_text
             encoding = self._backend.encode_batch_fast([text])[0]
             ids = encoding.ids
             if len(ids) > 1 and (ids[0] == ids[1] or ids[-1] == self._chats.end_token):
                 ids = ids[self._chats.without_repeats(ids, encoding.special_tokens_mask)]
             return _Tokens(np.array(ids, self.dtype), None)
-        ids, ends = self._chats.tokenize(text, True, with_ends=not is_whole)
+        ids, ends = self._chats.tokenize(text, True, not is_whole, as_text)
         return _Tokens(np.array(ids, self.dtype), None if is_whole else ends)
 
     def _tokenized(
@@ -110,18 +120,19 @@ class DocumentTokenizer:
     ) -> Iterator[tuple[_Window, _Tokens]]:
         sent: deque[_Window] = deque()
 
-        def batches() -> Iterator[list[tuple[str, bool]]]:
+        def batches() -> Iterator[list[tuple[str, bool, bool]]]:
             batch, size = [], 0
             for window in (window for sample in samples for window in self._windows(sample)):
                 sent.append(window)
-                batch.append((window.text, window.end - window.begin == window.length))
+                is_whole = window.end - window.begin == window.length
+                batch.append((window.text, is_whole, self.is_plain_text(window.sample["text"])))
                 size += window.end - window.begin
                 if size >= 4 * WINDOW or len(batch) == _DOCUMENTS_AT_ONCE:
                     yield batch
                     batch, size = [], 0
             yield batch
 
-        def work(given: list[list[tuple[str, bool]]]) -> list[_Tokens]:
+        def work(given: list[list[tuple[str, bool, bool]]]) -> list[_Tokens]:
             return [self._tokenize(*entry) for entry in given[0]]
 
         # The processes take the cores, so the library must not start threads on them too.
@@ -148,7 +159,9 @@ class DocumentTokenizer:
                 while following.end < min(wanted, window.length):
                     following = next(windows)[0]
                 window = window._replace(end=following.end)
-                tokens = self._tokenize(window.text, is_whole=False)
+                tokens = self._tokenize(
+                    window.text, False, self.is_plain_text(window.sample["text"])
+                )
             if not len(tokens.ids):
                 with naming(window.sample):
                     raise BadFile("the tokenizer finds no token in it")

@@ -28,9 +28,11 @@ class Encoded(NamedTuple):
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, chats: Chats, width: int) -> None:
+    def __init__(
+        self, tokenizer: Any, chats: Chats, width: int, special_strings: str = "auto"
+    ) -> None:
         self._chats, self._width = chats, width
-        self.documents = DocumentTokenizer(tokenizer, chats)
+        self.documents = DocumentTokenizer(tokenizer, chats, special_strings)
         self._long_documents: dict[bytes, np.ndarray] = {}
 
     def _without_end(self, text: str) -> str:
@@ -48,7 +50,8 @@ class Encoder:
         return tokens
 
     def _completion(self, text: str, loss_from: int) -> Encoded:
-        ids, ends = self._chats.tokenize(self._without_end(text), True, with_ends=True)
+        as_text = self.documents.is_plain_text(text)
+        ids, ends = self._chats.tokenize(self._without_end(text), True, True, as_text)
         return Encoded(np.array([*ids, self._chats.end_token]), np.append(ends > loss_from, True))
 
     def encode_or_refuse(self, sample: Sample) -> Encoded:
@@ -76,7 +79,10 @@ class Encoder:
         with naming(sample):
             if "question" not in sample and "messages" not in sample:
                 text = self._without_end(sample["text"][: sample.get("loss_from")])
-                return self._chats.tokenize(text, True)[0] or [self._chats.end_token]
+                ids, _ = self._chats.tokenize(
+                    text, True, as_text=self.documents.is_plain_text(text)
+                )
+                return ids or [self._chats.end_token]
             chat = self._chats.chat_of(sample)
             return self._chats.prompt(
                 chat.up_to(-1) if chat.messages[-1]["role"] == "assistant" else chat

@@ -1,15 +1,20 @@
 """Before training: finds the chats and prompts that cannot be trained on as they are."""
 
+from everyrank.core.order import first_of_permutation
 from everyrank.data.shards.manifest import DATASET
 from everyrank.data.shards.reader import ShardDataset
 from everyrank.data.sources.base import Rejected
 from everyrank.data.sources.causes import abridged, by_cause
 from everyrank.tasks.language.chats import name_of
 from everyrank.tasks.language.packing import NO_TARGET
+from everyrank.tasks.lm.documents import DocumentTokenizer
 from everyrank.tasks.lm.encoding import Encoder
 from everyrank.tasks.settings import Experiment
 from everyrank.utils.errors import BadFile, DataError, bullets
+from everyrank.utils.findings.training import SPECIAL_STRINGS
 from everyrank.utils.storage import read_record
+
+_DOCUMENTS_SEARCHED = 300
 
 
 def skips_bad_samples(split: ShardDataset) -> bool:
@@ -76,3 +81,22 @@ def review_whole_samples(
             f"{len(unscored):,} {name} samples {lack}, and count for nothing: {abridged(unscored)}"
         )
     return warnings
+
+
+def review_special_strings(documents: DocumentTokenizer, train: ShardDataset) -> None:
+    """HTML has `<s>`. Others, such as `<|endoftext|>` between stories, may be meant as tokens."""
+    special = [string for string in documents.special if string not in ("<s>", "</s>")]
+    places = first_of_permutation(len(train), _DOCUMENTS_SEARCHED, "special").tolist()
+    texts = (train[place].get("text", "") for place in places)
+    plain = [t[: documents.length_without_end(t)] for t in texts if documents.is_plain_text(t)]
+    found = [
+        next((s for s in special if s in text), None)
+        for text in plain
+        if "<" in text or "[" in text
+    ]
+    if (count := sum(map(bool, found))) > len(places) / 100:
+        SPECIAL_STRINGS.report(
+            f"{count:,} of {len(places):,} training documents have special tokens inside, such as "
+            f"{next(filter(None, found))}, and those are read as ordinary text. Set "
+            "model.special_strings to tokens if they are meant as such, or else to text."
+        )

@@ -1,6 +1,6 @@
 """The keys and defaults of `task: lm`."""
 
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import model_validator
 
@@ -30,6 +30,8 @@ class LmModel(LanguageModel):
     """Changes to the configuration of `name`. Without a name, a whole one, with `model_type`."""
     tokenizer: PathOrName | None = None
     """A Hugging Face name, a folder, or `bytes`; by default that of `name`, or else `bytes`."""
+    special_strings: Literal["auto", "text", "tokens"] = "auto"
+    """What `<s>` and the like are in a document; by default tokens only if it starts with one."""
     max_seq_len: Count | None = None
     """Tokens in a row; by default 1,024, or the model's limit if that is lower."""
     shuffle_rows: bool = True
@@ -58,7 +60,14 @@ class Lm(LanguageExperiment):
     implementation = "everyrank.tasks.lm.task:LmTask"
     panels = "everyrank.tasks.language.panels:panels"
     trials = "everyrank.tasks.lm.trials:trials"
-    keys_that_lay_out_rows = ("max_seq_len", "shuffle_rows", "pack", "name", "tokenizer")
+    keys_that_lay_out_rows: ClassVar[tuple[str, ...]] = (
+        "max_seq_len",
+        "shuffle_rows",
+        "pack",
+        "name",
+        "tokenizer",
+    )
+    keys_that_lay_out_rows += ("special_strings",)
     memory_keys = (
         "model.activation_checkpointing: true",
         "model.lora: true",
@@ -103,8 +112,7 @@ class Lm(LanguageExperiment):
     def tokenizer_keys(self) -> dict[str, Any] | None:
         if is_user_code(self.task):  # A subclass may read a sample's text, or tokenize otherwise.
             return None
-        wanted = self.model
-        return {"name": wanted.name, "revision": wanted.revision, "tokenizer": wanted.tokenizer}
+        return self.model.model_dump(include={"name", "revision", "tokenizer", "special_strings"})
 
     def rows_of(self, samples: int, tokens: int | None, info: dict[str, Any]) -> int | None:
         if not info.get("only_documents"):

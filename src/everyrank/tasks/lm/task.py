@@ -1,5 +1,6 @@
 """The model, batches, loss and evaluation of `lm`."""
 
+import math
 import os
 from functools import cached_property
 from pathlib import Path
@@ -25,7 +26,12 @@ from everyrank.tasks.language.task import LanguageTask, left_padded, load
 from everyrank.tasks.lm import scratch
 from everyrank.tasks.lm.bins import Bins
 from everyrank.tasks.lm.encoding import Encoded, Encoder
-from everyrank.tasks.lm.review import review_whole_samples, skips_bad_samples, too_long
+from everyrank.tasks.lm.review import (
+    review_special_strings,
+    review_whole_samples,
+    skips_bad_samples,
+    too_long,
+)
 from everyrank.tasks.lm.settings import BYTES, USUAL_LENGTH
 from everyrank.tasks.settings import Experiment
 from everyrank.tasks.specialized import PackedTask
@@ -45,6 +51,7 @@ class LmTask(LanguageTask, PackedTask):
         self.unit = "tokens" if self._packs or self._packs_whole_samples else "samples"
         self._lengths: dict[str, Positions] = {}
         self._keeps_samples_apart: bool | None = None
+        self._embedded: float = math.inf
 
     @property
     def _is_from_scratch(self) -> bool:
@@ -81,7 +88,8 @@ class LmTask(LanguageTask, PackedTask):
 
     def build_model(self) -> nn.Module:
         wanted, model = self.settings.model, self.base_model()
-        if len(self.tokenizer) > (known := model.get_input_embeddings().num_embeddings):
+        known = self._embedded = model.get_input_embeddings().num_embeddings
+        if self.tokenizer.vocab_size > known:  # An added token, such as [PAD], may never occur.
             raise StudyError(
                 f"the tokenizer has {len(self.tokenizer):,} tokens, and the model only {known:,}. "
                 "Remove model.tokenizer, or the vocab_size in model.config"
@@ -134,7 +142,7 @@ class LmTask(LanguageTask, PackedTask):
 
     @cached_property
     def encoder(self) -> Encoder:
-        return Encoder(self.tokenizer, self.chats, self.width)
+        return Encoder(self.tokenizer, self.chats, self.width, self.settings.model.special_strings)
 
     def _tokens_folder(self, split: Path) -> Path | None:
         """None if the samples are tokenized as they are read."""
@@ -197,6 +205,8 @@ class LmTask(LanguageTask, PackedTask):
         return "question" in sample and self.settings.model.max_new_tokens > 0
 
     def review_data(self, splits: dict[str, ShardDataset]) -> None:
+        if self.settings.model.special_strings == "auto":
+            review_special_strings(self.encoder.documents, ShardDataset(splits["train"].folder))
         if self._packs:
             return
         for name, split in splits.items():
@@ -235,6 +245,12 @@ class LmTask(LanguageTask, PackedTask):
         segments = [list(map(self._segment, row)) for row in rows]
         filled = [sum(len(segment.inputs) for segment in row) for row in segments]
         batch = packing.pack(segments, max(filled))
+        if (last := int(max(batch["inputs"].max(), batch["targets"].max()))) >= self._embedded:
+            raise StudyError(
+                f"the data has the token {self.tokenizer.convert_ids_to_tokens(last)}, which has "
+                "no embedding. Call model.resize_token_embeddings(len(tokenizer)), save "
+                "the model, and name that folder in model.name"
+            )
         is_scored = (batch["targets"] != packing.NO_TARGET).any(dim=0)
         batch["scored_places"] = len(is_scored) - int(is_scored.int().argmax())
         batch["padding"] = Mean(len(rows) * max(filled) - sum(filled), len(rows) * max(filled))

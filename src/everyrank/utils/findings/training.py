@@ -99,6 +99,12 @@ ANSWERS_CUT_OFF = Code(
     "Over a tenth of the held-out answers were cut off, and scored as they were.",
     is_guess=True,
 )
+SPECIAL_STRINGS = Code(
+    "special_strings",
+    "warning",
+    "Over 1% of the documents have special tokens inside, which are read as ordinary text.",
+    is_guess=True,
+)
 SAMPLES_NOT_WHOLE = Code(
     "samples_not_whole",
     "note",

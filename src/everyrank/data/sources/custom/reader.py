@@ -20,6 +20,7 @@ from everyrank.data.sources.named_splits import split_named
 from everyrank.data.sources.previews import images_in
 from everyrank.data.sources.settings import SPLITS, Store
 from everyrank.utils.errors import BadFile, DataError, describe
+from everyrank.utils.findings.reading import OTHER_INFO
 from everyrank.utils.panels import Panel
 from everyrank.utils.user_code import load_reference, split_reference
 
@@ -68,7 +69,7 @@ class CustomReader(Reader):
     def _warn_of_other_info(self, info: dict[str, Any]) -> None:
         trained = self.trained_on["info"] if self.trained_on else info
         if changed := [key for key in info if key != "classes" and info[key] != trained.get(key)]:
-            self.warnings.append(
+            OTHER_INFO.report(
                 f"{self.dataset.kind} has other values of {', '.join(changed)} in its info than "
                 "in training. The task gets the old ones; if the class itself applies them to "
                 "its items, pass the old ones as options."

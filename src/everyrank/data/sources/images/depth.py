@@ -87,11 +87,8 @@ def read(file: File, limits: Limits) -> tuple[np.ndarray, np.ndarray | None]:
     return values.view(np.uint32) if is_uint32 else values, None
 
 
-def range_of(values: np.ndarray) -> Range | None:
-    finite = values[np.isfinite(values)] if values.dtype.kind == "f" else values
-    if not finite.size:
-        return None
-    return Range(finite.min().item(), finite.max().item(), values.dtype.kind != "f")
+def range_of(values: np.ndarray) -> Range:
+    return Range(values.min().item(), values.max().item(), values.dtype.kind != "f")
 
 
 def common_range(ranges: list[Range], wanted: tuple[float, float] | None) -> Range:
@@ -112,7 +109,7 @@ def count_flattened(ranges: Iterable[Range], common: Range) -> int:
 
 
 def to_bytes(values: np.ndarray, scale: Range) -> np.ndarray:
-    """Cut the range into 256 equal parts. NaN becomes 0."""
+    """Cut the range into 256 equal parts."""
     # Integers stand for intervals, so 0 to 255 is 256 wide and stays as it is.
     counts_ends = scale.of_integers and scale.high - scale.low >= 255
     width = (scale.high - scale.low + counts_ends) or 1
@@ -120,5 +117,5 @@ def to_bytes(values: np.ndarray, scale: Range) -> np.ndarray:
     for top in range(0, len(values), _ROWS_AT_ONCE):
         rows = slice(top, top + _ROWS_AT_ONCE)
         levels = (values[rows].astype(np.float64) - scale.low) * 256 / width
-        scaled[rows] = np.nan_to_num(levels).clip(0, 255)
+        scaled[rows] = levels.clip(0, 255)
     return scaled

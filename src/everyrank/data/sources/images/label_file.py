@@ -1,25 +1,36 @@
 """Reads the classes of images from a table beside them, as Kaggle lays them out."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 from unicodedata import normalize
 
-from everyrank.data.sources.base import Rejected
+from everyrank.data.sources.base import Reader, Rejected
 from everyrank.data.sources.causes import abridged
-from everyrank.data.sources.delimited import Delimited, Row
 from everyrank.data.sources.images.settings import Images
-from everyrank.data.sources.labels import MISSING_MARKERS
 from everyrank.data.sources.named_splits import NamedSplits, split_named
+from everyrank.data.sources.records.base import RecordFile, find, folded
+from everyrank.data.sources.records.files import SUFFIXES, open_file
+from everyrank.data.sources.records.grid import Grid
+from everyrank.data.sources.settings import MISSING_MARKERS
 from everyrank.utils.errors import BadFile, DataError, suggest
-from everyrank.utils.text import TextOpener
 
 LABEL_COLUMNS = ("label", "labels", "class", "category", "target")
+_IMAGE = re.compile(r".*\.(jpe?g|png|tiff?|bmp|webp|gif)", re.IGNORECASE)
 _MISSING = {"", *(marker.casefold() for marker in MISSING_MARKERS)}
 
 
 def _folder(name: str) -> str:
     return name.rpartition("/")[0]
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, list):
+        return "|".join(map(_as_text, value))
+    if isinstance(value, float):  # pandas' integers, beside a null.
+        return str(value).removesuffix(".0")
+    return "" if value is None else str(value).strip(" \t\ufeff")
 
 
 def _as_path(text: str) -> str:
@@ -49,7 +60,7 @@ def files_called(wanted: str, files: dict[str, Path]) -> list[str]:
 def _locate(wanted: str, files: dict[str, Path], dataset: Images) -> str:
     found = files_called(wanted, files)
     if len(found) != 1:
-        tables = [name for name in files if name.lower().endswith((".csv", ".tsv", ".txt"))]
+        tables = [name for name in files if name.lower().endswith((*SUFFIXES, ".txt"))]
         raise DataError(
             f"{dataset.source}: labels: {wanted} has to name one file inside the source"
             + (f"; {suggest(wanted, tables[:20])}" if tables else ". Copy or link it there.")
@@ -58,9 +69,8 @@ def _locate(wanted: str, files: dict[str, Path], dataset: Images) -> str:
 
 
 class LabelFile:
-    def __init__(
-        self, dataset: Images, files: dict[str, Path], pictures: list[str], texts: TextOpener
-    ) -> None:
+    def __init__(self, reader: Reader, files: dict[str, Path], pictures: list[str]) -> None:
+        dataset: Images = reader.dataset
         self._dataset, self._index = dataset, _by_ending(pictures)
         self._own_splits = NamedSplits(pictures)
         self._labels: dict[str, set[str]] = defaultdict(set)
@@ -71,7 +81,7 @@ class LabelFile:
         self.files = [_locate(name, files, dataset) for name in wanted]
         splits = NamedSplits(self.files, by_file_name=True)
         for name in self.files:
-            self._read(name, Delimited(files[name], texts), splits.of(name))
+            self._read(name, self._open(reader, name, files[name]), splits.of(name))
         self._folders = set(map(_folder, self._labels))
         self.by_folder = self._class_folders(pictures)
 
@@ -84,72 +94,67 @@ class LabelFile:
             return whole or (self._index[ending] if ending.count("/") == len(parts) - 1 else [])
         return []
 
-    def _rows(self, table: Delimited) -> list[Row]:
-        rows = [
-            (n, [c.strip(" \t\ufeff\x1a") for c in cells])
-            for n, cells in table.rows(table.likeliest_delimiter())
-        ]
-        # A line with a single cell is a title or a comment, unless it names an image.
-        return [
-            (line, cells)
-            for line, cells in rows
-            if sum(map(bool, cells)) > 1 or any(map(self._images_called, filter(None, cells)))
-        ]
+    def _open(self, reader: Reader, name: str, path: Path) -> RecordFile:
+        named = self._dataset.label_column
+        file = open_file(reader, name, path, [named] if named else LABEL_COLUMNS)
+        has_image = any(
+            self._images_called(cell) or _IMAGE.fullmatch(cell) for cell in file.columns if cell
+        )
+        is_headerless = isinstance(file, Grid) and has_image
+        return open_file(reader, name, path, names=()) if is_headerless else file
 
-    def _file_column(self, path: Path, rows: list[Row]) -> int:
-        def fit(place: int) -> tuple[int, bool, int]:
-            column = [cells[place] for _, cells in rows if place < len(cells)]
-            found = [cell for cell in set(column) if self._images_called(cell)]
-            # Between equals, file names win over the row numbers that pandas writes.
-            return len(found), bool(column[0]), sum(map(len, found))
+    def _file_column(self, file: RecordFile, rows: list[dict[str, str]]) -> str:
+        def fit(column: str) -> tuple[int, int]:
+            found = list(filter(self._images_called, {row.get(column, "") for row in rows}))
+            # Between equals, file names win over row numbers.
+            return len(found), sum(map(len, found))
 
-        best = max(range(max((len(cells) for _, cells in rows), default=0)), key=fit, default=None)
+        best = max(filter(None, file.columns), key=fit, default=None)
         if best is None or not fit(best)[0]:
             raise DataError(
-                f"{path}: none of its columns names an image of the source. Give it a column "
-                "of file names and a column of labels, separated by commas or tabs."
+                f"{file.path}: none of its columns names an image of the source. Give it a column "
+                "of file names and a column of labels."
             )
         return best
 
-    def _label_column(self, path: Path, header: list[str], file_column: int) -> int:
-        others = [
-            n for place, n in enumerate(header) if n and place != file_column and n != "split"
-        ]
+    def _label_column(self, file: RecordFile, file_column: str) -> str:
+        others = [n for n in file.columns if n and n != file_column and folded(n) != "split"]
         if wanted := self._dataset.label_column:
-            found = [name for name in others if name == wanted.casefold()]
+            found = list(filter(None, [find(wanted, others)]))
         else:
-            found = others if len(others) == 1 else [n for n in others if n in LABEL_COLUMNS]
+            found = (
+                others if len(others) == 1 else [n for n in others if folded(n) in LABEL_COLUMNS]
+            )
         if len(found) != 1:
             raise DataError(
-                f"{path}: it is not clear which column holds the labels. Add  label_column:  to "
-                f"the dataset; {suggest(wanted or '', others)}"
+                f"{file.path}: it is not clear which column holds the labels. Add  label_column:  "
+                f"to the dataset; {suggest(wanted or '', others)}"
             )
-        return header.index(found[0])
+        return found[0]
 
-    def _read(self, name: str, table: Delimited, split: str | None) -> None:
-        rows = self._rows(table)
-        file_column, first = self._file_column(table.path, rows), rows[0][1]
-        header = [str(place + 1) for place in range(len(first))]
-        top = first[file_column] if file_column < len(first) else ""
-        is_row = self._images_called(top) or top.isdigit() or PurePosixPath(top).suffix
-        if not is_row:
-            header = [cell.casefold() for cell in first]
-            rows = [(line, cells) for line, cells in rows if cells != first]
-        label_column = self._label_column(table.path, header, file_column)
-        for line, cells in rows:
-            cells = cells + [""] * (len(header) - len(cells))
-            named = cells[header.index("split")] if "split" in header else ""
+    def _read(self, name: str, file: RecordFile, split: str | None) -> None:
+        rows = {
+            number: row if isinstance(row, BadFile) else {k: _as_text(v) for k, v in row.items()}
+            for number, row in file.records()
+        }
+        file_column = self._file_column(file, [r for r in rows.values() if isinstance(r, dict)])
+        label_column, split_column = (
+            self._label_column(file, file_column),
+            find("split", file.columns),
+        )
+        for number, row in rows.items():
             try:
-                if any(cells[len(header) :]):
-                    raise BadFile(f"has {len(cells)} cells where the first row has {len(header)}")
+                if isinstance(row, BadFile):
+                    raise row
+                named = row.get(split_column, "") if split_column else ""
                 if named and not split_named(named):
                     raise BadFile(f"its split '{named}' is not train, validation or test")
                 own = split_named(named) or split
-                picture = self._one_image(cells[file_column], own, _folder(name))
+                picture = self._one_image(row.get(file_column, ""), own, _folder(name))
             except BadFile as error:
-                self.rejected.append(Rejected.of(f"{name}, line {line}", error))
+                self.rejected.append(Rejected.of(f"{name}, {file.unit} {number}", error))
                 continue
-            self._labels[picture].add(cells[label_column])
+            self._labels[picture].add(row.get(label_column, ""))
             self.splits[picture] = own
 
     def _one_image(self, cell: str, split: str | None, folder: str) -> str:

@@ -1,17 +1,18 @@
-"""Images inside Parquet files, as Hugging Face's `datasets` stores them."""
+"""Images inside Parquet or Arrow files, as Hugging Face's `datasets` stores them."""
 
 import hashlib
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
-from everyrank.data.sources import parquet, records
 from everyrank.data.sources.base import Item, Origin, Reader, Rejected, Source, or_rejected
 from everyrank.data.sources.causes import abridged
 from everyrank.data.sources.images import pictures
 from everyrank.data.sources.images.label_file import LABEL_COLUMNS
 from everyrank.data.sources.labels import in_class_order
-from everyrank.data.sources.listing import with_suffix
+from everyrank.data.sources.records import arrow
+from everyrank.data.sources.records.base import find
+from everyrank.data.sources.records.files import splits_of, with_format
 from everyrank.utils.errors import BadFile, DataError, suggest
 
 _ROWS_FOR_A_WORKER = 32
@@ -30,20 +31,19 @@ class _Row(NamedTuple):
     values: dict[str, Any]
 
 
-def holding_images(files: dict[str, Path], named: str | None) -> dict[str, Path]:
+def holding_images(reader: Reader, files: dict[str, Path]) -> dict[str, arrow.ArrowFile]:
     """Return the Parquet files if they are the data: image files in class folders come first."""
-    found = with_suffix(files, *parquet.SUFFIXES)
-    if not found or named or len(files) == 1:
-        return found
-    folders = {PurePosixPath(name).parent for name in pictures.images_among(files)}
-    if not folders:
-        return found
-    return found if len(folders) == 1 and any(map(parquet.byte_columns, found.values())) else {}
+    found, named = with_format(files, arrow.SUFFIXES), reader.dataset.image_column
+    folders = {PurePosixPath(n).parent for n in pictures.images_among(files if found else {})}
+    if len(folders) > 1 and not named:
+        return {}
+    opened = {name: arrow.ArrowFile(reader, name, path) for name, path in found.items()}
+    return opened if named or not folders or any(f.byte_columns for f in opened.values()) else {}
 
 
 def _one_of(path: Path, likely: list[str], named: str | None, key: str, among: list[str]) -> str:
-    if named in among:
-        return str(named)
+    if named and (column := find(named, among)):
+        return column
     if named:
         raise DataError(f"{path}: {key}: '{named}' is no such column; {suggest(named, among)}")
     if len(likely) != 1:
@@ -54,35 +54,34 @@ def _one_of(path: Path, likely: list[str], named: str | None, key: str, among: l
     return likely[0]
 
 
-def _columns_of(reader: Reader, path: Path, partitions: list[str]) -> _Columns:
-    dataset, stored, images = reader.dataset, parquet.column_names(path), parquet.byte_columns(path)
+def _columns_of(reader: Reader, file: arrow.ArrowFile) -> _Columns:
+    dataset, path, stored, images = reader.dataset, file.path, file.columns, file.byte_columns
     if not images:
         raise DataError(
             f"{path}: none of its columns ({abridged(stored, 12)}) holds image files. Store each "
             "as bytes, as the Image feature of Hugging Face's datasets does."
         )
     image = _one_of(path, images, dataset.image_column, "image_column", images)
-    others = [name for name in dict.fromkeys([*stored, *partitions]) if name not in images]
+    others = [name for name in dict.fromkeys([*stored, *file.partition]) if name not in images]
     wanted = {part for name in dataset.split.columns for part in (name, name.partition(".")[0])}
     to_split_by = [name for name in others if name in wanted]
     if not reader.needs_labels:
         return _Columns(image, None, [], to_split_by)
     if not others:
         raise DataError(f"{path}: has no column of classes beside '{image}'. Add one.")
-    classes = parquet.class_names(path)
+    classes = file.classes
     likely = [name for name in others if name.lower() in LABEL_COLUMNS]
     likely = likely or [name for name in others if name in classes]
     label = _one_of(path, likely, dataset.label_column, "label_column", others)
     return _Columns(image, label, classes.get(label, []), to_split_by)
 
 
-def _rows(files: dict[str, Path], columns: dict[str, _Columns]) -> Iterator[_Row]:
-    for name, path in files.items():
-        own, partition = columns[name], parquet.partition_of(name)
-        wanted = {own.image, own.label, *own.to_split_by}
-        read = [column for column in parquet.column_names(path) if column in wanted]
-        for number, values in enumerate(parquet.rows(path, read), 1):
-            yield _Row(Origin(name, number), partition | values)
+def _rows(files: dict[str, arrow.ArrowFile], columns: dict[str, _Columns]) -> Iterator[_Row]:
+    for name, file in files.items():
+        own = columns[name]
+        for number, values in file.records(columns=[own.image, own.label or "", *own.to_split_by]):
+            assert isinstance(values, dict)
+            yield _Row(Origin(name, number), file.partition | values)
 
 
 def _file_in(row: _Row, columns: _Columns) -> bytes:
@@ -115,13 +114,10 @@ def _class_in(row: _Row, columns: _Columns) -> str:
     return columns.classes[value]
 
 
-def open_rows(reader: Reader, files: dict[str, Path]) -> Source:
+def open_rows(reader: Reader, files: dict[str, arrow.ArrowFile]) -> Source:
     """Go through the rows twice: the images' common size is known only after all headers."""
-    limits, splits = reader.dataset.limits, records.splits_of(reader, files)
-    columns = {
-        name: _columns_of(reader, path, list(parquet.partition_of(name)))
-        for name, path in files.items()
-    }
+    limits, splits = reader.dataset.limits, splits_of(reader, files)
+    columns = {name: _columns_of(reader, file) for name, file in files.items()}
 
     def inspect(row: _Row) -> tuple[str, pictures.ImageInfo | Rejected]:
         own, place = columns[str(row.origin.file)], str(row.origin)
@@ -135,7 +131,8 @@ def open_rows(reader: Reader, files: dict[str, Path]) -> Source:
     named = dict.fromkeys(name for own in columns.values() for name in own.classes)
     classes = [*named, *in_class_order({found.label for found in infos.values()} - set(named))]
     places = {name: place for place, name in enumerate(classes)}
-    pixels_of = pictures.converter(reader, infos)
+    of_rows = {place: splits[place.rpartition(", row ")[0]] for place in infos}
+    pixels_of = pictures.converter(reader, infos, of_rows)
 
     def item(row: _Row, label: str) -> Item:
         name = str(row.origin.file)

@@ -27,7 +27,14 @@ from everyrank.data.sources.images.classes import ClassFolders
 from everyrank.data.sources.images.label_file import LabelFile
 from everyrank.data.sources.images.settings import Images
 from everyrank.data.sources.labels import in_class_order
+from everyrank.data.sources.named_splits import NamedSplits
 from everyrank.utils.errors import BadFile, DataError
+from everyrank.utils.findings.reading import (
+    CLASS_FOLDERS,
+    CLASS_FROM_FOLDER,
+    FIRST_FRAME,
+    PIXEL_RANGE,
+)
 from everyrank.utils.progress import echo
 from everyrank.utils.storage import Record
 
@@ -35,17 +42,27 @@ from everyrank.utils.storage import Record
 _MORE_SUFFIXES = (".avif", ".heic", ".heif", ".jxl", ".webp", ".jp2")
 _LONGEST_DEFAULT_SIDE = 224
 _GREY = ("1", "L", "LA", "I", "F", "I;16", "I;16B", "I;16L", "I;16N")
+_ANIMATIONS = ("GIF", "PNG", "WEBP", "AVIF")
 _QUARTER_TURNS = (5, 6, 7, 8)
+Splits = dict[str, str | None]
+"""The split in which the source puts each image."""
 
 
 class ImageInfo(NamedTuple):
     label: str
     size: tuple[int, int]
     grey: bool
-    pages: int
+    is_animated: bool
     range: depth.Range | None
     """Of an image that is not of 8 bits."""
-    has_nan: bool
+
+
+def _refuse_a_stack(image: Image.Image, pages: int) -> None:
+    """A smaller second page is a thumbnail."""
+    size = image.size
+    image.seek(1)
+    if image.width >= size[0] and image.height >= size[1]:
+        raise BadFile(f"is a stack of {pages} pages; save each as a file, or write a Dataset")
 
 
 def info_of(file: pillow.File, label: str, limits: Limits) -> ImageInfo:
@@ -55,12 +72,14 @@ def info_of(file: pillow.File, label: str, limits: Limits) -> ImageInfo:
         size = (image.height, image.width) if turned else image.size
         # A camera's MPO has a preview as its second frame, and a PSD's frames are its layers.
         pages = 1 if image.format in ("MPO", "PSD") else getattr(image, "n_frames", 1)
+        is_animated = pages > 1 and image.format in _ANIMATIONS
+        if pages > 1 and not is_animated:
+            _refuse_a_stack(image, pages)
     if not is_deep:
-        return ImageInfo(label, size, grey, pages, None, False)
-    values = depth.read(file, limits)[0]
-    if (found := depth.range_of(values)) is None:
-        raise BadFile("has no finite value")
-    return ImageInfo(label, size, grey, pages, found, not np.isfinite(values).all())
+        return ImageInfo(label, size, grey, is_animated, None)
+    if not np.isfinite(values := depth.read(file, limits)[0]).all():
+        raise BadFile("has pixels that are NaN or infinite; give them a value")
+    return ImageInfo(label, size, grey, is_animated, depth.range_of(values))
 
 
 def _in_bytes(file: pillow.File, limits: Limits, scale: depth.Range | None) -> Image.Image:
@@ -103,20 +122,20 @@ def _scale_as_trained(reader: Reader, record: Record, ranges: list[depth.Range])
         )
     scale = depth.common_range(ranges, ends)
     if clipped := sum(found.low < scale.low or found.high > scale.high for found in ranges):
-        reader.warnings.append(
+        PIXEL_RANGE.report(
             f"{clipped:,} images have values outside the run's range, {scale.low:g} to "
             f"{scale.high:g}. Those values are clipped."
         )
     return scale._replace(of_integers=record.get("pixel_range_of_integers", scale.of_integers))
 
 
-def _scale(reader: Reader, infos: dict[str, ImageInfo]) -> depth.Range | None:
+def _scale(reader: Reader, infos: dict[str, ImageInfo], splits: Splits) -> depth.Range | None:
     ranges, record = (
         [info.range for info in infos.values() if info.range],
         reader.trained_on,
     )
     if record and "pixel_range" in record and (plain := len(infos) - len(ranges)):
-        reader.warnings.append(
+        PIXEL_RANGE.report(
             f"{plain:,} images are of 8 bits, and are taken as they are. The run scaled its "
             f"deeper ones from the range {record['pixel_range']}."
         )
@@ -125,50 +144,42 @@ def _scale(reader: Reader, infos: dict[str, ImageInfo]) -> depth.Range | None:
     if record:
         scale = _scale_as_trained(reader, record, ranges)
     else:
-        scale = depth.common_range(ranges, reader.dataset.pixel_range)
+        training = (info for name, info in infos.items() if splits[name] in (None, "train"))
+        own = [info.range for info in training if info.range]
+        scale = depth.common_range(own or ranges, reader.dataset.pixel_range)
     reader.facts["pixel_range"] = [scale.low, scale.high]
     reader.facts["pixel_range_of_integers"] = scale.of_integers
     span = f"{scale.low:g} to {scale.high:g}"
     echo(f"scaling {len(ranges):,} images from {span} to 8 bits (pixel_range)")
     if flat := depth.count_flattened(ranges, scale):
-        reader.warnings.append(
+        PIXEL_RANGE.report(
             f"{flat:,} images use so little of the range {span} that they are nearly flat in "
             "8 bits. If outliers widen that range, set  pixel_range: [low, high]"
-        )
-    if holed := [name for name, info in infos.items() if info.has_nan]:
-        reader.warnings.append(
-            f"{len(holed):,} images have values that are not finite ({abridged(holed)}). "
-            "NaN is stored as black, and infinities are clipped."
         )
     return scale
 
 
-def _warn_of_pages(reader: Reader, infos: dict[str, ImageInfo]) -> None:
-    if stacks := {name: info.pages - 1 for name, info in infos.items() if info.pages > 1}:
-        reader.warnings.append(
-            f"{sum(stacks.values()):,} pages are unused: only the first page or frame is read of "
-            f"{abridged(stacks)}. To use them, save each as a file, or write your own Dataset."
-        )
-
-
 def _warn_of_folders(reader: Reader, folders: ClassFolders, classes: list[str]) -> None:
     if len(classes) == 1 and not reader.trained_on:
-        reader.warnings.append(
+        CLASS_FOLDERS.report(
             f"all images are in the folder '{classes[0]}'. If a table lists their classes, "
             "name it with  labels: labels.csv"
         )
     if len(inner := folders.below_every_class()) > 1 and not reader.dataset.split.group_by:
-        reader.warnings.append(
+        CLASS_FOLDERS.report(
             f"each class has the folders {abridged(inner, 10)}. If those are the classes, name the "
             "folders above them train, validation and test."
         )
 
 
-def converter(reader: Reader, infos: dict[str, ImageInfo]) -> Callable[[pillow.File], np.ndarray]:
+def converter(
+    reader: Reader, infos: dict[str, ImageInfo], splits: Splits
+) -> Callable[[pillow.File], np.ndarray]:
     """Return what brings each of these images to their common size, channels and 8 bits."""
     dataset = reader.dataset
-    _warn_of_pages(reader, infos)
-    scale = _scale(reader, infos)
+    if animated := [name for name, info in infos.items() if info.is_animated]:
+        FIRST_FRAME.report(f"only the first frame is read of {abridged(animated)}.")
+    scale = _scale(reader, infos, splits)
     size = _size(dataset, [info.size for info in infos.values()])
     channels = dataset.channels or (1 if all(info.grey for info in infos.values()) else 3)
     if resized := sum(info.size != size for info in infos.values()):
@@ -187,7 +198,7 @@ def images_among(files: dict[str, Path]) -> dict[str, Path]:
 
 def open_image_files(reader: Reader, files: dict[str, Path]) -> Source:
     dataset, pictures = reader.dataset, images_among(files)
-    listed = LabelFile(dataset, files, list(pictures), reader.texts) if dataset.labels else None
+    listed = LabelFile(reader, files, list(pictures)) if dataset.labels else None
     if listed:
         pictures = {name: path for name, path in pictures.items() if listed.covers(name)}
     labels = listed or ClassFolders(list(pictures))
@@ -206,12 +217,13 @@ def open_image_files(reader: Reader, files: dict[str, Path]) -> Source:
     if isinstance(labels, ClassFolders) and reader.needs_labels:
         _warn_of_folders(reader, labels, classes)
     elif listed and listed.by_folder:
-        reader.warnings.append(
+        CLASS_FROM_FOLDER.report(
             f"{len(listed.by_folder):,} images are not in the labels file, and take their class "
             f"from their folder: {abridged(listed.by_folder)}."
         )
     places = {name: place for place, name in enumerate(classes)}
-    pixels_of = converter(reader, infos)
+    named, own = NamedSplits(infos), listed.splits if listed else {}
+    pixels_of = converter(reader, infos, {n: own.get(n) or named.of(n) for n in infos})
 
     def read(name: str, path: Path) -> Sample:
         return {"image": pixels_of(path), "label": places[infos[name].label]}
@@ -219,7 +231,7 @@ def open_image_files(reader: Reader, files: dict[str, Path]) -> Source:
     def items() -> Iterator[Item | Rejected]:
         yield from rejected
         readable = {name: pictures[name] for name in infos}
-        yield from one_sample_each(reader, readable, read, listed.splits if listed else {})
+        yield from one_sample_each(reader, readable, read, own)
 
     files_read = [*pictures, *(listed.files if listed else [])]
     return Source(items(), len(infos) + len(rejected), {"classes": classes}, files_read)

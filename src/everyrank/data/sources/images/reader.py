@@ -38,7 +38,7 @@ class ImagesReader(Reader):
         if self.dataset.labels:
             return pictures.open_image_files(self, files)
         records = binary.open_records(self.dataset, files, self.texts, self.needs_labels)
-        if not records and (rows := parquet_rows.holding_images(files, self.dataset.image_column)):
+        if not records and (rows := parquet_rows.holding_images(self, files)):
             return parquet_rows.open_rows(self, rows)
         return records or pictures.open_image_files(self, files)
 

@@ -39,7 +39,7 @@ def beats_in(*parts: Part) -> int:
     return -(-end // STEPS_PER_BEAT)
 
 
-def _first_beat(spans: NDArray[np.float64]) -> float:
+def _first_beat(spans: NDArray[np.float64], pickup: float) -> float:
     """Return where the music's beats fall among the file's, from -1 to 0.
 
     Files that were aligned to a recording, as POP909's were, have the right tempo, but their notes
@@ -51,7 +51,7 @@ def _first_beat(spans: NDArray[np.float64]) -> float:
     in_step = np.bincount(places % _BINS_PER_STEP, minlength=1)
     shift = int(in_step.argmax())
     if in_step[shift] <= max(2 * in_step[0], len(spans) / 4):
-        return 0.0
+        return pickup - 1 if pickup else 0.0
     accents = np.bincount(places, lengths.clip(max=_LONGEST_ACCENT_BEATS), minlength=bins)
     step = int(accents[shift::_BINS_PER_STEP].argmax())
     return (step * _BINS_PER_STEP + shift) / bins - 1
@@ -72,8 +72,8 @@ class Grid(NamedTuple):
     """Where step 0 is, in the file's beats."""
 
     @classmethod
-    def fitted(cls, tempo: TempoMap, notes: list[Note]) -> Self:
-        return cls(tempo, _first_beat(tempo.spans(notes)))
+    def fitted(cls, song: Song, notes: list[Note]) -> Self:
+        return cls(song.tempo, _first_beat(song.tempo.spans(notes), song.pickup()))
 
     def steps(self, notes: list[Note]) -> NDArray[np.int32]:
         """Return a row of a `Part` for each note, in the same order."""
@@ -118,7 +118,7 @@ def split_melody(song: Song, wanted: int | str | Sequence[str]) -> tuple[Track, 
     """Return the melody as one track, and all other notes."""
     if wanted == HIGHEST:
         notes = song.notes
-        is_top = is_highest(Grid.fitted(song.tempo, notes).steps(notes))
+        is_top = is_highest(Grid.fitted(song, notes).steps(notes))
         melody = Track(HIGHEST, list(itertools.compress(notes, is_top)))
         return melody, list(itertools.compress(notes, ~is_top))
     choices = [wanted] if isinstance(wanted, int | str) else wanted

@@ -11,16 +11,16 @@ import numpy as np
 from everyrank.data.shards.codec import Sample
 from everyrank.data.shards.reader import ShardDataset
 from everyrank.data.sources.base import Item, Reader, Rejected, Source, one_sample_each
-from everyrank.data.sources.delimited import Delimited
 from everyrank.data.sources.listing import with_suffix
 from everyrank.data.sources.midi import parts, scores, smf, tokens
 from everyrank.data.sources.midi.settings import Midi
 from everyrank.data.sources.midi.song import PIANO_KEYS, Note, Song
 from everyrank.data.sources.named_splits import split_named
-from everyrank.utils.errors import BadFile
+from everyrank.data.sources.records.base import find
+from everyrank.data.sources.records.files import open_file
+from everyrank.utils.errors import BadFile, DataError
 from everyrank.utils.panels import Panel
 from everyrank.utils.progress import echo
-from everyrank.utils.text import TextOpener
 
 _MIDI = (".mid", ".midi", ".rmi", ".kar")
 _SCORES = (".mxl", ".musicxml", ".xml")
@@ -36,20 +36,18 @@ def read_notes(path: Path, sustain_pedal: bool = True) -> list[Note]:
     return read_song(path, sustain_pedal).notes
 
 
-def _official_split(files: dict[str, Path], texts: TextOpener) -> dict[str, dict[str, str | None]]:
+def _official_split(reader: Reader, files: dict[str, Path]) -> dict[str, dict[str, str | None]]:
     """MAESTRO's split: a CSV file beside the music, with `midi_filename` and `split`."""
-    by_table = {}
+    by_table: dict[str, dict[str, str | None]] = {}
     for name, path in with_suffix(files, ".csv").items():
-        table = Delimited(path, texts)
-        delimiter = table.likeliest_delimiter()
-        line, header = next(iter(table.first_rows(delimiter)), (0, []))
-        if {"midi_filename", "split"} <= set(header):
-            folder = name.removesuffix(name.rpartition("/")[2])
-            rows = (dict(zip(header, row, strict=False)) for _, row in table.rows(delimiter, line))
-            by_table[name] = {
-                folder + row.get("midi_filename", ""): split_named(row.get("split", ""))
-                for row in rows
-            }
+        table = open_file(reader, name, path, ["midi_filename"])
+        file, split = (find(column, table.columns) for column in ("midi_filename", "split"))
+        if file and split:
+            folder, by_table[name] = name.removesuffix(name.rpartition("/")[2]), {}
+            for line, row in table.records():
+                if isinstance(row, BadFile):
+                    raise DataError(f"{path}, line {line}: {row}. Mend that row.")
+                by_table[name][folder + row[file].strip()] = split_named(row[split])
     return by_table
 
 
@@ -105,7 +103,7 @@ class MidiReader(NotesReader):
         return self.open_files({w.name: w for w in works if re.fullmatch(r"bwv.*\.mxl", w.name)})
 
     def open_files(self, files: dict[str, Path]) -> Source:
-        tables, pieces = _official_split(files, self.texts), with_suffix(files, *_MIDI, *_SCORES)
+        tables, pieces = _official_split(self, files), with_suffix(files, *_MIDI, *_SCORES)
         official = {name: split for table in tables.values() for name, split in table.items()}
         items = self.counted(one_sample_each(self, pieces, self._read, official))
         info = self.info(has_melody=self.dataset.melody is not None)
@@ -117,7 +115,7 @@ class MidiReader(NotesReader):
         if self.dataset.melody is None:
             return sample
         track, others = parts.split_melody(song, self.dataset.melody)
-        grid = parts.Grid.fitted(song.tempo, song.notes)
+        grid = parts.Grid.fitted(song, song.notes)
         melody, accompaniment = grid.part(track.notes), grid.part(others)
         if not len(melody):
             raise BadFile("has no melody notes in the piano's range")

@@ -6,16 +6,16 @@ from typing import Any
 
 from everyrank.data.sources.midi.song import (
     DEFAULT_VELOCITY,
+    TIME_SIGNATURE,
     Message,
     Note,
     Song,
     TempoMap,
     Track,
+    check_length,
     meta_event,
 )
 from everyrank.utils.errors import BadFile
-
-_TIME_SIGNATURE = 0x58
 
 
 def read_song(path: Path) -> Song:
@@ -38,7 +38,10 @@ def read_song(path: Path) -> Song:
     for part in score.parts:
         for metre in part.flatten().getElementsByClass("TimeSignature"):
             data = bytes([metre.numerator, metre.denominator.bit_length() - 1, 24, 8])
-            metres[float(metre.offset)] = meta_event(_TIME_SIGNATURE, data)
+            metres[float(metre.offset)] = meta_event(TIME_SIGNATURE, data)
+        bars = list(part.getElementsByClass("Measure")[:2])
+        if bars[1:] and bars[0].paddingLeft and 0 in metres:  # The metre starts after a pickup.
+            metres.setdefault(float(bars[1].offset), metres[0])
         notes: list[Note] = []
         tied: dict[int, int] = {}
         for element in part.flatten().getElementsByClass(("Note", "Chord")):
@@ -56,5 +59,6 @@ def read_song(path: Path) -> Song:
                     notes.append(Note(start, end - start, pitch, velocity))
         if notes:
             tracks.append(Track((part.partName or "").strip(), sorted(notes)))
+    check_length(sum(len(track.notes) for track in tracks), seconds(score.highestTime))
     tempo = TempoMap([(0, 0.5), *((float(at), pace) for at, _, pace in tempos)])
     return Song(tracks, tempo, [Message(*metre) for metre in sorted(metres.items())])

@@ -8,10 +8,19 @@ import bisect
 import struct
 from collections import defaultdict, deque
 from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from everyrank.data.sources.midi.drums import Drums
-from everyrank.data.sources.midi.song import Message, Note, Song, TempoMap, Track, meta_event
+from everyrank.data.sources.midi.song import (
+    Message,
+    Note,
+    Song,
+    TempoMap,
+    Track,
+    check_length,
+    meta_event,
+)
 from everyrank.utils.errors import BadFile
 
 _NOTE_OFF, _NOTE_ON, _CONTROL, _PROGRAM, _PRESSURE = 0x80, 0x90, 0xB0, 0xC0, 0xD0
@@ -20,7 +29,7 @@ _TRACK_NAME, _SIGNATURES = 0x03, (0x58, 0x59)
 _SYSTEM_EXCLUSIVE, _BANK, _ALL_SOUND_OFF, _RESET_CONTROLLERS = 0xF0, 0, 120, 121
 _ALL_NOTES_OFF = range(123, 128)  # The changes of mode that follow 123 end all notes too.
 _SYSTEM_DATA_BYTES = {0xF1: 1, 0xF2: 2, 0xF3: 1}
-_LONGEST_PIECE_S = 24 * 3600
+_MOST_EVENTS = 1_500_000
 # A string has died away by then. Many arrangements hold the pedal down for minutes.
 _LONGEST_RING_S = 8.0
 
@@ -141,8 +150,10 @@ def _ticks_per_second(division: int) -> float:
 class _Player:
     """Follows keys and pedals through time, and collects the notes that sound."""
 
-    def __init__(self, division: int, sustain_pedal: bool) -> None:
-        self.tracks: dict[int, Track] = defaultdict(lambda: Track(""))
+    def __init__(self, division: int, sustain_pedal: bool, by_channel: bool) -> None:
+        self._tracks: dict[int, Track] = defaultdict(lambda: Track(""))
+        self._names: dict[int, str] = {}
+        self._by_channel = by_channel
         self.tempos: list[tuple[float, float]] = []
         self.signatures: list[Message] = []
         # SMPTE time has no beats. It gets MIDI's default tempo, of two beats a second.
@@ -152,6 +163,20 @@ class _Player:
         self._held: dict[tuple[int, int, int], deque[tuple[float, int]]] = defaultdict(deque)
         self._ringing: dict[int, list[tuple[int, Note]]] = {}
         self._drums = Drums()
+
+    def _part(self, track: int, channel: int) -> Track:
+        return self._tracks[channel if self._by_channel else track]
+
+    def tracks(self) -> list[Track]:
+        """Return those with notes. In a file of one track, each channel counts as a track."""
+        found = {number: track for number, track in sorted(self._tracks.items()) if track.notes}
+        check_length(0, self._now)
+        for number, track in found.items():
+            track.notes.sort()
+            track.name = self._names.get(0 if self._by_channel else number, "")
+            if self._by_channel and len(found) > 1:
+                track.name = f"channel {number + 1}"
+        return list(found.values())
 
     def _seconds_per_tick(self, tempo: int) -> float:
         if self._division < 0x8000:
@@ -172,7 +197,7 @@ class _Player:
                 self.tempos.append((self._beat, pace * self.ticks_per_beat))
             elif status == _META and first == _TRACK_NAME:
                 name = data.decode(errors="replace").strip("\0 ")
-                self.tracks[track].name = self.tracks[track].name or name
+                self._names[track] = self._names.get(track) or name
             elif status == _META and first in _SIGNATURES:
                 self.signatures.append(Message(self._beat, meta_event(first, data[:4])))
             elif status == _META:
@@ -193,11 +218,9 @@ class _Player:
                     self._control(channel, first, second)
                 if not self._drums.play_on(channel):
                     message = bytes([kind, first] if kind == _PROGRAM else [kind, first, second])
-                    self.tracks[track].controls.append(Message(self._beat, message))
+                    self._part(track, channel).controls.append(Message(self._beat, message))
         for channel in list(self._ringing):
             self._pedal(channel, down=False)
-        if self._now > _LONGEST_PIECE_S:
-            raise BadFile("lasts more than 24 hours, so its timing is probably damaged")
 
     def _control(self, channel: int, controller: int, value: int) -> None:
         if controller == _BANK:
@@ -221,7 +244,7 @@ class _Player:
             if channel in self._ringing:
                 self._ringing[channel].append((track, note))
             else:
-                self.tracks[track].notes.append(note)
+                self._part(track, channel).notes.append(note)
 
     def _damp(self, channel: int, only: int | None = None) -> None:
         """End the notes that the pedal holds: all, or those of a key that is struck again."""
@@ -229,7 +252,7 @@ class _Player:
         for track, note in ringing:
             if only in (None, note.pitch):
                 duration = min(self._now - note.start, note.duration + _LONGEST_RING_S)
-                self.tracks[track].notes.append(note._replace(duration=duration))
+                self._part(track, channel).notes.append(note._replace(duration=duration))
         ringing[:] = [(track, note) for track, note in ringing if only not in (None, note.pitch)]
 
     def _pedal(self, channel: int, down: bool) -> None:
@@ -248,18 +271,21 @@ def read_song(data: bytes, sustain_pedal: bool = True) -> Song:
     layout, declared, division = struct.unpack(">HHH", data[8:14])
     if not (division & 0xFF if division >= 0x8000 else division):
         raise BadFile("has a time division of zero")
+    tracks: list[list[_Event]] = []
     try:
-        tracks = [list(_events(track, n)) for n, track in enumerate(_tracks(data, declared))]
+        for number, track in enumerate(_tracks(data, declared)):
+            room = _MOST_EVENTS - sum(map(len, tracks))
+            tracks.append(list(islice(_events(track, number), room + 1)))
+            if len(tracks[-1]) > room:
+                raise BadFile(f"has more than {_MOST_EVENTS:,} events; cut it into several files")
     except IndexError as error:
         raise BadFile("has a track that ends in the middle of an event") from error
-    player = _Player(division, sustain_pedal)
+    check_length(sum(e.status & 0xF0 == _NOTE_ON and e.second > 0 for t in tracks for e in t), 0)
+    player = _Player(division, sustain_pedal, by_channel=len(tracks) == 1)
     for sequence in tracks if layout == 2 else [[event for track in tracks for event in track]]:
         player.play(sequence)
-    with_notes = [track for _, track in sorted(player.tracks.items()) if track.notes]
-    for track in with_notes:
-        track.notes.sort()
     tempo = TempoMap(player.tempos or [(0, 0.5)])
-    return Song(with_notes, tempo, player.signatures, max(1, round(player.ticks_per_beat)))
+    return Song(player.tracks(), tempo, player.signatures, max(1, round(player.ticks_per_beat)))
 
 
 def read_notes(data: bytes, sustain_pedal: bool = True) -> list[Note]:

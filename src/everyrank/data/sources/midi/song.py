@@ -6,8 +6,19 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from everyrank.utils.errors import BadFile
+
 PIANO_KEYS = range(21, 109)
 DEFAULT_VELOCITY = 80
+MOST_NOTES, MOST_HOURS = 200_000, 24
+TIME_SIGNATURE = 0x58
+
+
+def check_length(notes: int, seconds: float) -> None:
+    if seconds > MOST_HOURS * 3600:
+        raise BadFile(f"lasts more than {MOST_HOURS} hours, so its timing is probably damaged")
+    if notes > MOST_NOTES:
+        raise BadFile(f"has more than {MOST_NOTES:,} notes; cut it into several files")
 
 
 class Note(NamedTuple):
@@ -71,3 +82,9 @@ class Song:
     @property
     def notes(self) -> list[Note]:
         return sorted(note for track in self.tracks for note in track.notes)
+
+    def pickup(self) -> float:
+        """Return by how much of a beat the main metre's bars are off the file's beats."""
+        starts = [0.0, *(m.beat for m in self.signatures if m.data[1] == TIME_SIGNATURE)]
+        end = self.tempo.spans(self.notes).max(initial=0)
+        return starts[int(np.diff(np.minimum([*starts, end], end)).argmax())] % 1

@@ -1,6 +1,7 @@
 """Opens `.npz` and `.npy` files without `allow_pickle`, and finds the notes in a roll."""
 
 import io
+import json
 import math
 import re
 import zipfile
@@ -14,24 +15,33 @@ from numpy.typing import NDArray
 from everyrank.data.sources.causes import abridged
 from everyrank.data.sources.meshes import unpickle
 from everyrank.data.sources.midi.parts import Part, as_part
-from everyrank.data.sources.midi.song import PIANO_KEYS
+from everyrank.data.sources.midi.song import PIANO_KEYS, TempoMap, check_length
 from everyrank.utils.errors import BadFile
 
 Roll = NDArray[np.bool_]
 LOWEST_PITCH = {len(PIANO_KEYS): PIANO_KEYS[0], 128: 0}
 """By the number of a roll's rows."""
 METADATA = "metadata"
+PYPIANOROLL = "info.json"
 _PLANES = 4
+_MOST_BYTES = 1 << 27
 _LARGEST_NUMBER_BYTES = 64
 
 
 def entries_of(path: Path, largest: int) -> dict[str, bytes]:
     """Return the `.npy` bytes of each array in the file."""
+
+    def check(size: int) -> None:
+        if size > _MOST_BYTES:
+            raise BadFile(f"unpacks to {size:,} bytes, too long for one piece; cut it up")
+        if size > largest:
+            raise BadFile(f"unpacks to {size:,} bytes; if that is right, raise limits.member_mb")
+
     if path.suffix.lower() == ".npy":
+        check(path.stat().st_size)
         return {path.stem: path.read_bytes()}
     with zipfile.ZipFile(path) as archive:
-        if (size := sum(member.file_size for member in archive.infolist())) > largest:
-            raise BadFile(f"unpacks to {size:,} bytes; if that is right, raise limits.member_mb")
+        check(sum(member.file_size for member in archive.infolist()))
         return {name.removesuffix(".npy"): archive.read(name) for name in archive.namelist()}
 
 
@@ -40,13 +50,17 @@ def _header(file: io.BytesIO) -> np.dtype[Any]:
     return (npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0)(file)[2]
 
 
-def _roll(name: str, data: bytes) -> Roll:
+def _array(name: str, data: bytes) -> NDArray[Any]:
     if (dtype := _header(io.BytesIO(data))).kind not in "biuf":
         raise BadFile(f"{name} is an array of {dtype}, where numbers belong")
     values = npy.read_array(io.BytesIO(data), allow_pickle=False)
-    if not (values >= 0).all():
+    if not values.min(initial=0) >= 0:
         raise BadFile(f"{name} has negative values or NaN; a silent cell has to be 0")
-    return values > 0
+    return values
+
+
+def _roll(name: str, data: bytes) -> Roll:
+    return _array(name, data) > 0
 
 
 def _metadata(data: bytes) -> dict[str, Any]:
@@ -85,7 +99,53 @@ def read_measures(entries: dict[str, bytes]) -> tuple[Roll, float | None]:
     return np.concatenate(list(measures.values()), axis=2), _number(metadata, "bpm")
 
 
-def read_plain(entries: dict[str, bytes]) -> Roll:
+def read_pypianoroll(
+    entries: dict[str, bytes],
+) -> tuple[list[tuple[str, Part]], int, TempoMap | None]:
+    """Return the name and notes of each track but the drums, the steps in a beat, and the tempo."""
+    from scipy.sparse import csc_array
+
+    info, tracks = json.loads(entries[PYPIANOROLL]), []
+    steps_per_beat = int(info.get("resolution") or info["beat_resolution"])
+    for number in sorted(filter(str.isdecimal, info), key=int):
+        if info[number].get("is_drum"):
+            continue
+        name = f"pianoroll_{number}"
+        if name in entries:
+            roll = _roll(name, entries[name])
+        else:
+            data, indices, indptr, shape = (
+                _array(name, entries[f"{name}_csc_{part}"])
+                for part in ("data", "indices", "indptr", "shape")
+            )
+            if math.prod(shape.tolist()) > _MOST_BYTES:
+                raise BadFile(f"has {shape[0]:,} steps, too long for one piece; cut it up")
+            sparse = csc_array((data > 0, indices, indptr), shape=shape)
+            sparse.check_format(full_check=True)
+            roll = sparse.toarray()
+        if roll.size:
+            tracks.append((str(info[number].get("name") or ""), notes_of(roll.T)))
+            check_length(sum(len(part) for _, part in tracks), 0)
+    bpm = _array("tempo", entries["tempo"]).ravel() if "tempo" in entries else np.zeros(0)
+    changes = np.flatnonzero(np.diff(bpm, prepend=0)).tolist()
+    paces = [(step / steps_per_beat, 60 / float(bpm[step])) for step in changes if bpm.all()]
+    return tracks, steps_per_beat, TempoMap(paces) if paces else None
+
+
+def _axis_of_pitch(roll: Roll) -> int:
+    """Where both sides fit: notes last for several steps, and semitones seldom sound together."""
+    fitting = [axis for axis, size in enumerate(roll.shape) if size in LOWEST_PITCH]
+    if len(fitting) == 1:
+        return fitting[0]
+    neighbours = [int((side[1:] & side[:-1]).sum()) for side in (roll, roll.T)]
+    if max(neighbours) <= max(3 * min(neighbours), roll.sum() / 4):
+        raise BadFile(
+            f"has the shape {roll.shape}, so either axis could be the pitch; add pitch_axis: 0 or 1"
+        )
+    return neighbours.index(min(neighbours))
+
+
+def read_plain(entries: dict[str, bytes], pitch_axis: int | None) -> Roll:
     """Return the file's one array as pitches x steps."""
     if len(entries) != 1:
         raise BadFile(
@@ -95,7 +155,10 @@ def read_plain(entries: dict[str, bytes]) -> Roll:
     roll = _roll(*next(iter(entries.items())))
     if roll.ndim != 2 or not LOWEST_PITCH.keys() & set(roll.shape):
         raise BadFile(f"has the shape {roll.shape}, and not (88, steps) or (128, steps)")
-    return roll if len(roll) in LOWEST_PITCH else roll.T
+    roll = roll.T if (_axis_of_pitch(roll) if pitch_axis is None else pitch_axis) else roll
+    if len(roll) not in LOWEST_PITCH:
+        raise BadFile(f"has {len(roll)} rows along pitch_axis, and not 88 or 128")
+    return roll
 
 
 def notes_of(sounding: Roll, onsets: Roll | None = None) -> Part:
@@ -105,6 +168,7 @@ def notes_of(sounding: Roll, onsets: Roll | None = None) -> Part:
     padded = np.pad(sounding, ((0, 0), (1, 1)))
     rises = sounding & ~padded[:, :-2]
     onsets = rises if onsets is None else onsets
+    check_length(int(np.count_nonzero(rises | onsets)), 0)
     ends = sounding & (~padded[:, 2:] | np.pad(onsets[:, 1:], ((0, 0), (0, 1))))
     (keys, first), (_, last) = np.nonzero(rises | onsets), np.nonzero(ends)
     columns = first, last + 1 - first, keys + LOWEST_PITCH[len(sounding)], onsets[keys, first]

@@ -12,10 +12,11 @@ from everyrank.data.sources.base import Item, Rejected, Source, one_sample_each
 from everyrank.data.sources.listing import with_suffix
 from everyrank.data.sources.midi import parts
 from everyrank.data.sources.midi.reader import NotesReader
-from everyrank.data.sources.midi.song import TempoMap
+from everyrank.data.sources.midi.song import Note, TempoMap, check_length
 from everyrank.data.sources.named_splits import without_split_words
 from everyrank.data.sources.piano_roll import files as rolls
 from everyrank.data.sources.piano_roll.settings import PianoRoll
+from everyrank.utils.findings.reading import ONE_PIECE
 
 _PART_NUMBER = re.compile(r"(_\d+)?\.npz$", re.IGNORECASE)
 
@@ -35,7 +36,7 @@ class PianoRollReader(NotesReader):
         if self.dataset.keep_parts_together:
             items = _with_one_identity_a_piece(items)
             if len(found) > 1 and len(set(map(_piece_of, found))) == 1:
-                self.warnings.append(
+                ONE_PIECE.report(
                     f"by their names, all {len(found):,} files are parts of one piece, and stay in "
                     "one split. If they are not, add  keep_parts_together: false"
                 )
@@ -45,21 +46,44 @@ class PianoRollReader(NotesReader):
         entries = rolls.entries_of(path, self.dataset.limits.member_bytes)
         if rolls.METADATA in entries:
             return self._of_measures(*rolls.read_measures(entries))
-        return self._of_plain(rolls.read_plain(entries))
+        if rolls.PYPIANOROLL in entries:
+            return self._of_tracks(*rolls.read_pypianoroll(entries))
+        roll, steps_per_beat = (
+            rolls.read_plain(entries, self.dataset.pitch_axis),
+            self.dataset.steps_per_beat,
+        )
+        beats = -(-roll.shape[1] // steps_per_beat)
+        check_length(0, beats * 60 / self.dataset.bpm)
+        return self._of_tracks([("", rolls.notes_of(roll))], steps_per_beat, None, beats)
 
     def _of_measures(self, roll: rolls.Roll, bpm: float | None) -> Sample:
         grid = parts.Grid(TempoMap([(0, 60 / (bpm or self.dataset.bpm))]))
+        beats = -(-roll.shape[2] // parts.STEPS_PER_BEAT)
+        check_length(0, float(grid.tempo.seconds(beats)))
         melody, accompaniment = rolls.notes_of(*roll[:2]), rolls.notes_of(*roll[2:])
         notes = sorted(grid.notes(np.concatenate([melody, accompaniment])))
-        beats = -(-roll.shape[2] // parts.STEPS_PER_BEAT)
         return self.tokenize(notes) | parts.fields_of(melody, accompaniment, grid, beats)
 
-    def _of_plain(self, roll: rolls.Roll) -> Sample:
-        grid = parts.Grid(TempoMap([(0, 60 / self.dataset.bpm)]))
-        notes = grid.notes(rolls.notes_of(roll), self.dataset.steps_per_beat)
-        sample, both = self.tokenize(notes), grid.part(notes)
-        is_top, beats = parts.is_highest(both), -(-roll.shape[1] // self.dataset.steps_per_beat)
-        return sample | parts.fields_of(both[is_top], both[~is_top], grid, beats)
+    def _of_tracks(
+        self,
+        tracks: list[tuple[str, parts.Part]],
+        steps_per_beat: int,
+        tempo: TempoMap | None,
+        beats: int = 0,
+    ) -> Sample:
+        """The melody is the track of that name, or else the highest notes."""
+        grid = parts.Grid(tempo or TempoMap([(0, 60 / self.dataset.bpm)]))
+        named, others = list[Note](), list[Note]()
+        for name, part in tracks:
+            is_melody = name.strip().casefold() == "melody"
+            (named if is_melody else others).extend(grid.notes(part, steps_per_beat))
+        notes = sorted(named + others) if tracks[1:] else named + others
+        check_length(0, max((note.start + note.duration for note in notes), default=0))
+        sample, melody, rest = self.tokenize(notes), grid.part(named), grid.part(others)
+        if not named:
+            is_top = parts.is_highest(rest)
+            melody, rest = rest[is_top], rest[~is_top]
+        return sample | parts.fields_of(melody, rest, grid, beats)
 
 
 def _with_one_identity_a_piece(items: Iterable[Item | Rejected]) -> Iterator[Item | Rejected]:

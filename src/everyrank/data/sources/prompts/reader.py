@@ -4,16 +4,18 @@ import hashlib
 import itertools
 import math
 import re
+from collections.abc import Sequence
 from decimal import Decimal
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from everyrank.data.shards.codec import Sample
-from everyrank.data.sources import records
 from everyrank.data.sources.base import Item, Reader, Source
-from everyrank.data.sources.listing import with_suffix
 from everyrank.data.sources.prompts.settings import Prompts
+from everyrank.data.sources.records.base import find
+from everyrank.data.sources.records.files import open_files
+from everyrank.data.sources.records.samples import Fields, has_no_field, one_sample_a_record
 from everyrank.data.sources.text.chats import chat_of, is_chat, messages_of
 from everyrank.utils.errors import BadFile
 
@@ -35,13 +37,17 @@ def _text(value: Any, name: str) -> str:
     return str(value).strip()
 
 
-def _part_of_question(record: records.Fields, name: str) -> str:
+def _part_of_question(record: Fields, name: str) -> str:
     value = record.field(name, "question")
     return "\n".join(_text(line, name) for line in (value if isinstance(value, list) else [value]))
 
 
-def _question(record: records.Fields, wanted: str | tuple[str, ...]) -> str:
-    names = (_PLACEHOLDER.findall(wanted) or [wanted]) if isinstance(wanted, str) else wanted
+def _names_in(wanted: str | tuple[str, ...]) -> Sequence[str]:
+    return (_PLACEHOLDER.findall(wanted) or [wanted]) if isinstance(wanted, str) else wanted
+
+
+def _question(record: Fields, wanted: str | tuple[str, ...]) -> str:
+    names = _names_in(wanted)
     parts = {name: _part_of_question(record, name.strip()) for name in names}
     if not any(parts.values()):
         raise BadFile(f"its field '{names[0]}' is empty")
@@ -50,18 +56,13 @@ def _question(record: records.Fields, wanted: str | tuple[str, ...]) -> str:
     return "\n\n".join(filter(None, parts.values()))
 
 
-def _chat(record: records.Fields, name: str) -> Sample:
+def _chat(record: Fields, name: str) -> Sample:
     """A prompt that is a list of messages, as in TRL. Its question is the user's last one."""
     chat = chat_of(messages_of(record.field(name, "question"), record), record)
     asked = [message["content"] for message in chat["messages"] if message["role"] == "user"]
     if not asked or chat["messages"][-1]["role"] == "assistant":
         raise BadFile(f"its field '{name}' is a chat that does not end with a request to answer")
     return {"question": asked[-1]} | chat
-
-
-def _with_records(files: dict[str, Path]) -> dict[str, Path]:
-    found = records.record_files(files, *records.JSON_SUFFIXES)
-    return found or with_suffix(files, *records.CSV_SUFFIXES)
 
 
 class PromptsReader(Reader):
@@ -75,23 +76,23 @@ class PromptsReader(Reader):
         )
 
     def open_files(self, files: dict[str, Path]) -> Source:
-        self._files = records.chosen_files(self, files, _with_records)
+        names = [name.strip() for name in _names_in(self.dataset.question)]
+        names += ["prompt"] * (names == ["question"])
+        lacking = partial(has_no_field, names[0], "Name its columns with  question:  and  answer:")
         # Numbers stay as they were written: 1.50 is an answer, not a float.
-        items = records.one_sample_a_record(self, self._files, self._read, numbers_as_text=True)
-        return Source(items, files_read=self._files)
+        self._files = open_files(self, files, names, lacking, numbers_as_text=True)
+        return Source(one_sample_a_record(self, self._files, self._read), files_read=self._files)
 
     @cached_property
     def _any_has_answer(self) -> bool:
         """Then a record without one is a fault, and not a dataset without answers."""
-        found = (
-            r for path in self._files.values() for _, r in records.records_in(path, self.texts)
-        )
-        return any(isinstance(record, dict) and "answer" in record for record in found)
+        found = (values for file in self._files.values() for _, values in file.records())
+        return any(isinstance(values, dict) and find("answer", values) for values in found)
 
-    def _answer(self, record: records.Fields) -> Sample:
+    def _answer(self, record: Fields) -> Sample:
         name = self.dataset.answer
         if name is not None and not self.needs_labels:
-            record.used.add(name)
+            record.used.add(find(name, record) or name)
             return {"answer": _NO_ANSWER}
         if name is None or (name == "answer" and name not in record and not self._any_has_answer):
             return {}
@@ -99,7 +100,7 @@ class PromptsReader(Reader):
             raise BadFile(f"its field '{name}' is empty")
         return {"answer": answer}
 
-    def _read(self, record: records.Fields, split: str | None) -> Item:
+    def _read(self, record: Fields, split: str | None) -> Item:
         wanted = self.dataset.question
         if wanted == "question" and wanted not in record and "prompt" in record:
             wanted = "prompt"

@@ -25,7 +25,7 @@ _BUILT_IN: dict[str, Bundled | Download] = {
 
 
 class Prompts(DatasetKind):
-    """`kind: prompts`: JSON Lines, Parquet or CSV, of questions and maybe their answers."""
+    """`kind: prompts`: records of questions and maybe their answers."""
 
     implementation = "everyrank.data.sources.prompts.reader:PromptsReader"
     built_in = _BUILT_IN

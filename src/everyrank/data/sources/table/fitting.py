@@ -10,11 +10,12 @@ from everyrank.data.shards.codec import Sample
 from everyrank.data.shards.encoding import Encoding, features_of
 from everyrank.data.sources.causes import abridged
 from everyrank.data.sources.labels import spelt_alike
+from everyrank.data.sources.table.checks import MOST_CLASSES
 from everyrank.data.sources.table.columns import Columns
 from everyrank.data.sources.table.settings import Table
 from everyrank.data.sources.table.spelling import Spelling
-from everyrank.data.sources.table.survey import MOST_CLASSES
 from everyrank.utils.errors import DataError
+from everyrank.utils.findings.reading import SIMILAR_VALUES, UNSEEN_CATEGORIES
 
 
 def _refuse_many(dataset: Table, name: str, values: int) -> None:
@@ -56,16 +57,16 @@ def one_hot_columns(categories: dict[str, list[str]]) -> list[str]:
     return [f"{name}={v or '(missing)'}" for name, values in categories.items() for v in values]
 
 
-def warnings_of(encoding: Encoding) -> Iterator[str]:
+def report_on(encoding: Encoding) -> None:
     """Ask once every row has been encoded."""
     for name, count in encoding.unseen.items():
-        yield (
+        UNSEEN_CATEGORIES.report(
             f"{count:,} held-out rows have a value in the column '{name}' that training "
             "lacks. It is encoded as all zeros."
         )
     for name, values in encoding.categories.items():
         if twins := spelt_alike(values):
-            yield (
+            SIMILAR_VALUES.report(
                 f"values in the column '{name}' differ only in case, accent form or "
                 f"punctuation, and count as different categories: {abridged(twins)}."
             )

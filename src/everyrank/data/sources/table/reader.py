@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +12,20 @@ import xxhash
 from everyrank.data.shards.codec import Sample
 from everyrank.data.shards.encoding import FLOAT64, Encoding, features_of
 from everyrank.data.shards.reader import ShardDataset
-from everyrank.data.sources import records
 from everyrank.data.sources.base import Batch, Item, Reader, Source
 from everyrank.data.sources.causes import abridged
-from everyrank.data.sources.table import as_trained, fitting
+from everyrank.data.sources.records.base import RecordFile, find, folded
+from everyrank.data.sources.records.delimited import Delimited
+from everyrank.data.sources.records.files import open_file, open_files, splits_of
+from everyrank.data.sources.records.grid import Grid
+from everyrank.data.sources.table import checks, fitting
 from everyrank.data.sources.table.columns import Block, Columns
-from everyrank.data.sources.table.names import find
-from everyrank.data.sources.table.parsed import ParsedBlocks
+from everyrank.data.sources.table.parsed import ParsedTable, set_decimal_mark
 from everyrank.data.sources.table.settings import Table
-from everyrank.data.sources.table.sheet import open_sheet
 from everyrank.data.sources.table.spelling import Renamed, Spelling
-from everyrank.data.sources.table.survey import Survey, check_classes, decimal_mark
+from everyrank.data.sources.table.table_file import TableFile, lacks_label, refuse_data_as_header
 from everyrank.utils.errors import DataError
+from everyrank.utils.findings import reading as found
 from everyrank.utils.migrations import knows_codes_as_numbers
 from everyrank.utils.panels import Panel
 
@@ -41,6 +44,19 @@ def _contents(numbers: np.ndarray, categories: list[list[str]] | None) -> list[i
     ]
 
 
+def _numeric_columns(info: dict[str, Any]) -> list[str]:
+    """In `columns`, the one-hot columns follow these."""
+    one_hot = sum(map(len, info.get("categories", {}).values()))
+    return info["columns"][: len(info["columns"]) - one_hot]
+
+
+def _lacks_features(name: str, file: RecordFile) -> str:
+    return (
+        f"{file.path}: no header names the run's columns, such as '{name}'. Add a header, or give "
+        "the names in order as  columns: [first, second, ...]"
+    )
+
+
 class TableReader(Reader):
     dataset: Table
     _files: dict[str, Columns] = {}
@@ -56,78 +72,128 @@ class TableReader(Reader):
         return Source([Item({"features": row, "label": label}) for row, label in rows], None, info)
 
     def open_files(self, files: dict[str, Path]) -> Source:
-        if self.trained_on:
-            self.dataset = as_trained.settings_as_trained(self.dataset, self.trained_on)
-        dataset = self.dataset
-        tables = records.chosen_files(
-            self, files, lambda f: records.record_files(f, ".csv", ".tsv")
-        )
-        splits = records.splits_of(self, tables)
-        self._files = {name: self._open(name, path) for name, path in tables.items()}
+        if self.trained_on:  # The dataset says how files are written, and the run what they mean.
+            info = self.trained_on["info"]
+            fixed = {
+                "categories": tuple(info.get("categories", ())),
+                "missing": self.trained_on["settings"].get("missing"),
+                "label_type": "class" if "classes" in info else "number",
+            }
+            self.dataset = self.dataset.model_copy(update=fixed)
+        opened = self._open(files)
+        splits = splits_of(self, opened)
+        self._files = {
+            name: self._columns_of(file) for name, file in opened.items() if file.columns
+        }
         if not self._files:
-            return Source([], files_read=tables)
+            return Source([], files_read=opened)
         first = next(iter(self._files.values()))
-        if not self.trained_on:
-            for columns in self._files.values():
-                columns.order_as(first)
-        decimal = decimal_mark(self._files.values(), dataset)
-        for columns in self._files.values():
-            columns.decimal = columns.sheet.decimal or decimal
+        table = self._parse(first)
         self._spelling = Spelling(first.decimal)
-        survey = Survey(self._files, self)
-        if not self.trained_on:  # Its advice is about settings that a finished run has fixed.
-            survey.text_columns.refuse(first.numbers)
-        self._warn_of_layout(first)
-        renamed = {name: self._renamed(name, found) for name, found in survey.names.items()}
-        info: dict[str, Any] = {"columns": first.numbers}
-        if dataset.label_type != "number":
+        renamed = {name: self._renamed(name, values) for name, values in table.names.items()}
+        info = {"columns": first.numbers}
+        if self.dataset.label_type != "number":
             labels = Counter[str]()
-            for name, count in survey.names.get(first.label, Counter()).items():
+            for name, count in table.names[first.label].items():
                 labels[renamed[first.label].get(name, name)] += count
-            check_classes(labels, dataset)
+            checks.check_classes(labels, self.dataset)
             info["classes"] = self._spelling.in_order(labels)
-        if precise := self._float64_columns(survey, first):
+        if not self.trained_on:
+            training = [name for name in table.rows if splits[name] in (None, "train")]
+            checks.check_features(table, training, first, self.dataset)
+        if precise := self._float64_columns(table, first):
             info["float64_columns"] = precise
-        return Source(self._batches(survey.blocks, splits, info, renamed), None, info, tables)
+        self._report_layout()
+        return Source(self._batches(table, splits, info, renamed), None, info, opened)
 
     @property
     def _is_for_an_old_run(self) -> bool:
         """Such a run knows `007` as `7`, and took Parquet's `NA` for a missing value."""
         return bool(self.trained_on and knows_codes_as_numbers(self.trained_on))
 
-    def _open(self, name: str, path: Path) -> Columns:
-        if not self.trained_on:
-            return Columns(open_sheet(name, path, self.dataset, self.texts), self.dataset)
-        columns, others = as_trained.open_columns(
-            name, path, self.dataset, self.texts, self.trained_on["info"], self.needs_labels
+    def _open(self, files: dict[str, Path]) -> dict[str, RecordFile]:
+        dataset = self.dataset
+        names = dataset.columns if dataset.columns or dataset.header is False else None
+        if self.needs_labels or not self.trained_on:
+            wanted = [dataset.label]
+            opened = open_files(self, files, wanted, partial(lacks_label, dataset.label), names)
+            for file in opened.values() if names is None and not dataset.header else ():
+                if isinstance(file, Grid) and find(dataset.label, file.columns):
+                    refuse_data_as_header(dataset.label, file)
+            return opened
+        wanted = [*_numeric_columns(self.trained_on["info"]), *dataset.categories]
+        lists = [name.partition("[")[0] for name in wanted]
+        opened = open_files(
+            self,
+            files,
+            [*wanted, *lists, dataset.label],
+            partial(_lacks_features, wanted[0]),
+            names,
         )
+        if names is not None:  # Without a header, only the width tells whether there is a label.
+            width = len(wanted) + len({*dataset.ignore, *dataset.split.columns}) + 1
+            names = names or tuple(str(place + 1) for place in range(width))
+            for name, file in opened.items():
+                if (
+                    isinstance(file, Grid)
+                    and max((len(c) for _, c in file.top), default=0) == len(names) - 1
+                ):
+                    others = [n for n in names if folded(n) != folded(dataset.label)]
+                    opened[name] = open_file(self, name, file.path, names=others)
+        return opened
+
+    def _columns_of(self, file: RecordFile) -> Columns:
+        trained = _numeric_columns(self.trained_on["info"]) if self.trained_on else None
+        table = TableFile(file, self.dataset, reads_ignored=trained is not None)
+        columns = Columns(table, self.dataset, self.needs_labels, trained)
         columns.believes_nulls &= not self._is_for_an_old_run
-        if others:
-            self.warnings.append(
-                f"{name}: the run does not read the columns {abridged(others, 10)}."
-            )
         return columns
 
-    def _warn_of_layout(self, first: Columns) -> None:
+    def _parse(self, first: Columns) -> ParsedTable:
+        files = self._files.values()
+        for columns in () if self.trained_on else files:
+            columns.order_as(first)
+        set_decimal_mark(files, self.dataset.decimal)
+        orders = (self.trained_on or {}).get("date_columns", {})
+        dates = set(orders) if self.trained_on else first.dates_among_numbers()
+        names = _numeric_columns(self.trained_on["info"]) if self.trained_on else first.numbers
+        places = {place: orders.get(name, "") for place, name in enumerate(names) if name in dates}
+        for columns in files:
+            columns.dates = {columns.numbers[place] for place in places}
+        table = ParsedTable(self._files, self, places)
+        if places:
+            self.facts["date_columns"] = {names[n]: own for n, own in table.date_orders.items()}
+        return table
+
+    def _report_layout(self) -> None:
         for name, columns in self._files.items():
-            # Two stray quotes can make a valid cell, and not every such cell looks like rows.
-            if (lines := sorted(columns.sheet.long_rows)) and self.dataset.quotes == "auto":
-                self.warnings.append(
-                    f"{name}: quoted cells span several lines, from line {abridged(lines)}. Check "
-                    "that those quotes are meant, and then add  quotes: always"
+            file, unused = columns.table.file, abridged(columns.unused, 10)
+            if isinstance(file, Delimited) and file.long_rows and self.dataset.quotes == "auto":
+                lines = abridged(file.long_rows)
+                found.LONG_CELLS.report(
+                    f"{name}: quoted cells span several lines, from line {lines}."
                 )
-        if self.trained_on:
-            return
-        if unused := ", ".join(first.unused_partitions):
-            self.warnings.append(
-                f"the folders' names hold the partition columns {unused}, which are not used. Add  "
-                f"categories: [{unused}]  to use them, or list them under ignore:"
-            )
-        if strings := [name for name in first.numbers if first.sheet.types.get(name) == "string"]:
-            self.warnings.append(
-                f"the columns {abridged(strings, 10)} hold strings, which are read as numbers. If "
-                "they are codes, list them under categories: or ignore:"
-            )
+            if self.trained_on:
+                if unused:
+                    found.UNUSED_FIELDS.report(
+                        f"{name}: the run does not read the columns {unused}."
+                    )
+                continue
+            if unused:
+                found.UNUSED_FIELDS.report(
+                    f"the folders' names hold the partition columns {unused}, which are not used. "
+                    f"Add  categories: [{unused}]  to use them, or list them under ignore:"
+                )
+            if strings := [n for n in columns.numeric if n in columns.table.strings]:
+                found.COLUMN_TYPE.report(
+                    f"the columns {abridged(strings, 10)} hold strings, which are read as numbers. "
+                    "If they are codes, list them under categories: or ignore:"
+                )
+            if dates := sorted(columns.dates):
+                found.COLUMN_TYPE.report(
+                    f"the dates in {abridged(dates, 10)} are read as days since 1970. To test on "
+                    f"the latest rows, add  split: {{order_by: {dates[0]}}}"
+                )
 
     def _renamed(self, column: str, names: Counter[str]) -> Renamed:
         """Return the values of a column that count as another spelling's."""
@@ -135,7 +201,7 @@ class TableReader(Reader):
         first = next(iter(files))
         if column == first.of_split.get(self.dataset.split.order_by or ""):
             return {}
-        are_strings = all(columns.sheet.types.get(column) == "string" for columns in files)
+        are_strings = all(column in columns.table.strings for columns in files)
         known = None
         if self.trained_on:
             info = self.trained_on["info"]
@@ -150,23 +216,24 @@ class TableReader(Reader):
         else:
             renamed, warning = self._spelling.as_known(names, known, self._is_for_an_old_run)
         if warning:
-            self.warnings.append(f"in the column '{column}', {warning}")
+            code = found.COLUMN_TYPE if renamed else found.SIMILAR_VALUES
+            code.report(f"in the column '{column}', {warning}")
         return renamed
 
-    def _float64_columns(self, survey: Survey, first: Columns) -> list[str]:
+    def _float64_columns(self, table: ParsedTable, first: Columns) -> list[str]:
         if self.trained_on:
             return self.trained_on["info"].get("float64_columns", [])
-        joined = {first.numbers[place]: n for place, n in survey.joined_by_float32().items()}
+        joined = {first.numbers[place]: n for place, n in table.joined_by_float32().items()}
         if joined:
             counts = (f"'{name}' ({now:,} of {was:,})" for name, (was, now) in joined.items())
-            self.warnings.append(
-                f"float32 tells apart only some of the values of {', '.join(counts)}. Samples "
-                f"also have the field {FLOAT64}, which mlp reads; a custom task should too."
+            found.COLUMN_TYPE.report(
+                f"float32 tells apart only some of the values of {', '.join(counts)}, so features "
+                "are float64. A custom task should standardise them, and then call float()."
             )
-        for place in np.flatnonzero(survey.largest > _LARGEST_EXACT_INTEGER):
-            self.warnings.append(
+        for place in np.flatnonzero(table.largest > _LARGEST_EXACT_INTEGER):
+            found.ROUNDED_NUMBERS.report(
                 f"the column '{first.numbers[place]}' has numbers that even float64 rounds, to "
-                f"steps of {np.spacing(survey.largest[place]):g}. If that is too coarse, subtract "
+                f"steps of {np.spacing(table.largest[place]):g}. If that is too coarse, subtract "
                 "an offset; if they are ids, list the column under ignore:"
             )
         return list(joined)
@@ -177,23 +244,25 @@ class TableReader(Reader):
 
     def _batches(
         self,
-        blocks: ParsedBlocks,
+        table: ParsedTable,
         splits: dict[str, str | None],
         info: dict[str, Any],
         renamed: dict[str, Renamed],
     ) -> Iterator[Batch]:
         classes = {name: place for place, name in enumerate(info.get("classes", ()))}
         rows_before = Counter[str]()
-        for file, block in blocks:
-            columns, count = self._files[file], len(block.numbers)
+        for block in table.blocks():
+            file, columns, count = block.file, self._files[block.file], len(block.numbers)
             names = {
                 column: list(map(renamed[column].get, values, values))
+                if renamed[column]
+                else values
                 for column, values in block.names.items()
             }
             labels = self._labels(block, names.get(columns.label, []), classes)
             fields: dict[str, Any] = {"features": block.numbers.astype(np.float32), "label": labels}
             if "float64_columns" in info:
-                fields[FLOAT64] = block.numbers
+                fields["features"] = fields[FLOAT64] = block.numbers
             if self._needs_encoding:
                 of_rows = zip(labels, *(names[name] for name in columns.categories), strict=True)
                 fields["categories"] = [categories for _, *categories in of_rows]
@@ -212,7 +281,7 @@ class TableReader(Reader):
     def _labels(self, block: Block, names: list[str], classes: dict[str, int]) -> list[Any]:
         if not self.needs_labels:
             return [0.0 if self.dataset.label_type == "number" else 0] * len(block.numbers)
-        return block.targets or list(map(classes.get, names))
+        return list(map(classes.get, names)) if block.targets is None else block.targets.tolist()
 
     def fit_to_training(self, train: Iterable[Sample]) -> Encoding | None:
         if self._needs_encoding:
@@ -221,7 +290,7 @@ class TableReader(Reader):
         return self._encoding
 
     def fitted_before(self, info: dict[str, Any]) -> Encoding | None:
-        numbers = as_trained.numeric_columns(info)
+        numbers = _numeric_columns(info)
         if not self._files and [f"x{number}" for number in range(_DEMO_SIDE)] != info["columns"]:
             raise DataError(f"{self.dataset.source}: has other columns than the run. Name a file.")
         if self._needs_encoding:
@@ -229,7 +298,9 @@ class TableReader(Reader):
         return self._encoding
 
     def warnings_of_fit(self) -> list[str]:
-        return list(fitting.warnings_of(self._encoding)) if self._encoding else []
+        if self._encoding:
+            fitting.report_on(self._encoding)
+        return []
 
     def describe_training(self, train: ShardDataset) -> dict[str, Any]:
         has_targets = isinstance(train[0]["label"], float)
@@ -260,7 +331,7 @@ class TableReader(Reader):
             changed["classes"] = list(map(plain, info["classes"]))
         if "categories" in info:
             categories = {name: list(map(plain, own)) for name, own in info["categories"].items()}
-            columns = as_trained.numeric_columns(info) + fitting.one_hot_columns(categories)
+            columns = _numeric_columns(info) + fitting.one_hot_columns(categories)
             changed |= {"categories": categories, "columns": columns}
         return info | changed
 

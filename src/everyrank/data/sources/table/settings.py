@@ -12,7 +12,7 @@ _BUILT_IN: dict[str, Bundled | Download] = {
 
 
 class Table(DatasetKind):
-    """`kind: table`: CSV or Parquet files."""
+    """`kind: table`: CSV files, workbooks, JSON, Parquet or Arrow."""
 
     implementation = "everyrank.data.sources.table.reader:TableReader"
     built_in = _BUILT_IN
@@ -28,15 +28,15 @@ class Table(DatasetKind):
     missing: Literal["mean", "median", "zero"] | None = None
     """What a missing number is replaced by; by default its row is a bad row."""
     missing_values: tuple[str, ...] = MISSING_MARKERS
-    """What marks a missing cell, in any case, besides an empty one. In Parquet by default none."""
+    """What marks a missing cell, in any case, besides an empty one or a null."""
     columns: tuple[str, ...] = ()
     """The names of all columns, for files without a header."""
     header: bool | None = None
     """`false` names the columns 1, 2 and so on; `true` accepts a header that looks like data."""
     decimal: Literal[".", ","] | None = None
     """The decimal mark, for files whose numbers can be read both ways."""
-    quotes: Literal["auto", "always", "never"] = "auto"
-    """`never`: `"` is an ordinary character. `always`: a quoted cell may hold lines like rows."""
+    date_format: str | None = None
+    """How dates in the features are written, such as `%d/%m/%Y`, if they can be read both ways."""
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:

@@ -7,7 +7,8 @@ from contextlib import suppress
 from typing import Any
 
 from everyrank.data.shards.codec import Sample
-from everyrank.data.sources.records import Fields, as_json
+from everyrank.data.sources.records.json_file import as_json
+from everyrank.data.sources.records.samples import Fields
 from everyrank.utils.errors import BadFile
 
 Message = dict[str, Any]
@@ -35,7 +36,7 @@ def _parsed(value: Any, description: str) -> Any:
     if value.strip() in _SQL_NULLS:
         return None
     with suppress(ValueError, RecursionError):
-        return json.loads(value, strict=False)
+        return as_json(json.loads(value, strict=False))
     try:
         return as_json(ast.literal_eval(_ARRAY_GAP.sub("}, {", value.strip())))
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError) as error:
@@ -162,7 +163,7 @@ def _message(given: Any, record: Fields) -> Message:
 def messages_of(value: Any, record: Fields) -> list[Message]:
     messages: list[Message] = []
     for given in _entries(as_json(value), "its list of messages"):
-        message = _message(_without_nulls(given) if record.is_from_parquet else given, record)
+        message = _message(_without_nulls(given) if record.has_padding else given, record)
         # ShareGPT gives each call a message of its own, after any words that go with it.
         is_call = str(given.get("from") or given.get("role")).lower().endswith("_call")
         if is_call and messages and messages[-1]["role"] == "assistant":
@@ -186,7 +187,7 @@ def chat_of(messages: list[Message], record: Fields) -> Sample:
         elif messages[0]["content"].strip() != system.strip():
             raise BadFile("has a system prompt in a field, and another in its messages; keep one")
     tools = as_json(record.first_of("tools", "functions"))
-    tools = _without_nulls(tools) if record.is_from_parquet else tools
+    tools = _without_nulls(tools) if record.has_padding else tools
     if isinstance(messages[0].get("tools"), list):
         tools = tools or messages[0]["tools"]
         del messages[0]["tools"]

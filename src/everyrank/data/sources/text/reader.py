@@ -1,34 +1,44 @@
 """Reads `kind: text`."""
 
+import hashlib
 import re
-import sys
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from everyrank.data.shards.codec import Sample
-from everyrank.data.sources import records
 from everyrank.data.sources.base import (
+    Blank,
     Item,
     Reader,
     Rejected,
     Source,
     by_content,
-    check_size,
     or_rejected,
 )
-from everyrank.data.sources.listing import with_suffix
+from everyrank.data.sources.causes import abridged
 from everyrank.data.sources.named_splits import NamedSplits, splits_of_files
+from everyrank.data.sources.records.files import SUFFIXES, open_files, with_format
+from everyrank.data.sources.records.samples import Fields, has_no_field, one_sample_a_record
 from everyrank.data.sources.text import plain
-from everyrank.data.sources.text.chats import chat_of, is_chat, messages_of
+from everyrank.data.sources.text.chats import ROLES, chat_of, is_chat, messages_of
 from everyrank.data.sources.text.settings import Text
 from everyrank.utils.compression import plain_name
 from everyrank.utils.errors import BadFile, DataError
+from everyrank.utils.findings.reading import DOCUMENTS_BESIDE_RECORDS
 
 _EXTENSIONS = ("txt", "text", "md", "rst")
 _CHAT_FIELDS = ("messages", "conversations", "conversation")
 _FIELDS = ("text", *_CHAT_FIELDS, "completion")
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?", re.IGNORECASE)
+_FEW_FILES, _RUNS = 10, 20
+_NAME_THE_FIELD = (
+    "Name the text's column with  field: . For questions and answers, use  kind: prompts  with  "
+    "question:  and  answer:"
+)
 
 
 def _source(
@@ -47,7 +57,7 @@ def _source(
     return Source(noting_chats(), info=info, files_read=files_read)
 
 
-def _default_field(record: records.Fields) -> str | None:
+def _default_field(record: Fields) -> str | None:
     """None stands for TRL's `prompt` and `completion`."""
     found = [name for name in _FIELDS if record.get(name)]
     chat = next((name for name in _CHAT_FIELDS if is_chat(record.get(name))), None)
@@ -58,10 +68,12 @@ def _default_field(record: records.Fields) -> str | None:
         )
     if found[:1] == ["completion"] and "prompt" in record:
         return None
+    if not found and "text" not in record and "completion" in record:
+        raise BadFile("its field 'completion' is empty")
     return found[0] if found and found != ["completion"] else "text"
 
 
-def _prompt_and_completion(record: records.Fields) -> Sample:
+def _prompt_and_completion(record: Fields) -> Sample:
     """As in TRL, two strings are joined as they are, and only the completion has a loss."""
     prompt, completion = record.field("prompt", "field"), record.field("completion", "field")
     if not is_chat(prompt) and not is_chat(completion):
@@ -77,6 +89,16 @@ def _prompt_and_completion(record: records.Fields) -> Sample:
     return chat_of([*asked, *answered], record)
 
 
+def _with_answer(chat: Sample) -> Sample:
+    roles = {message["role"] for message in chat["messages"]}
+    if "assistant" not in roles and (unknown := sorted(roles - set(ROLES))):
+        raise BadFile(
+            f"has no answer to learn, since the roles {abridged(map(repr, unknown))} are unknown; "
+            "call the one who answers assistant"
+        )
+    return chat
+
+
 class TextReader(Reader):
     dataset: Text
 
@@ -85,47 +107,45 @@ class TextReader(Reader):
 
         return _source(self, (by_content({"text": text}, None, name) for name, text in documents()))
 
-    @property
-    def _field_names(self) -> tuple[str, ...]:
-        return (self.dataset.field,) if self.dataset.field else _FIELDS
-
-    def _plain_files(self, files: dict[str, Path]) -> dict[str, Path]:
-        extensions = self.dataset.extensions or _EXTENSIONS
-        found = with_suffix(files, *(f".{name.lower().lstrip('.')}" for name in extensions))
-        return {name: path for name, path in found.items() if not _ABOUT_THE_DATA.fullmatch(name)}
-
-    def _record_files(self, files: dict[str, Path]) -> dict[str, Path]:
-        if self.dataset.extensions:
-            return {}
-        found = records.record_files(files, ".jsonl", ".ndjson")
-        # A .json file beside text files is far more often about them than the data itself.
-        if not found and (self.dataset.field or not self._plain_files(files)):
-            found = records.record_files(files, ".json")
-            return found or records.csv_files_with(files, self.texts, self._field_names)
-        return found
+    def _documents(self, files: dict[str, Path]) -> dict[str, Path]:
+        """Return the plain text files. A source's only file is one, whatever it is called."""
+        extensions = self.dataset.extensions
+        if len(files) == 1 and (extensions or not with_format(files, SUFFIXES)):
+            return files
+        endings = [
+            f".{end.lower().lstrip('.')}"
+            for end in (_EXTENSIONS if extensions is None else extensions)
+        ]
+        return {
+            name: path
+            for name, path in with_format(files, endings).items()
+            if not _ABOUT_THE_DATA.fullmatch(name)
+            and (name == plain_name(name) or plain_name(name) not in files)
+        }
 
     def open_files(self, files: dict[str, Path]) -> Source:
-        chosen = records.chosen_files(
-            self, files, lambda among: self._record_files(among) or self._plain_files(among)
-        )
-        unpacked = {plain_name(name): path for name, path in chosen.items()}
-        if self._record_files(unpacked):
-            items = records.one_sample_a_record(self, chosen, self._from_record)
-            return _source(self, items, chosen)
-        for name in () if self.dataset.extensions else with_suffix(unpacked, *records.CSV_SUFFIXES):
-            self.warnings.append(
-                f"{name} is read as plain text, since its first line names no column "
-                f"'{self._field_names[0]}'. To make each row a sample, name the column in the "
-                "dataset's field."
-            )
-        if self.dataset.keep:
+        dataset, documents, records = self.dataset, self._documents(files), {}
+        if not dataset.extensions:
+            wanted = [dataset.field] if dataset.field else _FIELDS
+            lacking = partial(has_no_field, wanted[0], _NAME_THE_FIELD)
+            records = open_files(self, files, wanted, lacking, documents=documents.values())
+        if records and (dataset.field or dataset.keep or dataset.split.columns):
+            documents = {}  # They have no fields.
+        if documents and dataset.keep:
             raise DataError(
-                f"{self.dataset.source}: is read as plain text, which has no fields to keep. "
-                "Remove keep, or for a CSV file, name the text's column with the dataset's field."
+                f"{dataset.source}: is read as plain text, which has no fields. Remove keep."
             )
-        return _source(self, self._from_files(chosen), chosen)
+        if records and documents:
+            DOCUMENTS_BESIDE_RECORDS.report(
+                f"{abridged(documents)}: read as documents, beside the records of "
+                f"{abridged(records, 1)}. To leave them out, add  extensions: []"
+            )
+        items = one_sample_a_record(self, records, self._from_record, documents)
+        starting = self.part.whole_files({n: file.path for n, file in records.items()} | documents)
+        own = [name for name in starting if name in documents]
+        return _source(self, chain(items, self._from_files(documents, own)), [*records, *documents])
 
-    def _from_record(self, record: records.Fields, split: str | None) -> Item:
+    def _from_record(self, record: Fields, split: str | None) -> Item:
         name = self.dataset.field or _default_field(record)
         if name is None:
             return by_content(_prompt_and_completion(record), split)
@@ -133,40 +153,43 @@ class TextReader(Reader):
         is_list = isinstance(value, list) and bool(value)
         looks_like_list = name in _CHAT_FIELDS and str(value).lstrip().startswith("[")
         if is_list or looks_like_list or (name != "text" and is_chat(value)):
-            return by_content(chat_of(messages_of(value, record), record), split)
-        if not isinstance(value, str) or not value.strip():
+            return by_content(_with_answer(chat_of(messages_of(value, record), record)), split)
+        if value is None or value != value or (isinstance(value, str) and not value.strip()):
+            raise Blank(f"its field '{name}' is blank")
+        if not isinstance(value, str):
             raise BadFile(f"its field '{name}' holds neither text nor messages")
         return by_content({"text": value}, split)
 
-    def _from_files(self, files: dict[str, Path]) -> Iterator[Item | Rejected]:
+    def _from_files(self, files: dict[str, Path], own: list[str]) -> Iterator[Item | Rejected]:
         splits = splits_of_files(files)
         if self.dataset.sample_per != "file":
-            return self._cut_up(files, splits)
+            return self._cut_up(files, splits, own)
         # Among many documents, one called test.txt is no split.
         names = list(map(plain_name, files))
         if not all(map(NamedSplits(names, True).of, names)):
             splits = dict(zip(files, map(NamedSplits(names).of, names), strict=True))
 
         def read(name: str) -> Item:
-            check_size(files[name], sys.maxsize)
             text = plain.whole(files[name], self.texts, self.dataset.limits.member_bytes)
             return by_content({"text": text}, splits[name], plain_name(name))
 
-        return self.map(
-            lambda name: or_rejected(name, partial(read, name)), self.part.whole_files(files)
-        )
+        return self.map(lambda name: or_rejected(name, partial(read, name)), own)
 
     def _cut_up(
-        self, files: dict[str, Path], splits: dict[str, str | None]
+        self, files: dict[str, Path], splits: dict[str, str | None], own: list[str]
     ) -> Iterator[Item | Rejected]:
-        def texts_of(path: Path) -> Iterator[str]:
-            check_size(path, sys.maxsize)
-            return plain.cut_up(path, self.texts, self.dataset.sample_per)
-
-        for name in self.part.whole_files(files):
-            found = or_rejected(name, partial(texts_of, files[name]))
+        """A file's parts stay in one split. Of a few files, each unbroken run of parts does."""
+        unit, files_in = self.dataset.sample_per, Counter(splits.values())
+        parts_of = partial(plain.parts, self.texts, unit, self.dataset.limits.longest_line)
+        for name in own:
+            # A bad file shows here, before any of it is a sample.
+            found = or_rejected(name, partial(plain.count_and_digest, parts_of(files[name])))
             if isinstance(found, Rejected):
                 yield found
-            else:
-                source = plain_name(name)
-                yield from (by_content({"text": text}, splits[name], source) for text in found)
+                continue
+            (count, digest), others = found, files_in[splits[name]]
+            runs = 1 if others >= _FEW_FILES else -(-_RUNS // others)
+            identities = [hashlib.sha256(digest + bytes([run])).hexdigest() for run in range(runs)]
+            for place, text in enumerate(parts_of(files[name])):
+                item = by_content({"text": text}, splits[name], plain_name(name))
+                yield replace(item, identity=identities[place * runs // count])

@@ -22,7 +22,7 @@ def not_among(*own_fields: str) -> AfterValidator:
 
 
 class Text(DatasetKind):
-    """`kind: text`: text files, or JSON Lines, Parquet or CSV with a text field or chats."""
+    """`kind: text`: text files, or records with a text field or chats."""
 
     implementation = "everyrank.data.sources.text.reader:TextReader"
     built_in = {"python-docs": Bundled()}
@@ -32,7 +32,7 @@ class Text(DatasetKind):
     keep: Annotated[Patterns, not_among("text", "loss_from", "question", *CHAT_FIELDS)] = ()
     """Further fields of the records to store in each sample, for tasks."""
     extensions: tuple[str, ...] | None = None
-    """Read the files with these extensions as plain text; by default txt, text, md and rst."""
+    """Read only files with these extensions, as plain text; by default txt, text, md and rst."""
     sample_per: Literal["file", "paragraph", "line"] = "file"
     """What makes one sample of plain text. Blank lines separate paragraphs."""
 

@@ -12,6 +12,7 @@ from everyrank.data.shards.limits import Limits
 from everyrank.data.shards.zstd import CompressedTar
 from everyrank.data.sources import pillow
 from everyrank.data.sources.listing import is_clutter
+from everyrank.data.sources.records.json_file import as_json
 from everyrank.data.sources.webdataset.settings import WebDataset
 from everyrank.utils.errors import BadFile, ShardError, describe
 
@@ -63,7 +64,7 @@ def _decoded(extension: str, data: bytes, dataset: WebDataset) -> Any:
     if extension in _INTEGERS:
         return int(data)
     if extension in ("json", "jsn"):
-        return json.loads(data)
+        return as_json(json.loads(data))
     if extension == "npy":
         return _array(data)
     if extension == "npz":

@@ -70,7 +70,7 @@ def accompany_file(
     song, melody = _read(path, track, run_folder)
     if out.is_dir() or (out.exists() and out.samefile(path)):
         raise DataError(f"{out}: is a folder, or the melody's own file. Give --out another name.")
-    grid = parts.Grid.fitted(song.tempo, melody.notes)
+    grid = parts.Grid.fitted(song, melody.notes)
     if not len(heard := grid.part(melody.notes)):
         raise DataError(f"{path}: its melody is off the piano's 88 keys. Transpose it.")
     torch.set_num_threads(1)

@@ -1,0 +1,125 @@
+"""Refuses labels that are no classes, and features that give the answer away."""
+
+import re
+from collections import Counter
+from collections.abc import Collection
+
+import numpy as np
+
+from everyrank.data.sources.table import numbers
+from everyrank.data.sources.table.columns import Columns, as_setting
+from everyrank.data.sources.table.parsed import ParsedTable
+from everyrank.data.sources.table.settings import Table
+from everyrank.utils.errors import DataError
+from everyrank.utils.findings.reading import ID_COLUMN, LABEL_COPY, REPEATED_ID
+
+MOST_CLASSES = 1000
+_FEW_VALUES, _MOST_SCATTERED_CLASSES = 10, 20
+_FEWEST_ROWS, _FEWEST_IN_A_CLASS, _MOST_ROWS, _MOST_CELLS = 20, 5, 20_000, 1 << 22
+_ID = re.compile(
+    r"(?i:(^|.*[\W_])(id|uid|uuid|guid)|id[\W_].*|index|idx|key|row|no\.?|nr\.?|#|unnamed: 0"
+    r"|(user|customer|patient|passenger|row|record|sample|order|subject)[ _]?(id|no|nr|number))"
+    r"|.*[a-z]I[dD]"
+)
+
+
+def _look_like_measurements(labels: Counter[str]) -> bool:
+    marks = [numbers.marks_that_fit(label) for label in labels]
+    if 10 * sum(map(bool, marks)) < 9 * len(labels) or len(labels) <= 2:
+        return False
+    values = [
+        numbers.feature(label, m[0]) or 0 for label, m in zip(labels, marks, strict=True) if m
+    ]
+    rarely_repeat = labels.total() < 2 * len(labels)
+    if not all(float(value).is_integer() for value in values):
+        return rarely_repeat or len(labels) > _FEW_VALUES
+    is_numbering = min(values) in (0, 1) and max(values) - min(values) == len(values) - 1
+    scattered = len(labels) > _MOST_SCATTERED_CLASSES and not is_numbering
+    return scattered or (rarely_repeat and len(labels) > _FEW_VALUES)
+
+
+def check_classes(labels: Counter[str], dataset: Table) -> None:
+    found = f"{dataset.source}: the column '{dataset.label}' has {len(labels):,} different values"
+    if dataset.label_type is None and _look_like_measurements(labels):
+        raise DataError(
+            f"{found} in {labels.total():,} rows, which look like measurements. Add  label_type: "
+            "number  for regression, or  label_type: class  if each value is a class."
+        )
+    if len(labels) > MOST_CLASSES:
+        raise DataError(
+            f"{found}, and a label names one of at most {MOST_CLASSES} classes. "
+            "Choose another with label:"
+        )
+
+
+def _some_rows(
+    table: ParsedTable, files: Collection[str], columns: Columns
+) -> dict[str, np.ndarray]:
+    """Return rows from all over these files, by column. Names are numbered, and gaps are NaN."""
+    names = [*columns.numbers, *columns.categories, columns.label]
+    most = np.clip(_MOST_CELLS // len(names), 10 * _FEWEST_ROWS, _MOST_ROWS)
+    share, dice = most / sum(table.rows[name] for name in files), np.random.default_rng(0)
+    codes, parts = {"": np.nan}, []
+    for block in table.blocks(files):
+        places = (good := block.good)[dice.random(len(good)) < share]
+        named = (block.names[name] for name in names if name in block.names)
+        coded = [[codes.setdefault(own[place], len(codes)) for place in places] for own in named]
+        targets = [] if block.targets is None else [block.targets[places]]
+        parts.append(np.column_stack([block.numbers[places], *coded, *targets]))
+    return dict(zip(names, np.concatenate(parts).T, strict=True))
+
+
+def _is_copy(values: np.ndarray, labels: np.ndarray, are_classes: bool) -> bool:
+    """One value for each class; or the number itself, in another unit or as its logarithm."""
+    x, y = values[present := ~np.isnan(values)], labels[present]
+    if len(x) < max(_FEWEST_ROWS, len(values) / 2) or np.ptp(x) == 0 or np.ptp(y) == 0:
+        return False
+    if are_classes:
+        counts = np.sort(np.unique(y, return_counts=True)[1])
+        is_one_to_one = len(np.unique(x)) == len(counts) == len(np.unique(x + 1j * y))
+        return bool(is_one_to_one and counts[-2] >= _FEWEST_IN_A_CLASS)
+    with np.errstate(all="ignore"):
+        pairs = [(x, y), *((f(a), b) for f in (np.log, np.log1p) for a, b in ((x, y), (y, x)))]
+        return any(abs(np.corrcoef(*pair)[0, 1]) > 1 - 1e-6 for pair in pairs)
+
+
+def check_features(
+    table: ParsedTable, files: Collection[str], columns: Columns, dataset: Table
+) -> None:
+    """Go by the training `files` alone. A table's only feature is what the user means."""
+    features = [*columns.numbers, *columns.categories]
+    if len(features) < 2 or not files:
+        return
+    largest = max(files, key=table.rows.__getitem__)  # Each file may count its rows anew.
+    some, ids = _some_rows(table, [largest], columns), []
+    for name in features:
+        values = some[name][~np.isnan(some[name])]
+        if len(values) < _FEWEST_ROWS or name in columns.dates or (values % 1).any():
+            continue
+        distinct, is_number = len(np.unique(values)), name in columns.numbers
+        is_dense = 0.9 <= (np.ptp(values) + 1) / table.rows[largest] < 1.5
+        is_named = _ID.fullmatch(columns.table.as_written[name])
+        if (is_named and 2 * distinct > len(values)) or (
+            is_number and is_dense and distinct == len(values)
+        ):
+            ids.append(name)
+        elif is_named and is_number and distinct > 2:
+            REPEATED_ID.report(
+                f"the column '{name}' is named as an id, and is read as a quantity. List it under "
+                f"categories: or ignore:, or keep the rows of one id together with  "
+                f"split: {{group_by: {name}}}"
+            )
+    some = some if len(files) == 1 else _some_rows(table, files, columns)
+    are_classes = dataset.label_type != "number"
+    copies = [
+        name
+        for name in features
+        if name not in ids and _is_copy(some[name], some[columns.label], are_classes)
+    ]
+    ignore = f"Add  ignore: {as_setting([*dataset.ignore, *ids, *copies])}"
+    for code, names, fault in (
+        (LABEL_COPY, copies, f"is the label '{dataset.label}' under another name"),
+        (ID_COLUMN, ids, "is an id, which tells rows apart and may follow the order of the labels"),
+    ):
+        for name in names:
+            code.report(f"{dataset.source}: the column '{name}' {fault}. {ignore}")
