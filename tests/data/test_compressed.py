@@ -112,18 +112,15 @@ def test_a_file_that_unpacks_beyond_the_limits_is_refused(tmp_path):
         shard(tmp_path, kind="text", source=source, limits={"member_mb": 0.09})
 
 
-def test_beside_plain_files_compressed_ones_are_read_on_request_and_copies_once(tmp_path):
+def test_beside_plain_files_compressed_ones_are_read_and_copies_once(tmp_path):
     source = write(tmp_path / "s", dict.fromkeys(["a.jsonl", "a.jsonl.gz", "b.jsonl.xz"], LINES))
     record, _ = shard(tmp_path, kind="text", source=source)
-    assert record["found"] == 20
-    assert any(re.match("b.jsonl.xz: .*read_compressed: true", w) for w in messages_in(record))
-    record, _ = shard(tmp_path, kind="text", source=source, read_compressed=True)
     assert record["found"] == 40
-    assert messages_in(record)[0] == "files that were passed over: 1 .gz (a.jsonl.gz)."
+    assert messages_in(record)[-1] == "files that were passed over: 1 .gz (a.jsonl.gz)."
 
 
 def test_a_bad_end_rejects_all_lines_of_a_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(plain, "BLOCK", 4)
+    monkeypatch.setattr("everyrank.utils.compression.PIECE", 4)
     source = write(tmp_path / "s", {"a.txt": b"one\ntwo\n", "b.txt": b"three\nfour\n\0"})
     record, splits = shard(
         tmp_path, kind="text", source=source, sample_per="line", on_bad_file="skip"
@@ -136,11 +133,12 @@ def test_a_bad_end_rejects_all_lines_of_a_file(tmp_path, monkeypatch):
 def test_parts_do_not_depend_on_where_blocks_end(tmp_path, monkeypatch, unit, separator):
     choose, path = random.Random(0), tmp_path / "a.txt"
     for _ in range(300):
-        monkeypatch.setattr(plain, "BLOCK", choose.randint(1, 6))
+        monkeypatch.setattr("everyrank.utils.compression.PIECE", choose.randint(1, 6))
         text = "a".join("".join(choose.choices("\n\n\n \u2003b\ufeff\x1a", k=9)) for _ in range(3))
         path.write_text(text)
         text = text.strip("\ufeff\x1a")
-        parts = [part.strip("\n") for part in re.split(separator, text) if part.strip()]
+        bare = "\n".join(line.strip("\ufeff\x1a") for line in text.split("\n"))
+        parts = [part for part in re.split(separator, f"\n\n{bare}\n\n") if part.strip()]
         assert list(plain.parts(TextOpener(), unit, 99, path)) == parts
         assert plain.whole(path, TextOpener(), 99) == text
 

@@ -74,19 +74,23 @@ def test_signed_bytes_keep_their_order(tmp_path):
     np.testing.assert_array_equal(read(tmp_path)[1][0]["image"][..., 0], RAMP)
 
 
-def test_outliers_and_nan_are_pointed_out_and_a_range_can_be_given(tmp_path):
+def test_nan_is_refused_outliers_are_pointed_out_and_a_range_can_be_given(tmp_path):
     save(tmp_path, "a/a.tif", (RAMP / 255).astype(np.float32))
     save(tmp_path, "b/b.tif", np.where(RAMP % 2, -9999, np.nan).astype(np.float32))
-    flat, holed = messages_in(read(tmp_path)[0])[:2]
-    assert ("nearly flat" in flat, "not finite (b/b.tif)" in holed) == (True, True)
+    with pytest.raises(DataError, match=r"b/b\.tif: has pixels that are NaN"):
+        read(tmp_path)
+    save(tmp_path, "b/b.tif", np.where(RAMP % 2, -9999, 0).astype(np.float32))
+    assert "nearly flat" in messages_in(read(tmp_path)[0])[0]
     np.testing.assert_array_equal(read(tmp_path, pixel_range=[0, 1])[1][0]["image"][..., 0], RAMP)
 
 
-def test_further_pages_are_counted(tmp_path):
+def test_a_stack_is_refused_and_an_animation_gives_its_first_frame(tmp_path):
     pages = [Image.new("RGB", (8, 8), (shade, 0, 0)) for shade in range(4)]
     for name in ("a/a.tif", "b/b.gif"):
         save(tmp_path, name, save_all=True, append_images=pages)
-    assert messages_in(read(tmp_path)[0])[0].startswith("8 pages are unused")
+    record, _ = read(tmp_path, on_bad_file="skip")
+    assert record["rejected"][0]["reason"].startswith("is a stack of 5 pages")
+    assert "only the first frame is read of b/b.gif." in messages_in(record)
 
 
 def test_all_that_pillow_reads_is_read_and_the_rest_is_counted(tmp_path):
@@ -140,7 +144,7 @@ def test_every_picture_and_every_row_is_accounted_for(tmp_path):
         save(tmp_path, f"images/{number}.png")
     rows = "0,cat,train\n1,dog,val\n2,NA,\n3,cat,\n3,dog,\n4,cat,later\n9,cat,\n"
     (tmp_path / "s/l.csv").write_text("id,label,split\n" + rows)
-    assert "labels: labels.csv" in messages_in(read(tmp_path)[0])[1]
+    assert "labels: labels.csv" in messages_in(read(tmp_path)[0])[0]
     record, _ = read(tmp_path, labels="l.csv", on_bad_file="skip")
     assert record["splits"] == {"train": 1, "validation": 1}
     causes = [
@@ -187,7 +191,7 @@ def test_tiny_imagenets_layout(tmp_path):
     record, samples = read(tmp_path, labels="notes.txt", label_column=2)
     assert classes_by_file(record, samples) == expected
     assert record["splits"] == {"train": 2, "validation": 1}
-    assert "2 images are not in the labels file" in messages_in(record)[1]
+    assert "2 images are not in the labels file" in messages_in(record)[0]
 
 
 def test_idx_files_are_one_data_set_with_splits_in_whole_words(tmp_path):

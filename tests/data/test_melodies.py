@@ -57,7 +57,7 @@ def test_the_beat_is_found_in_a_file_that_is_off_its_own_grid(tmp_path, delay):
 def test_a_swung_melody_keeps_the_files_beat(tmp_path):
     swung = [(beat + late, 1 / 3, 60) for beat in range(8) for late in (0, 2 / 3)]
     song = read_song(save(tmp_path / "a.mid", track_of("Lead", swung[1:])))
-    assert parts.Grid.fitted(song.tempo, song.notes).first_beat == 0
+    assert parts.Grid.fitted(song, song.notes).first_beat == 0
 
 
 def test_a_score_has_its_parts_as_tracks(tmp_path):

@@ -88,7 +88,7 @@ def test_mlp_tells_unix_times_apart(tmp_path, settings):
     frame.to_csv(source := tmp_path / "t.csv", index=False)
     record, splits = shard(tmp_path, source=source, **WHOLE | settings)
     assert [s["features_float64"][0] for s in splits["train"]] == seconds.tolist()
-    assert splits["train"][0]["features"].dtype == np.float32
+    assert splits["train"][0]["features"].dtype == np.float64
     assert "'seconds' (1 of 40)" in messages_in(record)[0]
     experiment = {"task": "mlp", "dataset": "d", "steps": 30, "optimizer": {"lr": 0.05}}
     datasets = {"d": WHOLE | settings | {"source": source}}
@@ -106,13 +106,13 @@ def test_numbers_that_float32_tells_apart_are_stored_as_before(tmp_path):
 
 @pytest.mark.parametrize("decimal", ".,")
 def test_a_column_parses_as_its_cells_do(decimal):
-    dice, missing = random.Random(0), {"", "na", "-999", "1e9"}
+    dice = random.Random(0)
     for _ in range(1500):
         letters = dice.choice(["0123456789" * 2 + decimal + "-+eE", "0129.,-eE _na"])
         cells = ["".join(dice.choices(letters, k=dice.randint(0, 4))) for _ in range(2)]
         cells += dice.sample(["-999", "1E9", "1e99", "-0", "true", "NA", "inf"], dice.randint(0, 1))
-        each = [None if c.casefold() in missing else numbers.feature(c, decimal) for c in cells]
-        found = numbers.parse_column(cells, decimal, missing)
+        each = [numbers.feature(cell, decimal) for cell in cells]
+        found = numbers.parse_column(cells, decimal)
         assert found.tobytes() == np.array(each, float).tobytes(), cells
 
 
@@ -123,7 +123,7 @@ def test_numpy_parses_whole_lines_only_as_their_cells_would_be(delimiter):
     for _ in range(3000):
         parts = dice.choices(["0", "7", "25", "-", ".", *dice.sample(odd, 2)], k=dice.randint(1, 3))
         cell, name = "".join(parts), "".join(dice.choices(["a", "é", "007", *odd], k=2))
-        if found := numbers.parse_lines([cell + delimiter + name], delimiter, 2, {0}):
+        if found := numbers.parse_lines(f"{cell}{delimiter}{name}\n", delimiter, 2, {0}):
             parsed += 1
             assert found[0].tobytes() == np.array(numbers.feature(tidy(cell), "."), float).tobytes()
             assert found[1] == [name]
@@ -131,7 +131,7 @@ def test_numpy_parses_whole_lines_only_as_their_cells_would_be(delimiter):
 
 
 def test_each_cause_of_bad_rows_is_named_once(tmp_path):
-    columns = {"a": ["x", "y'", 1, *range(30)], "b": [1, 1, "z", *range(30)], "label": 0}
+    columns = {"a": ["x", "y'", 1, *[5] * 30], "b": [1, 1, "z", *[7] * 30], "label": 0}
     with pytest.raises(DataError) as raised:
         of_csv(tmp_path, columns)
     first, second = str(raised.value).splitlines()[1:-1]

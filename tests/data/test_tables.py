@@ -173,7 +173,7 @@ def test_markers_of_missing_labels_are_bad_rows(tmp_path):
 
 
 def test_one_message_names_every_text_column_and_the_settings_to_add(tmp_path):
-    rows = (f"P{n},{'fm'[n % 2]},{n if n % 5 else ''},{n % 2}\n" for n in range(891))
+    rows = (f"P{n},{'fm'[n % 2]},{n % 70 if n % 5 else ''},{n % 3}\n" for n in range(891))
     content = "Name,Sex,Age,label\n" + "".join(rows)
     with pytest.raises(DataError) as raised:
         read(tmp_path, content)

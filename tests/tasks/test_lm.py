@@ -10,7 +10,9 @@ from everyrank.data.sources.text.python_docs import documents
 from everyrank.tasks.base import SampleSpan
 from everyrank.tasks.language import attention, varlen
 from everyrank.tasks.language.packing import NO_TARGET, packed_rows
+from everyrank.tasks.lm.review import review_special_strings
 from everyrank.utils.errors import DataError, StudyError, TrainingError
+from everyrank.utils.findings import collecting
 
 END = "<|endoftext|>"
 CHAT = [
@@ -235,3 +237,36 @@ def test_varlen_refuses_dropout_and_a_kernel_that_is_wrong(use_varlen):
     task, model, batch = use_varlen(sees_ahead, "llama")
     with pytest.raises(TrainingError, match="differs from torch's plain attention"):
         task.loss(model, batch)
+
+
+@pytest.mark.parametrize(
+    ("text", "choice", "count"),
+    [("was {0} now", "auto", 0), ("{0} was {0} now", "auto", 2), ("was {0} now", "tokens", 1)],
+)
+def test_a_special_string_in_a_document_is_text(text, choice, count):
+    task = lm_task(lm_model(special_strings=choice), True)
+    end = task.tokenizer.eos_token
+    for sample in ({"text": text.format(end)}, {"text": text.format(end), "loss_from": 1}):
+        tokens = task.encoder.encode(sample).tokens[:-1].tolist()
+        assert tokens.count(task.tokenizer.eos_token_id) == count
+        assert task.tokenizer.decode(tokens).endswith(sample["text"])
+
+
+def test_documents_with_special_strings_are_counted_until_the_study_chooses():
+    task = lm_task(lm_model(), True)
+    with collecting() as found:
+        review_special_strings(
+            task.encoder.documents, [{"text": f"a {task.tokenizer.eos_token} b"}]
+        )
+    assert [finding["code"] for finding in found] == ["special_strings"]
+
+
+def test_an_added_token_without_an_embedding_is_refused_only_where_it_occurs():
+    task = lm_task(lm_model(), True)
+    model = task.base_model()
+    task.base_model = lambda: model
+    task.tokenizer.add_tokens(["[NEW]"])
+    task.build_model()
+    assert task.prepare([[SampleSpan({"text": "old"}, 0, 3)]], True)["count"] == 3
+    with pytest.raises(StudyError, match=r"\[NEW\].*resize_token_embeddings"):
+        task.prepare([[SampleSpan({"text": "a[NEW]"}, 0, 2)]], True)

@@ -1,6 +1,7 @@
 """Holds every sample on disk, compressed, until the splits are known."""
 
 import os
+import re
 import struct
 import sys
 from array import array
@@ -30,6 +31,7 @@ Transform = Callable[[codec.Sample], codec.Sample]
 SplitKeys = Callable[[Item, str | None, int], dict[str, str]]
 """Gives the fields that the split needs, from an item, its file and its class."""
 
+_CHECKSUM = re.compile("[0-9a-f]{16}|[0-9a-f]{64}")
 _ROW, _ORIGIN = struct.Struct("<QQQiB"), struct.Struct("<IQ?")
 _ROW_DTYPE = np.dtype(
     [("length", "<u8"), ("identity", "<u8"), ("content", "<u8"), ("label", "<i4"), ("split", "u1")]

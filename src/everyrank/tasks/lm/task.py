@@ -206,7 +206,9 @@ class LmTask(LanguageTask, PackedTask):
 
     def review_data(self, splits: dict[str, ShardDataset]) -> None:
         if self.settings.model.special_strings == "auto":
-            review_special_strings(self.encoder.documents, ShardDataset(splits["train"].folder))
+            train = splits["train"]
+            texts = ShardDataset(train.folder) if isinstance(train, TokenDataset) else train
+            review_special_strings(self.encoder.documents, texts)
         if self._packs:
             return
         for name, split in splits.items():

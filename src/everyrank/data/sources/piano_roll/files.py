@@ -5,8 +5,9 @@ import json
 import math
 import re
 import zipfile
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.lib import format as npy
@@ -24,7 +25,7 @@ LOWEST_PITCH = {len(PIANO_KEYS): PIANO_KEYS[0], 128: 0}
 METADATA = "metadata"
 PYPIANOROLL = "info.json"
 _PLANES = 4
-_MOST_BYTES = 1 << 27
+_MOST_BYTES, _MOST_CELLS = 1 << 28, 1 << 25
 _LARGEST_NUMBER_BYTES = 64
 
 
@@ -39,21 +40,33 @@ def entries_of(path: Path, largest: int) -> dict[str, bytes]:
 
     if path.suffix.lower() == ".npy":
         check(path.stat().st_size)
+        with path.open("rb") as file:
+            _check_cells(_header(file)[0])
         return {path.stem: path.read_bytes()}
     with zipfile.ZipFile(path) as archive:
         check(sum(member.file_size for member in archive.infolist()))
+        for name in (name for name in archive.namelist() if name.endswith(".npy")):
+            with archive.open(name) as member:
+                _check_cells(_header(member)[0])
         return {name.removesuffix(".npy"): archive.read(name) for name in archive.namelist()}
 
 
-def _header(file: io.BytesIO) -> np.dtype[Any]:
+def _check_cells(shape: Sequence[int]) -> None:
+    if math.prod(shape) > _MOST_CELLS:
+        raise BadFile(f"has the shape {tuple(shape)}, too long for one piece; cut it up")
+
+
+def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     is_first = npy.read_magic(file) == (1, 0)
-    return (npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0)(file)[2]
+    return (npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0)(file)
 
 
 def _array(name: str, data: bytes) -> NDArray[Any]:
-    if (dtype := _header(io.BytesIO(data))).kind not in "biuf":
+    shape, is_fortran, dtype = _header(file := io.BytesIO(data))
+    if dtype.kind not in "biuf":
         raise BadFile(f"{name} is an array of {dtype}, where numbers belong")
-    values = npy.read_array(io.BytesIO(data), allow_pickle=False)
+    values = np.frombuffer(data, dtype, math.prod(shape), file.tell())
+    values = values.reshape(shape, order="F" if is_fortran else "C")
     if not values.min(initial=0) >= 0:
         raise BadFile(f"{name} has negative values or NaN; a silent cell has to be 0")
     return values
@@ -65,7 +78,7 @@ def _roll(name: str, data: bytes) -> Roll:
 
 def _metadata(data: bytes) -> dict[str, Any]:
     file = io.BytesIO(data)
-    if _header(file).hasobject:
+    if _header(file)[2].hasobject:
         # NumPy pickles a dict as an array of one object. The unpickler returns its stand-in.
         match getattr(unpickle.load(file.read()), "parts", None):
             case [[dict() as metadata], *_]:
@@ -96,6 +109,7 @@ def read_measures(entries: dict[str, bytes]) -> tuple[Roll, float | None]:
     for name, measure in measures.items():
         if measure.shape[:-1] != (_PLANES, len(PIANO_KEYS)):
             raise BadFile(f"{name} has the shape {measure.shape}, and not (4, 88, steps)")
+    _check_cells((_PLANES, len(PIANO_KEYS), sum(m.shape[2] for m in measures.values())))
     return np.concatenate(list(measures.values()), axis=2), _number(metadata, "bpm")
 
 
@@ -118,8 +132,7 @@ def read_pypianoroll(
                 _array(name, entries[f"{name}_csc_{part}"])
                 for part in ("data", "indices", "indptr", "shape")
             )
-            if math.prod(shape.tolist()) > _MOST_BYTES:
-                raise BadFile(f"has {shape[0]:,} steps, too long for one piece; cut it up")
+            _check_cells(shape.tolist())
             sparse = csc_array((data > 0, indices, indptr), shape=shape)
             sparse.check_format(full_check=True)
             roll = sparse.toarray()

@@ -68,7 +68,7 @@ class JsonFile(RecordFile):
         self._longest = reader.dataset.limits.longest_line
         start = next(filter(None, (b.lstrip(_BLANK) for b in reader.texts.blocks(path))), "")
         self.starts_as_json, self._is_array = start.startswith(("[", "{")), start.startswith("[")
-        self.unit = "entry" if self._is_array or re.match(r"\{[ \t]*\n", start) else "line"
+        self.unit = "entry" if self._is_array or re.match(r'\{[ \t]*\n\s*"', start) else "line"
         self.mended: set[int] = set()
         """The records, of those read so far, in which half a character was replaced."""
 
