@@ -12,7 +12,7 @@ from common import SCRIPTS, output_of, released_checkout, write_study
 from suites import PEERS, Race, Rival
 from suites.table import write_table
 
-_RELEASE = "68737ac"
+_RELEASE = "4554455"
 _ROWS, _EPOCHS, _RUNS = 1000, 2, 12
 _TASK = """
 from torch import nn
