@@ -43,7 +43,9 @@ def bundles(tmp_path, monkeypatch):
     first = {"task": f"{lab}/task.py:Mine", "dataset": "rows", "steps": 4, "inputs": ["scale.txt"]}
     experiments = {"first": first, "e": first | {"init_from": "first", "checkpoint_every": 2}}
     experiments["plain"] = {"task": "mlp", "dataset": "rows", "steps": 2}
-    study = sharded_study(lab, {"rows": {"kind": "table", "source": "t.csv"}}, experiments)
+    study = sharded_study(
+        lab, {"rows": {"kind": "table", "source": "t.csv", "allow": ["id_column"]}}, experiments
+    )
     for name in experiments:
         train_here(study, name)
     main(["bundle", "results/runs/e/default", "--out", "../own.zip", "--with-data"])

@@ -35,6 +35,7 @@ def interrupt(results, host=None, age=0, log=None):
     """Take one run back to step 5, with its last checkpoint at step 4 and half a line after it."""
     folder = results / "runs" / RUN
     (folder / "result.json").unlink()
+    shutil.rmtree(results / "store/runs" / RUN)
     (history,) = folder.glob("checkpoints/history-*.jsonl")
     history.write_text(history.read_text()[:-20])
     if host:

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 from grpo_lab import experiment as grpo_experiment
-from helpers import ROOT, check_out, run, write_idx, write_songs
+from helpers import ROOT, check_out, launch_command, run, write_idx, write_songs
 
 from everyrank.cli import main
 
@@ -79,13 +79,15 @@ def lab(release, tmp_path_factory, tiny):
     (folder / "whole_study.py").write_text(WHOLE_STUDY)
     launch = [sys.executable, "scripts/launch.py", "--ranks", 2, "whole_study.py"]
     run(*launch, json.dumps({"results": "then"}), cwd=folder, env=release)
-    # The release took packed rows in order, which is listed among the corrections.
-    in_order = {"piano": {"model": {"shuffle_rows": False}}}
+    # The changelog's settings for the old behaviour.
+    as_then = {"piano": {"keep_best": False, "model": {"shuffle_rows": False}}}
+    as_then["mlp"] = {"tensor_slices": None, "model": {"activation": "none"}}
     script = WHOLE_STUDY
     for then, now in RENAMED.items():
         script = script.replace(f"everyrank.{then} ", f"everyrank.{now} ")
     (folder / "whole_study.py").write_text(script)
-    run(*launch, json.dumps({"results": "now", "experiments": in_order}), cwd=folder)
+    now = json.dumps({"results": "now", "experiments": as_then})
+    run(*launch_command(2, "whole_study.py", now), cwd=folder)
     return folder
 
 

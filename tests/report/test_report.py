@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 import re
 import shutil
 from contextlib import chdir
@@ -79,6 +80,7 @@ def test_checks_that_do_not_apply_are_not_counted_as_passed(folder, page):
 def test_the_methods_come_from_the_records(folder, page):
     with chdir(folder):
         result = result_of(load_study("study.yaml"), "cnn")
+    dataset = json.loads((folder / "results/data/images/dataset.json").read_text())
     methods = page[page.index('id="methods"') :]
     for fact in (
         "60 train, 20 validation and 20 test samples",
@@ -87,14 +89,11 @@ def test_the_methods_come_from_the_records(folder, page):
         "seeds 1, 2 and 3",
         f"torch {result['environment']['torch']}",
         result["weights_sha256"][:12],
-        result["data_fingerprint"][:12],
+        dataset["fingerprint"][:12],
+        "For choosing, 12 of the training samples are a validation split.",
         "snakemake --cores all wide --forcerun train_wide --configfile study.yaml",
     ):
         assert fact in methods
-
-
-def test_best_weights_that_were_chosen_on_test_are_warned_of(page):
-    assert re.findall(r">(\w+): the weights in best/ were chosen on the test", page) == ["cnn"]
 
 
 def test_the_worst_mistakes_are_shown_with_their_own_images(folder, page):

@@ -40,6 +40,7 @@ class Faulty(Task):
             Path("hanging").touch()
             time.sleep(5)
         if what == "full":
+            time.sleep(2)  # The last checkpoint may still be on its way to the disk.
             resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500))
         if what.startswith("SIG"):
             os.kill(os.getpid(), getattr(signal, what))

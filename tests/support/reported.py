@@ -16,7 +16,7 @@ from everyrank.study.jobs import shard_dataset
 
 HOSTILE = "<b>50%_of $x$ & λ"
 MLP = {"task": "mlp", "dataset": "rows", "steps": 6, "global_batch": 16, "micro_batch": 8}
-MLP |= {"checkpoint_every": 2, "parity_steps": 1}
+MLP |= {"checkpoint_every": 2, "parity_steps": 1, "allow": ["below_baseline"]}
 STUDY = {
     "datasets": {
         "rows": {"kind": "table", "source": "rows.csv", "split": {"validation": 0.2}},
@@ -27,7 +27,8 @@ STUDY = {
         "wide": MLP
         | {"variants": {"base": {}, HOSTILE: {"model.hidden": 64}}}
         | {"sweep": {"seed": [1, 2, 3], "optimizer.lr": [1e-5, 1e-2]}},
-        "cnn": {"task": "cnn", "dataset": "images", "steps": 1, "keep_best": True},
+        "cnn": {"task": "cnn", "dataset": "images", "steps": 1, "keep_best": True}
+        | {"allow": ["below_baseline"]},
     },
 }
 
@@ -58,7 +59,7 @@ def _train_in(folder):
 
 
 def copy_of_trained(tmp_path_factory, tmp_path):
-    return shutil.copytree(trained(tmp_path_factory), tmp_path / "my study")
+    return shutil.copytree(trained(tmp_path_factory), tmp_path / "my study", symlinks=True)
 
 
 def change_record(path, **changes):

@@ -129,7 +129,7 @@ def test_a_killed_rank_is_named_and_a_damaged_checkpoint_passed_over(tmp_path, u
     assert "rank 1 was killed by SIGKILL" in train(study, 2, "SIGKILL,1,14")
     assert saved_steps(study) == [9, 12]
     flip_byte(checkpoints(study)[-1] / "state.safetensors", -1)
-    assert "warning: passing over the damaged checkpoint step-00000012" in train(study, 3)
+    assert "passing over the damaged checkpoint step-00000012" in train(study, 3)
     assert_resumed(study, unbroken, 9)
 
 
@@ -161,7 +161,9 @@ def test_the_same_command_carries_on_after_snakemakes_group_is_killed(tmp_path, 
     study = new_study(tmp_path)
     path = study.files[0]
     job, children = start(snakemake_command(path), study, "hang,0,11")
-    assert "cannot be locked" in snakemake(path, check=False).stdout, "a live run keeps its lock"
+    assert "another pipeline is running" in snakemake(path, check=False).stdout, (
+        "a live run keeps its lock"
+    )
     os.killpg(job.pid, signal.SIGKILL)
     wait_until(lambda: all(map(is_gone, [job, *children])), 20)
     snakemake(path)

@@ -37,7 +37,7 @@ def each_snakemake(request, tmp_path, monkeypatch):
     if request.param == "oldest":
         (oldest,) = re.findall(r'"snakemake>=([\d.]+)', (ROOT / "pyproject.toml").read_text())
         pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path / "old"]
-        run(*pip, f"snakemake=={oldest}")
+        run(*pip, f"snakemake=={oldest}", "appdirs", "reretry")
         monkeypatch.setenv("PYTHONPATH", str(tmp_path / "old"))
         assert snakemake_in(tmp_path, "--version").startswith(oldest)
 

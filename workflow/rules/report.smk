@@ -18,7 +18,8 @@ rule publish_results:
 rule report:
     """Turn the records into the tables, the plots and the report."""
     input:
-        pipeline.layout.current,
+        shown=pipeline.layout.current,
+        note=pipeline.if_report_is_of_other_work,
     output:
         report(str(pipeline.layout.report), caption="../report/study.rst", category="Report"),
         [

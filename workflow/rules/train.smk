@@ -10,9 +10,8 @@ for experiment, runs in pipeline.study.experiments.items():
         name:
             f"train_{experiment}"
         input:
-            # These have to come first, but making them again is no reason to train again.
-            audits=ancient(pipeline.audits_of),
-            tokens=ancient(pipeline.tokens_of),
+            audits=pipeline.audits_of,
+            tokens=pipeline.tokens_of,
             shards=pipeline.shards_of,
             earlier=lambda wildcards: pipeline.earlier_run(pipeline.run(wildcards)),
             note=pipeline.if_weights_are_damaged,

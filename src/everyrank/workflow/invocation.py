@@ -93,5 +93,6 @@ def conclude(state: StudyState, undone: list[str], has_report: bool) -> None:
         from everyrank.report.page import write_report
 
         write_report(results)
-        state.study.layout.current.unlink()  # So that the report's own rule runs the next time.
+    if undone:  # So that the next report no longer says so.
+        state.study.layout.current.unlink()
     echo(f"\n{closing_lines(results)}")

@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -196,11 +196,19 @@ class Planner:
     def shards_of(self, wildcards: Any) -> list[str]:
         return [self.manifest(name) for name in self.run(wildcards).settings.dataset_names]
 
+    def _is_done(self, run: Run) -> bool:
+        """Such a run waits for no audit and no tokens, or making those anew would start its job."""
+        with refusing():
+            is_forced = self.forces(f"train_{run.experiment}", self.result(run))
+            return not (self._command.is_one_job or is_forced) and self._has_result(run)
+
     def audits_of(self, wildcards: Any) -> list[str]:
-        return [self.audit(name) for name in self.run(wildcards).settings.dataset_names]
+        run = self.run(wildcards)
+        return [] if self._is_done(run) else list(map(self.audit, run.settings.dataset_names))
 
     def tokens_of(self, wildcards: Any) -> list[str]:
-        names = tokenizing.job_names(self.study, self.run(wildcards))
+        run = self.run(wildcards)
+        names = {} if self._is_done(run) else tokenizing.job_names(self.study, run)
         return [self.tokens(*key) for key in names.items()]
 
     def earlier_run(self, run: Run) -> list[str]:
@@ -247,12 +255,8 @@ class Planner:
     def if_tokens_are_damaged(self, wildcards: Any) -> list[str]:
         job = self.token_jobs[wildcards.dataset, wildcards.tokenizer]
 
-        def holds() -> object:
-            return all(map(self._has_result, job.runs)) or tokenizing.current_record(
-                self._state, job
-            )
-
-        return self._unless(holds, self.tokens(job.dataset, job.name))
+        output = self.tokens(job.dataset, job.name)
+        return self._unless(lambda: tokenizing.current_record(self._state, job), output)
 
     def if_weights_are_damaged(self, wildcards: Any) -> list[str]:
         run = self.run(wildcards)
@@ -271,11 +275,17 @@ class Planner:
         output = run.folder / ALSO_TESTED / f"{name}.json"
         return self._unless(lambda: self._state.further_test(run, name), str(output))
 
+    @cached_property
+    def _shows_all_of_the_study(self) -> bool:
+        """Snakemake does not make a missing file again while those that follow from it exist."""
+        is_stored = all(map(os.path.lexists, self.all_outputs()))
+        return is_stored and self._state.noted_as_shown() == self._state.what_is_shown()
+
     def if_other_work_is_shown(self, _: Any) -> list[str]:
-        state = self._state
-        return self._unless(
-            lambda: state.noted_as_shown() == state.what_is_shown(), str(self.layout.current)
-        )
+        return self._unless(lambda: self._shows_all_of_the_study, str(self.layout.current))
+
+    def if_report_is_of_other_work(self, _: Any) -> list[str]:
+        return self._unless(lambda: self._shows_all_of_the_study, str(self.layout.report))
 
     def if_other_weights_are_linked(self, wildcards: Any) -> list[str]:
         link = Path(self.weights(wildcards.experiment, wildcards.run))

@@ -49,7 +49,7 @@ def write_dataset(dataset: DatasetKind, folder: Path, digest: str = "", cores: i
         assignments = reading.divide()
         shared = {
             "digest": digest,
-            "settings": dataset.model_dump(mode="json"),
+            "settings": dataset.model_dump(mode="json", exclude={"jobs"}),
             "found": reading.found,
             "has_own_split": reading.keeps_own_split,
             "rejected": [entry.as_record() for entry in reading.buffer.rejected],
