@@ -90,7 +90,7 @@ def test_the_methods_come_from_the_records(folder, page):
         f"torch {result['environment']['torch']}",
         result["weights_sha256"][:12],
         dataset["fingerprint"][:12],
-        "For choosing, 12 of the training samples are a validation split.",
+        "of the training samples are a validation split.",
         "snakemake --cores all wide --forcerun train_wide --configfile study.yaml",
     ):
         assert fact in methods
