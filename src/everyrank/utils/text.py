@@ -42,7 +42,9 @@ class TextOpener:
             for text in webencodings.iter_decode(data, encoding, errors)[0]:
                 block = newlines.decode(text)
                 if "\0" in block:  # As in UTF-16 without its mark, and in binary files.
-                    raise self._not_text(path, line + block.count("\n", 0, block.index("\0")))
+                    raise self._not_text(
+                        path, line + block.count("\n", 0, block.index("\0")), ", as it has a NUL"
+                    )
                 line += block.count("\n")
                 yield block
         except UnicodeError as error:
@@ -51,9 +53,9 @@ class TextOpener:
             raise self._not_text(path, line + before.count(b"\n")) from error
         yield newlines.decode("", final=True)
 
-    def _not_text(self, path: Path, line: int) -> BadFile:
+    def _not_text(self, path: Path, line: int, sign: str = "") -> BadFile:
         return BadFile(
-            f"{path}, line {line}: is not {self._name} text. Save it as UTF-8, or name the "
+            f"{path}, line {line}: is not {self._name} text{sign}. Save it as UTF-8, or name the "
             "dataset's encoding, as in  encoding: cp1252  for Excel's CSV in Western Europe. If it "
             "is compressed, end its name in .gz, .zst, .xz or .bz2"
         )
