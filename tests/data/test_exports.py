@@ -294,3 +294,34 @@ def test_deep_images_are_scaled_by_the_range_of_the_training_split(tmp_path):
         Image.fromarray(np.uint16([[0, top // 2, top]])).save(folder / "0.png")
     record, _ = shard(tmp_path, kind="images", source=tmp_path / "s")
     assert record["pixel_range"] == [0, 1000]
+
+
+def test_two_currencies_in_a_column_are_refused_and_a_recurring_id_is_amber(tmp_path):
+    (path := tmp_path / "a.csv").write_text("price,label\n$1,a\n€2,b\n")
+    with pytest.raises(DataError, match=r"has amounts in \$ and in €"):
+        shard(tmp_path, kind="table", source=path)
+    path.write_text("shop_id,x,label\n" + "".join(f"{n % 5},{n}.5,{n % 2}\n" for n in range(40)))
+    assert codes_in(shard(tmp_path, kind="table", source=path)[0]) == ["repeated_id"]
+
+
+def test_of_two_sheets_that_fit_one_has_to_be_named(tmp_path):
+    with pd.ExcelWriter(path := tmp_path / "a.xlsx") as book:
+        for name, count in (("old", 3), ("new", 5)):
+            frame_of(count).to_excel(book, sheet_name=name, index=False)
+    with pytest.raises(DataError, match="the sheets 'old', 'new' each hold such data"):
+        shard(tmp_path, kind="text", source=path)
+    assert shard(tmp_path, kind="text", source=path, sheet="New")[0]["found"] == 5
+
+
+def test_a_chat_whose_only_answer_has_an_unknown_role_is_refused(tmp_path):
+    chat = [{"role": "user", "content": "Hi"}, {"role": "tutor", "content": "Hello"}]
+    (tmp_path / "a.jsonl").write_text(json.dumps({"messages": chat}))
+    with pytest.raises(DataError, match="has no answer to learn, since the roles 'tutor'"):
+        shard(tmp_path, kind="text", source=tmp_path / "a.jsonl")
+
+
+def test_a_midi_file_of_too_many_events_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("everyrank.data.sources.midi.smf._MOST_EVENTS", 10)
+    write_midi(tmp_path / "a.mid", [(start, 0, 60) for start in range(6)])
+    with pytest.raises(DataError, match=r"a\.mid: has more than 10 events"):
+        shard(tmp_path, kind="midi", source=tmp_path / "a.mid")

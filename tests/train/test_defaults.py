@@ -20,6 +20,8 @@ from everyrank.report.comparison import comparisons_of
 from everyrank.report.methods import methods
 from everyrank.report.page import write_report
 from everyrank.report.study_results import StudyResults
+from everyrank.study.state import StudyState
+from everyrank.tasks.loading import load_task
 
 MLP = {"task": "mlp", "dataset": "d", "steps": 20, "global_batch": 32, "micro_batch": 32}
 MLP |= {"optimizer": {"name": "adam", "lr": 0.03}, "parity_steps": 0}
@@ -165,7 +167,7 @@ def test_one_dataset_of_a_mixture_does_not_train_on_anothers_test_samples(tmp_pa
 
 
 def test_baselines_are_those_of_scikit_learn(tmp_path):
-    classes, numbers = rows_of(300, share=0.3), rows_of(300).eval("label = 5 + a * 3")
+    classes, numbers = rows_of(300, share=0.3), rows_of(300).eval("label = 5 + a * 3 + b")
     datasets = {
         name: table(tmp_path / name, settings, train=rows[:200], test=rows[200:])
         for name, rows, settings in (("d", classes, {}), ("n", numbers, {"label_type": "number"}))
@@ -313,3 +315,68 @@ def test_an_answer_has_room_for_its_reference_and_cut_answers_are_counted(tmp_pa
     assert all(len(e["completion"]) > 2 for e in result["evaluations"][-1]["test_examples"])
     assert result["metrics"]["test_cut_off"] == 1
     assert "answers_cut_off" in codes_in(result)
+
+
+BY_TOKENS = """
+    def count(self, batch, rows):
+        return 20 * rows
+
+    def evaluate(self, model, batch):
+        return {"loss": self.loss(model, batch), "exact_match": len(batch["label"])}
+"""
+
+
+def test_a_bare_sum_whose_divisor_is_in_doubt_stops_the_run(tmp_path):
+    datasets = {"d": table(tmp_path / "s", all=rows_of(50))}
+    (tmp_path / "bare.py").write_text(OWN + BY_TOKENS)
+    with pytest.raises(EveryrankError, match=r"exact_match would be divided(?s:.*)bare_sum"):
+        train_here(
+            sharded_study(tmp_path, datasets, {"e": MLP | {"task": f"{tmp_path}/bare.py:Own"}})
+        )
+    said = BY_TOKENS.replace('len(batch["label"])', 'Mean(*[len(batch["label"])] * 2)')
+    (tmp_path / "said.py").write_text("from everyrank import Mean" + OWN + said)
+    study = sharded_study(tmp_path, datasets, {"e": MLP | {"task": f"{tmp_path}/said.py:Own"}})
+    assert train_here(study)["metrics"]["test_exact_match"] == 1
+
+
+def test_unfit_labels_stop_a_classifier_of_ones_own(tmp_path):
+    (tmp_path / "own.py").write_text(OWN)
+    datasets = {"d": table(tmp_path / "s", all=rows_of(50, names=("cat", "Cat")))}
+    study = sharded_study(tmp_path, datasets, {"e": MLP | {"task": f"{tmp_path}/own.py:Own"}})
+    with pytest.raises(EveryrankError, match="a classifier cannot be trained on these labels"):
+        train_here(study)
+
+
+def test_starting_from_a_run_without_a_record_of_its_samples_is_amber(tmp_path):
+    datasets = {"d": table(tmp_path / "s", all=rows_of(50))}
+    train_here(study := sharded_study(tmp_path, datasets, {"e": MLP}))
+    (study.run("e").folder / "trained_on.npz").unlink()
+    later = sharded_study(
+        tmp_path / "later", datasets, {"e": MLP | {"init_from": study.run("e").folder}}
+    )
+    assert "training_unknown" in codes_in(train_here(later))
+
+
+def test_copies_that_the_study_lets_cross_the_split_are_amber(tmp_path):
+    settings = {"split": {"keep_duplicates_together": False}}
+    record, _ = shard(tmp_path, **table(tmp_path / "s", settings, all=pd.concat([rows_of(40)] * 5)))
+    assert codes_in(record) == ["in_training_too"]
+
+
+def test_groups_that_differ_in_case_are_one(tmp_path):
+    rows = rows_of(100).assign(who=[f"{'Pp'[n % 2]}{n // 2 % 10}" for n in range(100)])
+    record, splits = shard(
+        tmp_path, **table(tmp_path / "s", {"split": {"group_by": "who"}}, all=rows)
+    )
+    train, test = ({s["__group__"].lower() for s in splits[name]} for name in ("train", "test"))
+    assert train.isdisjoint(test)
+    assert codes_in(record) == ["groups_joined"]
+
+
+def test_the_slices_follow_from_the_model_and_not_from_the_ranks(tmp_path):
+    sweep = {"sweep": {"tensor_parallel": [1, 2, 4]}}
+    study = sharded_study(
+        tmp_path, {"d": table(tmp_path / "s", all=rows_of(50))}, {"e": MLP | sweep}
+    )
+    assert [load_task(run.settings, {}).slice_count() for run in study.runs] == [8, 8, 8]
+    assert len({StudyState(study).provenance(run).resume_digest for run in study.runs}) == 1
