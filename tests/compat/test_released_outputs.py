@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 from everyrank import ShardDataset, load_model, load_study, load_tables
 from everyrank.cli import main
+from everyrank.cli.reproduce.second_run import settings_of
 from everyrank.data.shards.manifest import recorded_shards
 from everyrank.data.shards.zstd import size_and_xxh128
 from everyrank.report.page import write_report
@@ -89,6 +90,7 @@ def test_its_run_loads_predicts_and_is_replayed(study, monkeypatch, capsys):
     assert isinstance(load_model(folder).activation, torch.nn.Identity)
     assert main(["predict", str(folder), "demo-table", "--out", "out.csv"]) == 0
     assert len(Path("out.csv").read_text().splitlines()) == 17
+    assert settings_of(read_record(folder / "result.json", "result")).tensor_slices is None
     replay_here(monkeypatch)
     main(["reproduce", str(folder), "--keep", "again"])
     # Within rounding, since another processor may have stored the fixtures.

@@ -208,7 +208,7 @@ def test_editing_a_task_during_a_sweep_is_mended_by_the_same_command(tmp_path):
     experiment = {"task": "task.py:Faulty", "dataset": "rows", "sweep": {"seed": [1, 2]}}
     study = write_study(tmp_path, datasets, {"e": experiment | {"threads": 2}})
     assert "run the same command again" in snakemake(study, check=False).stdout
-    assert snakemake(study).stdout.count("rule train_e:") == 1
+    assert snakemake(study).stdout.count("starting at step 0") == 1
 
 
 def test_editing_a_tasks_code_reruns_it(study):

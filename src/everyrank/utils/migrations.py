@@ -29,12 +29,13 @@ def run_record(record: Record) -> Record:
         code = {k: v for k, v in record["code"].items() if k.partition("/")[0] != "everyrank"}
     else:  # 7ebf85f has one digest for all code, in which an edit of the user's may hide.
         code = {"the task": record["source_digest"]} if ".py:" in task else {}
+    before = {"tensor_slices": None} | _BEFORE_IT_WAS_A_KEY.get(task, {})
     is_before_language_fixes = task in ("lm", "grpo") and "corrections" not in record
     return (
         {"inputs": {}}
         | record
         | {
-            "settings": merged(_BEFORE_IT_WAS_A_KEY.get(task, {}), record["settings"]),
+            "settings": merged(before, record["settings"]),
             "code": code,
             "results_version": 0 if is_before_language_fixes else 1,
         }
