@@ -1,11 +1,3 @@
-def token_job(wildcards):
-    return pipeline.token_jobs[wildcards.dataset, wildcards.tokenizer]
-
-
-def run_with_the_tokenizer(wildcards):
-    return pipeline.earlier_run(token_job(wildcards).runs[0])
-
-
 for dataset in dict.fromkeys(dataset for dataset, _ in pipeline.token_jobs):
 
     rule tokenize_part:
@@ -14,7 +6,7 @@ for dataset in dict.fromkeys(dataset for dataset, _ in pipeline.token_jobs):
             f"tokenize_{dataset}.part"
         input:
             shards=pipeline.manifest(dataset),
-            earlier=run_with_the_tokenizer,
+            earlier=pipeline.run_with_the_tokenizer,
         output:
             temp(touch(pipeline.part(dataset, "{dataset}", "{tokenizer}", "{part}"))),
         log:
@@ -26,7 +18,7 @@ for dataset in dict.fromkeys(dataset for dataset, _ in pipeline.token_jobs):
             **pipeline.requests.data,
         params:
             at=paths,
-            of=token_job,
+            of=pipeline.token_job,
         shell:
             "{params.at.python:q} {params.at.scripts:q}/tokenize_text.py {params.at.study:q} "
             "{params.of.runs[0].experiment:q} {params.of.runs[0].name:q} --dataset "
@@ -38,7 +30,7 @@ for dataset in dict.fromkeys(dataset for dataset, _ in pipeline.token_jobs):
             f"tokenize_{dataset}"
         input:
             shards=pipeline.manifest(dataset),
-            earlier=run_with_the_tokenizer,
+            earlier=pipeline.run_with_the_tokenizer,
             parts=lambda wildcards: pipeline.parts(wildcards.dataset, wildcards.tokenizer),
             note=pipeline.if_tokens_are_damaged,
         output:
@@ -52,7 +44,7 @@ for dataset in dict.fromkeys(dataset for dataset, _ in pipeline.token_jobs):
             **pipeline.requests.data,
         params:
             at=paths,
-            of=token_job,
+            of=pipeline.token_job,
         shell:
             "{params.at.python:q} {params.at.scripts:q}/tokenize_text.py {params.at.study:q} "
             "{params.of.runs[0].experiment:q} {params.of.runs[0].name:q} --dataset "

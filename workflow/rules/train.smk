@@ -1,7 +1,3 @@
-def result_of_run(wildcards):
-    return pipeline.result(pipeline.run(wildcards))
-
-
 # Each experiment has rules of its own, so that `--forcerun train_cnn` names one.
 for experiment, runs in pipeline.study.experiments.items():
 
@@ -42,7 +38,7 @@ for experiment, runs in pipeline.study.experiments.items():
             name:
                 f"{job}_{experiment}"
             input:
-                result=result_of_run,
+                result=pipeline.result_of_run,
                 note=pipeline.if_follow_up_is_outdated(job),
             output:
                 f"{results}/runs/{{experiment}}/{{run}}/{folder}/follow_up.json",
@@ -66,7 +62,7 @@ for experiment, runs in pipeline.study.experiments.items():
             name:
                 f"also_test_{experiment}"
             input:
-                result=result_of_run,
+                result=pipeline.result_of_run,
                 shards=lambda wildcards: pipeline.manifest(wildcards.dataset),
                 note=pipeline.if_test_is_outdated,
             output:

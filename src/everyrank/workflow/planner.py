@@ -214,6 +214,15 @@ class Planner:
     def earlier_run(self, run: Run) -> list[str]:
         return [self.result(earlier)] if (earlier := self.study.starting_run(run)) else []
 
+    def result_of_run(self, wildcards: Any) -> str:
+        return self.result(self.run(wildcards))
+
+    def token_job(self, wildcards: Any) -> tokenizing.TokenJob:
+        return self.token_jobs[wildcards.dataset, wildcards.tokenizer]
+
+    def run_with_the_tokenizer(self, wildcards: Any) -> list[str]:
+        return self.earlier_run(self.token_job(wildcards).runs[0])
+
     def forces(self, rule: str, output: str) -> bool:
         """In a module, a rule's name has a prefix."""
         own = {f"train_{name}" for name in self.study.experiments}
@@ -223,7 +232,7 @@ class Planner:
         )
 
     def train_flags(self, wildcards: Any) -> SimpleNamespace:
-        is_forced = self.forces(f"train_{wildcards.experiment}", self.result(self.run(wildcards)))
+        is_forced = self.forces(f"train_{wildcards.experiment}", self.result_of_run(wildcards))
         return SimpleNamespace(rerun=["--rerun", self.plan.request] if is_forced else [])
 
     def shard_flags(self, dataset: str) -> SimpleNamespace:
@@ -253,8 +262,7 @@ class Planner:
         return self._unless(lambda: self._has_audit(dataset), self.audit(dataset))
 
     def if_tokens_are_damaged(self, wildcards: Any) -> list[str]:
-        job = self.token_jobs[wildcards.dataset, wildcards.tokenizer]
-
+        job = self.token_job(wildcards)
         output = self.tokens(job.dataset, job.name)
         return self._unless(lambda: tokenizing.current_record(self._state, job), output)
 
@@ -289,7 +297,7 @@ class Planner:
 
     def if_other_weights_are_linked(self, wildcards: Any) -> list[str]:
         link = Path(self.weights(wildcards.experiment, wildcards.run))
-        current = Path(self.result(self.run(wildcards))).with_name(WEIGHTS)
+        current = Path(self.result_of_run(wildcards)).with_name(WEIGHTS)
         return self._unless(lambda: link.resolve() == current.resolve(), str(link))
 
     def if_other_shards_are_linked(self, wildcards: Any) -> list[str]:
