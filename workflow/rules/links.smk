@@ -2,7 +2,7 @@
 rule link_weights:
     """Link a run's current weights."""
     input:
-        result=result_of_run,
+        result=pipeline.result_of_run,
         note=pipeline.if_other_weights_are_linked,
     output:
         pipeline.weights("{experiment}", "{run}"),
