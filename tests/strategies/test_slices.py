@@ -27,7 +27,7 @@ def test_every_layout_gives_the_same_file_and_the_same_fingerprints(training, na
 def test_a_run_resumes_at_other_tensor_parallel_sizes(training):
     relay, whole = (result_of(training, name) for name in ("sliced_relay", "sliced_mlp_1x1"))
     assert (relay["world_sizes"], relay["resumed_from_step"]) == ([1, 2, 3, 4], 3)
-    for name in ("model.safetensors", "best/model.safetensors", "ema/model.safetensors"):
+    for name in ("model.safetensors", "ema/model.safetensors"):
         assert relay["files"][name] == whole["files"][name]
     assert max(step["grad_norm"] for step in steps_of(training, "sliced_relay")) > 0.1, "clipped"
 

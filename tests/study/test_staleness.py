@@ -25,7 +25,7 @@ experiments:
   e: {task: "task.py:Mine", dataset: rows, steps: 6, checkpoint_every: 2, inputs: [weights.txt],
       optimizer: {lr: 0.01}}
 """,
-    "rows.csv": "a,b,label\n" + "".join(f"{n},{n % 7},{n % 2}\n" for n in range(20)),
+    "rows.csv": "a,b,label\n" + "".join(f"{n}.5,{n % 7},{n % 2}\n" for n in range(20)),
     "weights.txt": "1",
     "task.py": """
 from torch.nn.functional import cross_entropy
@@ -173,7 +173,7 @@ def test_other_data_cannot_be_kept_and_the_same_data_in_other_shards_need_not_be
     assert current() is None
     shard_dataset(study(), "rows")
     assert train_here(study())["resumed_from_step"] == 6
-    edit(folder / "rows.csv", "19,5,1\n", "")
+    edit(folder / "rows.csv", "19.5,5,1\n", "")
     edit(folder / "study.yaml", "0.01", "0.02")
     main(["keep", "study.yaml"])
     shard_dataset(study(), "rows")
