@@ -15,7 +15,18 @@ from suites import Race, counts
 
 from everyrank.train.environment import processor
 
-_TRAINING = ("adding", "cnn", "resnet", "own_loop", "piano", "slices", "lm", "grpo")
+_TRAINING = (
+    "adding",
+    "cnn",
+    "resnet",
+    "own_loop",
+    "uneven",
+    "piano",
+    "slices",
+    "lm",
+    "grpo",
+    "dpo",
+)
 _DATA = ("table", "tokenizing", "audit", "reading")
 SUITES = (*_TRAINING, "accompany", *_DATA, "daily_loop", "planning", "counts")
 CORES = 2

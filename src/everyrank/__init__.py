@@ -34,7 +34,7 @@ _PUBLIC = {
     "accompany": "everyrank.tasks.piano.accompaniment.player",
     "accuracy_reward": "everyrank.tasks.grpo.rewards",
     "collate": "everyrank.data.shards.stream",
-    "load_model": "everyrank.inference.loading",
+    "load_model": "everyrank.train.loading",
     "load_study": "everyrank.study.loading",
     "load_tables": "everyrank.report.table_files",
     "weights_hash": "everyrank.core.replicas",

@@ -176,7 +176,7 @@ JOBS[2] |= {
     "dropped_sample": CNN,
     "repeated_sample": CNN,
     "repeated_tokens": PIANO,
-    "skipped_all_reduce": MLP | {"global_batch": 13},
+    "skipped_all_reduce": MLP | {"global_batch": 13, "cross_check_every": 0},
     "sum_for_mean": CNN | {"strategy": "ddp"},
     "drifting_buffer": CNN,
     "nan_exact": CNN,

@@ -12,11 +12,11 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from everyrank import ShardDataset, load_model
-from everyrank.inference.loading import _load_weights
 from everyrank.tasks.grpo import losses
 from everyrank.tasks.language import export
 from everyrank.tasks.language.models import without_router_logits
 from everyrank.tasks.lm.scratch import byte_tokenizer, keys_from
+from everyrank.train.loading import _load_weights
 from everyrank.utils.errors import StudyError, TrainingError
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "initializer_range": 0.2}

@@ -48,6 +48,9 @@ def lab(tmp_path_factory, tiny):
         experiments[f"{name}_in_shards"] = experiments[name] | {"shard_weights": True}
     experiments["lora"] = ON_SUMS | {"model": named | {"lora": True}}
     experiments["sharded"] = ON_SUMS | {"model": named | {"max_new_tokens": 30}, "strategy": "fsdp"}
+    # The references of its batches have one or two digits, so some get more room than others.
+    uneven = {"model": named | {"max_new_tokens": 1}, "shard_weights": True, "max_test_samples": 20}
+    experiments["uneven"] = ON_SUMS | uneven | {"stall_timeout": 30}
     for first, second in MIXES:
         grpo = grpo_experiment(tiny, {"lora": second == "lora", "kl": 0}, init_from=first)
         del grpo["model"]["name"]

@@ -15,12 +15,8 @@ def test_a_healthy_run_passes_its_checks_and_loads_in_one_process(training, name
     if name == "awkward_fsdp" and is_too_old:
         pytest.skip("this torch's FSDP cannot train a task with has_unused_parameters")
     checks = checks_of(result_of(training, name))
-    assert {check: row["passed"] for check, row in checks.items()} == {
-        "exactly_once": True,
-        "ranks_agree": True,
-        "parity": True,
-        "repeatable": True,
-    }, checks
+    assert checks.keys() >= {"exactly_once", "ranks_agree", "parity", "repeatable"}
+    assert all(check["passed"] for check in checks.values()), checks
     task_of(training, name)[1].load_state_dict(weights_of(training, name), strict=True)
 
 
@@ -65,3 +61,4 @@ def test_a_check_with_nothing_to_compare_does_not_apply(training):
     one, two = (checks_of(result_of(training, f"cnn_{size}")) for size in (1, 2))
     assert [name for name, check in one.items() if not check["applies"]] == ["ranks_agree"]
     assert all(check["applies"] for check in two.values())
+    assert two.keys() - one.keys() == {"cross_check"}

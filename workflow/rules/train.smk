@@ -9,7 +9,7 @@ for experiment, runs in pipeline.study.experiments.items():
             audits=pipeline.audits_of,
             tokens=pipeline.tokens_of,
             shards=pipeline.shards_of,
-            earlier=lambda wildcards: pipeline.earlier_run(pipeline.run(wildcards)),
+            earlier=lambda wildcards: pipeline.earlier_runs(pipeline.run(wildcards)),
             note=pipeline.if_weights_are_damaged,
         output:
             # The weights lie beside it. Snakemake may delete an output, so they are none.
@@ -27,9 +27,10 @@ for experiment, runs in pipeline.study.experiments.items():
             flags=pipeline.train_flags,
         shell:
             "exec {params.at.python:q} {params.at.scripts:q}/launch.py --device {resources.device} "
-            "--log {log:q} torchrun --nnodes {resources.machines} --nproc-per-node "
-            "{resources.ranks_per_node} {params.at.scripts:q}/train.py {params.at.study:q} "
-            "{wildcards.experiment:q} {wildcards.run:q} --key {wildcards.key} {params.flags.rerun}"
+            "--log {log:q} {params.flags.elastic:q} torchrun --nnodes {resources.machines} "
+            "--nproc-per-node {resources.ranks_per_node} {params.at.scripts:q}/train.py "
+            "{params.at.study:q} {wildcards.experiment:q} {wildcards.run:q} --key {wildcards.key} "
+            "{params.flags.rerun}"
 
     for job, folder in pipeline.follow_ups(experiment).items():
 

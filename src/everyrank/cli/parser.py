@@ -5,7 +5,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from everyrank.cli import inference, jobs, preview, run
+from everyrank.cli import inference, jobs, join, preview, run
 from everyrank.cli.init import init
 from everyrank.cli.reproduce import arguments as reproduce_arguments
 from everyrank.study import reference
@@ -114,6 +114,7 @@ def _parser() -> argparse.ArgumentParser:
         if task.commands:
             load_reference(task.commands)(commands)
     run.add_command(commands)
+    join.add_command(commands)
     preview.add_command(commands)
     inference.add_commands(commands)
     jobs.add_commands(commands)

@@ -21,13 +21,16 @@ def _preview(arguments: argparse.Namespace) -> None:
     from everyrank.study.jobs import shard_if_needed
     from everyrank.train.batches import BatchSampler
     from everyrank.train.job import make_task
+    from everyrank.train.loading import load_model
     from everyrank.train.preview import preview
     from everyrank.train.splits import open_splits, review_splits
+    from everyrank.train.uses import FrozenModels
 
     shard_if_needed(study, run)
-    provenance, data, weights, _ = inputs_of(study, run)
+    provenance, data, weights, _, used = inputs_of(study, run)
     info = read_dataset(data, run.settings.dataset)["info"]
     task = make_task(run.settings, info, provenance.revisions, weights)
+    task.run_state.uses = FrozenModels(list(used), lambda name: load_model(used[name]))
     splits = open_splits(task, data)
     review_splits(task, splits)
     sampler = BatchSampler(task, splits["train"])

@@ -15,7 +15,7 @@ from everyrank.core.distributed import CommTimer, Counts, Group, all_reduce
 from everyrank.core.fixed_point import FixedPointSum
 from everyrank.core.tensors import as_real, assign_all
 from everyrank.core.transformers_state import is_from_transformers
-from everyrank.utils.errors import TrainingError
+from everyrank.utils.errors import Diverged, TrainingError
 
 
 def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
@@ -172,6 +172,11 @@ class BufferChanges:
             and (now.shape, now.dtype) == (self._start[name].shape, self._start[name].dtype)
         }
 
+    def at_step_start(self) -> dict[str, Tensor]:
+        """Return the same buffers without what a pass under way has written."""
+        start = {name: old for part in self._parts for name, old in part.start.items()}
+        return {name: start[name] for name in self.tracked()}
+
     @torch.no_grad()
     def snapshot(self) -> None:
         """Take in what has been written to the buffers since the last step."""
@@ -207,7 +212,7 @@ class BufferChanges:
         changes = self.sum.take(torch.float64, counts)
         for number, (part, change) in enumerate(zip(self._added(), changes, strict=True)):
             if (counts is None or counts.any()) and (spoilt := part.names_where(change.isnan())):
-                raise TrainingError(
+                raise Diverged(
                     f"step {step}: the change of the buffer {spoilt[0]} is not finite. Scale the "
                     "inputs, or lower the learning rate."
                 )

@@ -21,6 +21,15 @@ Counts = NDArray[np.int64]
 """Small numbers on the host, which ranks all-reduce."""
 
 
+_PEER_IS_GONE = ("Connection closed by peer", "Connection reset by peer", "gloo/transport")
+
+
+def is_lost_peer(error: BaseException) -> bool:
+    """gloo raises a bare RuntimeError, and NCCL and the store a DistError."""
+    is_of_gloo = isinstance(error, RuntimeError) and any(s in str(error) for s in _PEER_IS_GONE)
+    return is_of_gloo or isinstance(error, dist.DistError)
+
+
 def group_size(group: Group) -> int:
     return 1 if group is None else group.size()
 

@@ -30,7 +30,7 @@ _LEVELS = range(-5, 5)  # Enough for any finite float32.
 _NOT_FINITE = _LEVELS.stop
 _COUNTED = range(_LEVELS.start, _NOT_FINITE + 1)
 # Kernels may round differently on memory that is not aligned as a new tensor's is.
-_ALIGNMENT = 16
+ALIGNMENT = 16
 # On a CPU, the operations on a chunk of this length find it in the cache.
 _CHUNK = 1 << 18
 
@@ -84,9 +84,9 @@ class FixedPointSum:
     ) -> None:
         self._sizes, self._fraction_bits = sizes, fraction_bits
         self._group, self._waiting = group, waiting
-        self._rooms = [size + -size % _ALIGNMENT for size in sizes]
+        self._rooms = [size + -size % ALIGNMENT for size in sizes]
         self._flat = torch.zeros(sum(self._rooms), dtype=torch.int64, device=device)
-        self._padding = torch.zeros(_ALIGNMENT, device=device)
+        self._padding = torch.zeros(ALIGNMENT, device=device)
         self._chunk = _CHUNK if device.type == "cpu" else max(1, len(self._flat))
         self._limit = 2.0 ** (62 - fraction_bits) / most_terms
         # Near this float64, floats lie 2^-fraction_bits apart. So adding it rounds an entry, and

@@ -7,9 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from everyrank.core.buckets import Bucket, Term, in_buckets
+from everyrank.core.buckets import Bucket, Term, holds_float64, in_buckets
 from everyrank.core.distributed import CommTimer, Counts, Group, all_reduce_counts, group_size
+from everyrank.core.fingerprints import bit_sum
 from everyrank.core.fixed_point import FixedPointSum
+from everyrank.core.scattered import ScatteredBucket
 
 # Below this, even the largest entry of a gradient would keep fewer than 14 bits.
 _TINY = 2.0**-26
@@ -37,12 +39,24 @@ class GradientSum:
         extra_buckets: Sequence[Bucket] = (),
     ) -> None:
         shares = in_buckets([parameter for parameter in parameters if parameter.requires_grad])
-        self.buckets = [
-            *(Bucket(share, micro_batches, group, waiting) for share in shares),
-            *extra_buckets,
-        ]
+        is_shared = group_size(group) > 1 and not extra_buckets
+        # On a GPU, the owner's look at each term's magnitude would cost a wait for the device.
+        on_cpu = all(share[0].is_cpu for share in shares)
+        self.is_scattered = is_shared and on_cpu and micro_batches <= group_size(group)
+        """Then every rank has to `collect` exactly once in a step."""
+
+        def bucket_of(share: list[nn.Parameter]) -> Bucket:
+            if group and self.is_scattered and not holds_float64(share[0]):
+                return ScatteredBucket(share, micro_batches, group, waiting)
+            return Bucket(share, micro_batches, group, waiting)
+
+        self.buckets = [*map(bucket_of, shares), *extra_buckets]
         self._group, self._waiting = group, waiting
-        self.can_overlap = group_size(group) > 1 and len(shares) > 1 and not extra_buckets
+        self.can_overlap = is_shared and len(shares) > 1 and not self.is_scattered
+        self.checksums: list[int | Tensor] | None = None
+        """While it is a list, it gets the `bit_sum` of all gradients that are collected."""
+        self.is_dry_run = False
+        """While it is set, they are then dropped."""
         self.tiny: bool | None = None
         """Whether gradients need finer rounding than 2^-40. Save it with a checkpoint.
 
@@ -80,6 +94,13 @@ class GradientSum:
         if bucket in self._collected:
             return
         self._collected.add(bucket)
+        if self.checksums is not None:
+            found = bucket.gradients_of(bucket.holders)
+            self.checksums += bit_sum(gradient for gradient in found if gradient is not None)
+        if self.is_dry_run:
+            for holder in bucket.holders:
+                holder.grad = None
+            return
         for term in bucket.pop_terms():
             sent, largest = self._copies_sent.pop(bucket, (None, 0.0))
             if sent is None:

@@ -1,5 +1,6 @@
 """Counts what the ranks really trained on, by the keys stored in the samples."""
 
+import copy
 from array import array
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
@@ -59,12 +60,28 @@ class Ledger:
         self._recorded = array("q")  # By this rank. All else is the same on every rank.
         self._surplus: list[Positions] = []
         self._totals = np.zeros((3, len(self._keys)), np.int64)
+        self.unchecked_sum = 0
+        """For the caller: the `checksum`s of what all ranks have used since the last `check`."""
         self.checked_rows = 0
         """For the caller: how many of the epoch's rows it has given to `check`."""
 
     def record(self, used: Sequence[tuple[int, int, int]]) -> None:
         """Count spans of samples, each given as a key, a start and a stop."""
         self._recorded.extend(chain.from_iterable(used))
+
+    def checksum(self, used: Sequence[tuple[int, int, int]]) -> int:
+        keys, starts, stops = np.array(used, np.int64).reshape(-1, 3).T
+        return int(_span_hashes(self._positions_of(keys), starts, stops).sum())
+
+    def alone(self, expected: Spans) -> "Ledger | None":
+        """Return a copy that needs no other rank, if by the checksums all used what was due."""
+        alone, due = copy.copy(self), 0
+        alone._group, alone._recorded = None, array("q")
+        alone._surplus, alone._totals = list(self._surplus), self._totals.copy()
+        for spans in expected:
+            due += int(_span_hashes(*spans).sum())
+            alone._count(_USED, *spans)
+        return None if (due - self.unchecked_sum) % 2**64 else alone
 
     def _positions_of(self, keys: Positions) -> Positions:
         datasets, own_keys = np.divmod(keys, 1 << DATASET_BITS)
@@ -92,7 +109,7 @@ class Ledger:
             self._count(_USED, *used)
         for spans in expected:
             self._count(_EXPECTED, *spans)
-        self._surplus = [_summed(self._surplus)]
+        self._surplus, self.unchecked_sum = [_summed(self._surplus)], 0
 
     def state(self) -> dict[str, torch.Tensor]:
         """Return the counts of all ranks. Every rank has to call this."""

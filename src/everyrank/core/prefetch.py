@@ -2,6 +2,7 @@
 
 import pickle
 import signal
+import time
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +29,10 @@ class MicroBatch:
     crc: int = 0
     """Of the batch's content."""
     on_device: Any = None
+    seconds: float = 0
+    """What it took this rank to get it."""
+    checksum: int = 0
+    """Of its gradient, where the engine was asked for that."""
 
 
 Read = Callable[[StepRows, int], MicroBatch]
@@ -103,7 +108,11 @@ class Prefetcher:
         )
 
     def fetch(self, step: int) -> Generator[MicroBatch, None, None]:
-        return (next(self._loader) for _ in self._indices(step))
+        for _ in self._indices(step):
+            started = time.perf_counter()
+            micro = next(self._loader)
+            micro.seconds = time.perf_counter() - started
+            yield micro
 
     def close(self) -> None:
         self._loader.close()

@@ -139,7 +139,7 @@ class Ranks:
     def in_turn(self, work: Callable[[], T]) -> T:
         """Have the ranks of each machine do something one after another, to spare its memory."""
         made: list[T] = []
-        on_this_node = int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
-        for turn in range(on_this_node):
-            self.on_each(lambda: made.append(work()), self.rank % on_this_node == turn)
+        own_turn = int(os.environ.get("LOCAL_RANK", self.rank))
+        for turn in range(max(self.all_gather_object(own_turn)) + 1):
+            self.on_each(lambda: made.append(work()), turn == own_turn)
         return made[0]

@@ -34,10 +34,6 @@ class StepPlan:
     def ends_epoch(self, step: int) -> bool:
         return step % self.steps_per_epoch == 0
 
-    def local_indices(self, step: int, rank: int, ranks: int) -> range:
-        """Return the indices in a step of the micro-batches that one rank runs."""
-        return range(rank, len(self.micro_batches(step)), ranks)
-
     def micro_batches(self, step: int) -> list[range]:
         first = (step - 1) % self.steps_per_epoch * self.global_batch
         rows = range(first, min(first + self.global_batch, self.rows_per_epoch))

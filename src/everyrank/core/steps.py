@@ -182,7 +182,7 @@ class Steps:
         replicas.broadcast_model(model, group)
         buffers = (known_caches(model), buffer_reductions or {})
         self._engine = StepEngine(
-            model, self._sampler, source.samples, Groups(group, group), seed, *buffers
+            model, self._sampler, source.samples, Groups(group, group), seed, *buffers, workers
         )
         self._watch, self._has_begun = loop_checks.LoopWatch(model, check_repeatable), False
         self._trained: list[int] | None = None
@@ -197,7 +197,7 @@ class Steps:
         return self._sampler.steps
 
     def _local_indices(self, step: int) -> range:
-        return self.plan.local_indices(step, self.rank, self.world_size)
+        return self._engine.balancer.indices(step)
 
     def __iter__(self) -> Generator[Step, None, None]:
         if self._has_begun:

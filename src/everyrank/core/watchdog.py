@@ -6,15 +6,18 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from everyrank.utils.errors import CAN_GO_ON
+
 _WAIT_FOR_ANSWERS_S = 3.0
+_ROLL_CALL_S = 6.0
 _PATIENCE_S = 3600.0
-_WAITING_IN = ("torch/distributed/", "torch/nn/parallel/", "everyrank/parallel/ranks.py")
+_WAITING_IN = ("torch/distributed/", "torch/nn/parallel/", "everyrank/core/ranks.py")
 
 
 class RankState(NamedTuple):
@@ -73,6 +76,10 @@ class Watchdog:
         self._store, self._groups, self._timeout = store, groups, timeout
         self._done = threading.Event()
         self._has_heartbeat = True
+        self.on_lost_rank: Callable[[], object] | None = None
+        """Called from the watchdog's thread, which then ends this process."""
+        self.is_told_to_stop = threading.Event()
+        """torchrun says so too when a rank has died, and the others may be in a collective."""
 
     def heartbeat(self) -> None:
         self._has_heartbeat = True
@@ -96,7 +103,31 @@ class Watchdog:
         self._thread.join()
 
     def _watch(self) -> None:
-        beats, woke = 0, time.monotonic()
+        try:
+            self._watch_until_done()
+        except dist.DistError:
+            self._leave("the job's first machine has gone", CAN_GO_ON)
+
+    def _is_a_rank_silent(self) -> bool:
+        """Those that live answer within a second, whatever their main threads do."""
+        self._store.set("roll call", "")
+        if self._done.wait(_ROLL_CALL_S):
+            return False
+        others = (rank for rank in range(dist.get_world_size()) if rank != dist.get_rank())
+        return not self._store.check([f"present/{rank}" for rank in others])
+
+    def _leave(self, message: str, status: int) -> None:
+        sys.stderr.write(f"{message}\n")
+        sys.stderr.flush()
+        try:
+            if status == CAN_GO_ON and self.on_lost_rank:
+                self.on_lost_rank()
+        except Exception:
+            traceback.print_exc()
+        os._exit(status)
+
+    def _watch_until_done(self) -> None:
+        beats, woke, has_called = 0, time.monotonic(), False
         last_progress = woke
         while not self._done.wait(1):
             timeout = self._timeout
@@ -108,6 +139,13 @@ class Watchdog:
                 last_progress = woke
             if woke - last_progress > timeout or self._store.check(["stalled"]):
                 self._report_and_exit(timeout)
+            is_calling = self.is_told_to_stop.is_set() and self.on_lost_rank and not has_called
+            if is_calling or self._store.check(["roll call"]):
+                self._store.set(f"present/{dist.get_rank()}", "")
+            if is_calling:
+                has_called = True
+                if self._is_a_rank_silent():
+                    self._leave(f"rank {dist.get_rank()}: another rank has gone", CAN_GO_ON)
 
     def _report_and_exit(self, timeout: float) -> None:
         collectives = {
@@ -125,9 +163,7 @@ class Watchdog:
             RankState(*json.loads(self._store.get(key))) if self._store.check([key]) else None
             for key in keys
         ]
-        sys.stderr.write(
-            f"error: no progress for {timeout:g} s: {'; '.join(stuck_ranks(found))}. "
-            "If it is only slow, raise stall_timeout.\n"
-        )
-        sys.stderr.flush()
-        os._exit(1)
+        message = f"no progress for {timeout:g} s: {'; '.join(stuck_ranks(found))}."
+        if all(found):
+            self._leave(f"error: {message} If it is only slow, raise stall_timeout.", 1)
+        self._leave(message, CAN_GO_ON)  # A rank that is frozen or cut off is as good as dead.

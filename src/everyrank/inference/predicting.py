@@ -15,11 +15,11 @@ from everyrank.core.seeding import seed_everything
 from everyrank.data.shards.reader import ShardDataset
 from everyrank.data.sources.settings import ALL
 from everyrank.inference import setup
-from everyrank.inference.stored import opened
 from everyrank.tasks.base import SampleSpan, Task
 from everyrank.tasks.specialized import collate_rows
 from everyrank.tasks.train_module import TrainModule
 from everyrank.train.batches import to_device
+from everyrank.train.stored import opened
 from everyrank.utils.errors import DataError, StudyError
 from everyrank.utils.findings.training import NOT_FINITE
 from everyrank.utils.progress import Progress, echo

@@ -11,7 +11,6 @@ from everyrank.data.sources.duplicates import occur_in
 from everyrank.data.sources.new_data import NewData
 from everyrank.data.sources.settings import SPLITS
 from everyrank.inference import setup
-from everyrank.inference.stored import StoredRun, opened
 from everyrank.study.run_folder import ALSO_TESTED, OTHER_WEIGHTS, RunFolder
 from everyrank.study.schema import Run, Study
 from everyrank.study.state import StudyState, split_to_test_on
@@ -20,6 +19,7 @@ from everyrank.train import baselines, leaks, scorers
 from everyrank.train.evaluation import evaluate as evaluate_split
 from everyrank.train.history import numbers_of
 from everyrank.train.splits import open_splits
+from everyrank.train.stored import StoredRun, opened
 from everyrank.utils.errors import DataError, StudyError
 from everyrank.utils.findings import collecting
 from everyrank.utils.metrics import with_prefix

@@ -11,10 +11,10 @@ import torch
 from everyrank.data.sources.new_data import NewData, read_new_data
 from everyrank.data.sources.registry import kind_named
 from everyrank.data.sources.settings import DatasetKind
-from everyrank.inference.loading import restore
-from everyrank.inference.stored import StoredRun
 from everyrank.tasks.train_module import TrainModule
 from everyrank.train.environment import runs_bf16_natively
+from everyrank.train.loading import restore
+from everyrank.train.stored import StoredRun
 from everyrank.utils.errors import DataError, StudyError
 from everyrank.utils.findings import collecting, keep
 from everyrank.utils.progress import echo
@@ -41,7 +41,7 @@ def uses_bf16(run: StoredRun, device: torch.device) -> bool:
 def train_module_of(run: StoredRun, device: torch.device) -> TrainModule:
     """With the run's threads and precision, its own test samples get the scores that it has."""
     os.environ.setdefault("USE_HUB_KERNELS", "NO")  # As in training: nothing pins that code.
-    task, model = restore(run)
+    task, model = restore(run, device)
     torch.set_num_threads(run.settings.threads)
     if device.type == "cuda":
         torch.backends.cudnn.allow_tf32 = False

@@ -79,7 +79,7 @@ def _training(results: list[Record], subject: str, idle: set[str]) -> str:
     model = settings_text({key: value for key, value in used.items() if key not in idle})
     update = settings_text({k: v for k, v in _shared(optimizers).items() if k != "name"})
     optional: tuple[str, ...] = ("clip_norm", "max_samples", "max_test_samples", "init_from")
-    optional += ("freeze", "ema", "best_by", "early_stopping")
+    optional += ("uses", "freeze", "ema", "best_by", "early_stopping")
     others = _shared([{key: s.get(key) for key in optional} for s in settings])
     others |= {"portable": True} if all(s.get("portable") for s in settings) else {}
     others |= {"balance": True} if all(s.get("balance") for s in settings) else {}

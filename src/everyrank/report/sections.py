@@ -1,5 +1,7 @@
 """What the page shows of one experiment: its answer, curves, runs and details."""
 
+import time
+
 import pandas as pd
 
 from everyrank.report import conclusions, metrics, plots, previews
@@ -129,6 +131,8 @@ def _runs(runs: pd.DataFrame, scores: list[str]) -> Record:
         runs = runs.assign(stopped_early=runs["stopped_early"].map({0: "no", 1: "yes"}))
         wanted.insert(wanted.index("train_loss"), "stopped_early")
     wanted.insert(wanted.index("train_loss"), "best_step")
+    if "restarts" in runs and runs["restarts"].any():
+        wanted.append("restarts")
     wanted += ["speedup", "efficiency", "shared_hardware"]
     if "shared_gpus" in runs and runs["shared_gpus"].any():
         wanted.append("shared_gpus")
@@ -139,6 +143,16 @@ def _runs(runs: pd.DataFrame, scores: list[str]) -> Record:
         "shared": ", ".join(f"{key} {cell_text(runs[key].dropna().iloc[0])}" for key in shared),
         "table": shown.rename(columns=lambda key: _RUN_HEADINGS.get(key, metrics.in_words(key))),
     }
+
+
+def _restarts(results: StudyResults, name: str) -> pd.DataFrame:
+    return pd.DataFrame(
+        {"run": run.name, "time (UTC)": time.strftime("%F %T", time.gmtime(restart["time"]))}
+        | {"cause": restart["cause"], "from step": restart["step"], "ranks then": restart["ranks"]}
+        for run, result in results.finished
+        if run.experiment == name
+        for restart in result.get("restarts", ())
+    )
 
 
 def _details(results: StudyResults, own: Tables, name: str) -> Record | None:
@@ -202,6 +216,7 @@ def experiment_section(
         "has_bands": any(len(group.runs) > 1 for group in groups),
         "has_grey_curves": bool(grey),
         "runs": _runs(own["runs"], _paired_scores(groups)),
+        "restarts": _restarts(results, name),
         "details": _details(results, own, name),
         "methods": described,
         "command": command_to_reproduce(results.study, name),

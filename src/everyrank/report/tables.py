@@ -24,7 +24,7 @@ COLUMNS = {
     "audit": "dataset rank shards batches samples",
     "runs": "experiment run status path task world_size strategy tensor_parallel device precision "
     "seed steps resumed_from_step train_loss test_loss test_accuracy samples_per_s parameters "
-    "trainable_parameters weights_sha256 variant steps_done fold positive_class",
+    "trainable_parameters weights_sha256 variant steps_done fold positive_class restarts",
     "steps": "experiment run step epoch loss grad_norm lr",
     "evaluations": "experiment run step epoch",
     "ledger": "experiment run dataset epoch complete expected used missing repeated misplaced",
@@ -107,6 +107,7 @@ def _add_run(rows: Rows, results: StudyResults, run: Run) -> None:
     row |= {key: result["settings"][key] for key in _SETTINGS_SHOWN}  # A kept run's may differ.
     row["shared_gpus"] = result.get("shared_gpus", False)
     row["kept"] = "; ".join(c for use in result.get("kept", []) for c in use["changes"]) or None
+    row["restarts"] = len(result.get("restarts", ()))
     row["positive_class"] = result.get("positive_class")
     row |= {"precision": result["environment"]["precision"]} | result["metrics"]
     rows["steps"] += [named | s for s in read_record(run.folder / "steps.json", "steps")["steps"]]

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -15,17 +16,21 @@ from everyrank.core.gradients import GradientSum
 from everyrank.core.ranks import Ranks
 from everyrank.core.tensors import assign, is_dtensor, to_local
 from everyrank.strategies import dtensor
+from everyrank.strategies.muon import hidden_matrices
 from everyrank.strategies.optimizers import (
     PlainState,
     built_in_optimizer,
     describe_optimizer,
+    names_by_phase,
+    own_rate_error,
     parameter_groups,
 )
 from everyrank.strategies.slices.collectives import Slicing
 from everyrank.strategies.slices.layers import slice_model
 from everyrank.strategies.tensor_files import StoredTensors
-from everyrank.tasks.base import Loss
+from everyrank.tasks.base import Loss, each_phase
 from everyrank.tasks.specialized import (
+    ScheduledTask,
     generates,
     saves_frozen_weights,
 )
@@ -37,6 +42,15 @@ Tensors = dict[str, Tensor]
 Named = Iterable[tuple[str, Tensor]]
 # A whole copy of sharded weights stays on a GPU between its uses, up to this share of the memory.
 _ROOM_FOR_A_COPY = 0.15
+
+
+def _prefix(phase: str) -> str:
+    """Return what the names of a phase's optimizer state begin with in a checkpoint."""
+    return phase and f"{phase}:"
+
+
+def _rates(optimizer: torch.optim.Optimizer) -> list[float]:
+    return [float(group["lr"]) for group in optimizer.param_groups]
 
 
 class Strategy(ABC):
@@ -56,7 +70,10 @@ class Strategy(ABC):
     ) -> None:
         self.train_module, self.model, self.ranks = train_module, train_module.model, ranks
         self.settings = train_module.task.settings
-        self._build_plain = plain_module
+        self._task, self._build_plain = train_module.task, plain_module
+        self.has_unused_parameters = self._task.has_unused_parameters or bool(self._task.phases)
+        is_muon = self.settings.optimizer.name == "muon"
+        self._hidden_matrices = hidden_matrices(self.model) if is_muon else set()
         self._copy: TrainModule | None = None
         self.sizes = {name: p.numel() for name, p in self.model.named_parameters()}
         self.gradient_sum = GradientSum((), None, 1)
@@ -73,8 +90,21 @@ class Strategy(ABC):
         self.distribute()
         self.trainable = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
         self._updated = self._tensors_to_optimize()
-        self.optimizer = self._build_optimizer()
-        self._plain_state = PlainState(self.optimizer, self._updated)
+        self.names_by_phase = names_by_phase(train_module, self.trainable)
+        self._optimizers = {phase: self._build_optimizer() for phase in each_phase(self._task)}
+        self._plain_states = {p: PlainState(o, self._updated) for p, o in self._optimizers.items()}
+        self._rates_set = {phase: _rates(own) for phase, own in self._optimizers.items()}
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        """That of the current phase."""
+        return self._optimizers[self._task.run_state.phase]
+
+    @property
+    def is_replicated(self) -> bool:
+        """Whether each rank has all of the weights and of the optimizer's state."""
+        is_whole = self.settings.strategy_spec.can_gather_weights and not self.shards_weights
+        return is_whole and self.ranks.tp_size == 1
 
     def _split_layers(self) -> None:
         plan = self.train_module.task.tensor_parallel_plan()
@@ -106,7 +136,9 @@ class Strategy(ABC):
         return dict(self.trainable)
 
     def _build_optimizer(self) -> torch.optim.Optimizer:
-        groups = parameter_groups(self.train_module, self._updated)
+        names = self.names_by_phase[self._task.run_state.phase]
+        updated = {name: tensor for name, tensor in self._updated.items() if name in names}
+        groups = parameter_groups(self.train_module, updated, self._hidden_matrices)
         own = self.train_module.task.build_optimizer(groups)
         self.own_optimizer: Record | None = None
         """The class and settings of the task's own optimizer, for the methods paragraph."""
@@ -115,6 +147,8 @@ class Strategy(ABC):
             self.own_optimizer = describe_optimizer(own)
         optimizer = own or built_in_optimizer(groups, self.settings.optimizer)
         for group in optimizer.param_groups:
+            if "initial_lr" in group and not isinstance(self._task, ScheduledTask):
+                raise own_rate_error(self.settings.task)
             group["peak_lr"] = group["lr"]
         return optimizer
 
@@ -134,11 +168,12 @@ class Strategy(ABC):
 
     def state(self) -> Record:
         """Return what a checkpoint has to hold beside the tensors."""
-        return {"optimizer": self._plain_state.save()}
+        return {_prefix(p) + "optimizer": state.save() for p, state in self._plain_states.items()}
 
     def load_state(self, state: Record) -> None:
         """The checkpoint may be another strategy's."""
-        self._plain_state.load(state.get("optimizer", {}))
+        for phase, own in self._plain_states.items():
+            own.load(state.get(_prefix(phase) + "optimizer", {}))
 
     def _measure(self, local: Tensors) -> Tensor:
         """Return a row for each tensor: its norm, or the norms of its slices, and then zeros."""
@@ -170,13 +205,32 @@ class Strategy(ABC):
         ranks = self.ranks
         return ranks.all_gather(norms, ranks.tp_group)
 
+    def drop_other_phases_gradients(self) -> None:
+        for name in self.trainable.keys() - self.names_by_phase[self._task.run_state.phase]:
+            self.trainable[name].grad = None
+
+    @contextmanager
+    def gradients_set_aside(self) -> Iterator[None]:
+        gradients = [weight.grad for weight in self.trainable.values()]
+        for weight in self.trainable.values():
+            weight.grad = None
+        yield
+        for weight, gradient in zip(self.trainable.values(), gradients, strict=True):
+            weight.grad = gradient
+
+    def set_learning_rates(self, lr_for_peak: Callable[[float], float]) -> None:
+        phase = self._task.run_state.phase
+        if _rates(self.optimizer) != self._rates_set[phase]:
+            raise own_rate_error(self.settings.task)
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr_for_peak(group["peak_lr"])
+        self._rates_set[phase] = _rates(self.optimizer)
+
     @torch.no_grad()
-    def update(self, lr_for_peak: Callable[[float], float], gradient_scale: float) -> None:
+    def update(self, gradient_scale: float) -> None:
         if gradient_scale != 1:
             gradients = [to_local(p.grad) for p in self.trainable.values() if p.grad is not None]
             dtensor.scale_all(gradients, gradient_scale)
-        for group in self.optimizer.param_groups:
-            group["lr"] = lr_for_peak(group["peak_lr"])
         self._step()
         for parameter in self.trainable.values():
             parameter.grad = None
@@ -214,27 +268,26 @@ class Strategy(ABC):
                     assign(live[name], values.to(live[name].device))
 
     def optimizer_state(self) -> Named:
-        for name, updated in self._updated.items():
-            for key, value in self.optimizer.state.get(updated, {}).items():
+        for (phase, optimizer), name in product(self._optimizers.items(), self._updated):
+            updated = self._updated[name]
+            for key, value in optimizer.state.get(updated, {}).items():
                 if isinstance(value, Tensor):
                     is_elementwise = value.shape == updated.shape and key != "step"
-                    yield (
-                        f"{name}/{key}",
-                        self._state_as_weight(name, value) if is_elementwise else value,
-                    )
+                    state = self._state_as_weight(name, value) if is_elementwise else value
+                    yield f"{_prefix(phase)}{name}/{key}", state
 
     def load_optimizer_state(self, stored: StoredTensors) -> None:
-        fused = self.optimizer.defaults.get("fused") or self.optimizer.defaults.get("capturable")
-        for path, shape in stored.shapes.items():
-            name, _, key = path.rpartition("/")
-            if name not in self.trainable:  # It has been frozen since.
+        for (phase, optimizer), path in product(self._optimizers.items(), stored.shapes):
+            name, _, key = path.removeprefix(_prefix(phase)).rpartition("/")
+            if name not in self.trainable:  # It has been frozen since, or is another phase's.
                 continue
             weight = self.trainable[name]
-            if shape == weight.shape and key != "step":
+            fused = optimizer.defaults.get("fused") or optimizer.defaults.get("capturable")
+            if stored.shapes[path] == weight.shape and key != "step":
                 value = self._state_as_optimized(name, stored.cut_like(path, weight))
             else:
                 value = stored[path].to("cpu" if key == "step" and not fused else weight.device)
-            self.optimizer.state[self._updated[name]][key] = value
+            optimizer.state[self._updated[name]][key] = value
 
     def _state_as_weight(self, name: str, state: Tensor) -> Tensor:
         """Lay out the optimizer's state for a weight as that weight is."""
@@ -249,14 +302,14 @@ class Strategy(ABC):
             self.ranks.watchdog.heartbeat()
             yield name, dtensor.full_tensor(tensor.detach())
 
-    def snapshot(self, named: Named) -> Tensors:
+    def snapshot(self, named: Named, also_here: bool = False) -> Tensors:
         """Return copies: of distributed tensors on every rank, and of others on rank 0."""
         kept = {}
         for name, tensor in named:
             self.ranks.watchdog.heartbeat()
             if is_dtensor(tensor):
                 kept[name] = tensor.detach().clone()
-            elif self.ranks.is_rank_zero:
+            elif also_here or self.ranks.is_rank_zero:
                 kept[name] = tensor.detach().to("cpu", copy=True).contiguous()
         return kept
 
@@ -266,12 +319,15 @@ class Strategy(ABC):
         return ("data" in cut or not places.dp_rank) and ("tensor" in cut or not places.tp_rank)
 
     def local_weights_once(self) -> list[Tensor]:
-        """Return parts of the trainable weights, so that each entry is on exactly one rank."""
-        return [to_local(p.detach()) for p in self.trainable.values() if self.is_first_replica(p)]
+        """Return all trainable weights if they are replicated, and else each entry on one rank."""
+        return self._once(self.trainable.values())
+
+    def _once(self, tensors: Iterable[Tensor]) -> list[Tensor]:
+        is_replicated = self.is_replicated
+        return [to_local(t.detach()) for t in tensors if is_replicated or self.is_first_replica(t)]
 
     def local_gradients_once(self) -> list[Tensor]:
-        gradients = (p.grad for p in self.trainable.values() if p.grad is not None)
-        return [to_local(gradient) for gradient in gradients if self.is_first_replica(gradient)]
+        return self._once(p.grad for p in self.trainable.values() if p.grad is not None)
 
     def full_state_dict(self) -> Tensors:
         return self.snapshot(self.gathered(self.weights()))

@@ -58,7 +58,7 @@ class Ddp(Strategy):
         self._ddp = DistributedDataParallel(
             _LocalShards(self.train_module) if split else self.train_module,
             process_group=self.ranks.dp_group,
-            find_unused_parameters=self.train_module.task.has_unused_parameters,
+            find_unused_parameters=self.has_unused_parameters,
             **_leave_buffers_alone(),
         )
 

@@ -64,6 +64,7 @@ class Exact(Strategy):
             name: PaddedShard(weight, without_tail=name in self.sliced)
             for name, weight in self.trainable.items()
             if name in self.sliced or "data" in shard_coordinates(weight)
+            if name not in self._hidden_matrices
         }
         return self.trainable | {name: shard.values for name, shard in self._padded.items()}
 

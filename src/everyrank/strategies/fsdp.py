@@ -21,7 +21,7 @@ class Fsdp(Strategy):
         for block in blocks_of(self.train_module):
             fully_shard(block, mesh=mesh)
         root: Any = fully_shard(self.train_module, mesh=mesh, reshard_after_forward=True)
-        if self.train_module.task.has_unused_parameters:
+        if self.has_unused_parameters:
             # Or each rank would send the gradients that it has, to be added to other weights'.
             if not hasattr(root, "set_reduce_scatter_unused_params"):
                 raise StudyError(

@@ -2,12 +2,14 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from everyrank.strategies.muon import MuonWithAdamW
+from everyrank.tasks.embedding import EmbeddingTask
 from everyrank.tasks.optimization import Optimizer, ParameterGroup
 from everyrank.tasks.patterns import matching
 from everyrank.tasks.train_module import TrainModule
@@ -30,27 +32,60 @@ def _groups_by_name(model: nn.Module, given: Optimizer) -> dict[str, ParameterGr
 
 
 def parameter_groups(
-    train_module: TrainModule, updated: Mapping[str, Tensor]
+    train_module: TrainModule, updated: Mapping[str, Tensor], hidden: set[str]
 ) -> list[dict[str, Any]]:
+    """`hidden` has the names of the weights that Muon updates."""
     given = train_module.task.settings.optimizer
     chosen = _groups_by_name(train_module.model, given)
     # One kernel updates a whole group, so a group's tensors have to share a device mesh.
     grouped: dict[Any, list[Tensor]] = defaultdict(list)
     for name, parameter in updated.items():
-        spared = given.name == "adamw" and parameter.ndim < 2
+        spared = given.name in ("adamw", "muon") and parameter.ndim < 2
         rate, decay = given.lr, 0.0 if spared else given.weight_decay
         if own := chosen.get(name):
             rate, decay = own.lr or rate, decay if own.weight_decay is None else own.weight_decay
-        grouped[rate, decay, getattr(parameter, "device_mesh", None)].append(parameter)
+        grouped[rate, decay, getattr(parameter, "device_mesh", None), name in hidden].append(
+            parameter
+        )
     return [
         {"params": members, "lr": rate, "weight_decay": decay}
-        for (rate, decay, _), members in grouped.items()
+        | ({"is_hidden": is_hidden} if hidden else {})
+        for (rate, decay, _, is_hidden), members in grouped.items()
     ]
+
+
+def names_by_phase(train_module: TrainModule, trained: Collection[str]) -> dict[str, set[str]]:
+    task = train_module.task
+    if not task.phases:
+        return {"": set(trained)}
+    if isinstance(task, EmbeddingTask) or not task.settings.strategy_spec.can_gather_weights:
+        raise StudyError(f"{task.settings.task}: phases go with neither ZeRO nor an EmbeddingTask.")
+    found = {
+        phase: matching(train_module.model, [own] if isinstance(own, str) else own, "phases")
+        & set(trained)
+        for phase, own in task.phases.items()
+    }
+    if idle := [phase for phase, names in found.items() if not names]:
+        raise StudyError(f"phases: all weights of {idle[0]} are frozen. Remove the phase.")
+    if left := sorted(set(trained).difference(*found.values())):
+        raise StudyError(
+            f"phases: no phase trains {', '.join(left[:5])}. Add them to one, or freeze them."
+        )
+    return found
+
+
+def own_rate_error(task: str) -> StudyError:
+    return StudyError(
+        f"{task}: sets the optimizer's learning rate, as a scheduler does, and a resumed run could "
+        "not repeat that. Return the rate from lr_at_step, or use schedule: {name: plateau}."
+    )
 
 
 def built_in_optimizer(groups: list[dict[str, Any]], given: Optimizer) -> torch.optim.Optimizer:
     if given.name == "sgd":
         return torch.optim.SGD(groups, lr=given.lr, momentum=given.momentum)
+    if given.name == "muon":
+        return MuonWithAdamW(groups, given)
     kind = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[given.name]
     fused = not any(p.is_complex() for group in groups for p in group["params"])
     return kind(groups, lr=given.lr, betas=given.betas, eps=given.eps, fused=fused)

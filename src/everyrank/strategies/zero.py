@@ -4,7 +4,7 @@ import math
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -91,10 +91,8 @@ class Zero(Strategy):
     def gradient_norm(self) -> float:
         return math.hypot(*(float(gradient.double().norm()) for _, gradient in self._gradients()))
 
-    def update(self, lr_for_peak: Callable[[float], float], gradient_scale: float) -> None:
+    def update(self, gradient_scale: float) -> None:
         """DeepSpeed clips by itself, to the same norm."""
-        for group in self.optimizer.param_groups:
-            group["lr"] = lr_for_peak(group["peak_lr"])
         self._engine.step()
 
     def _readable(self, named: Named) -> Named:

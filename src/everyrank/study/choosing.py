@@ -18,7 +18,9 @@ _OF_THE_MACHINE |= {"compile"}
 def candidate_of(run: Run) -> Record:
     """Return the swept values by which a run could win. The others only repeat a setting."""
     settings = run.settings
-    idle = (marked(settings, NotInKey) - {"init_from", "inputs"}) | marked(settings, SameBits)
+    idle = (marked(settings, NotInKey) - {"init_from", "uses", "inputs"}) | marked(
+        settings, SameBits
+    )
     idle |= {"seed", "fold", *_OF_THE_MACHINE, *(f"model.{k}" for k in settings.follow_up_keys)}
     prefixes = tuple(f"{key}." for key in idle)
     return {k: v for k, v in flattened(run.swept).items() if not f"{k}.".startswith(prefixes)}
@@ -33,11 +35,9 @@ def sweep_chooses(runs: list[Run]) -> bool:
 
 
 def _built_on(study: Study, run: Run) -> set[str]:
-    """Return the experiments that train on one of its datasets, and whose weights it inherits."""
-    chain = [run]
+    """Return the experiments that train on one of its datasets, and that it builds on."""
     try:
-        while (earlier := study.starting_run(chain[-1])) and earlier not in chain:
-            chain.append(earlier)
+        chain = [run, *study.ancestors(run)]
     except StudyError:
         return set()  # `check_references` reports it, with its place in the file.
     names = set(run.settings.dataset_names)

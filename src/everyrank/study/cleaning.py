@@ -36,7 +36,8 @@ def _in_use(layout: Layout) -> set[Path]:
         if result := (folder := RunFolder(path)).result():
             if shards := folder.shards_of(result):
                 waiting += [*shards.parents[:2], shards, *shards.glob("*")]
-            if earlier := result["starting_weights"]:
+            used_weights = result.get("used_weights", {}).values()
+            for earlier in filter(None, (result["starting_weights"], *used_weights)):
                 holders = (
                     RunFolder.holding(p.parent) for p in folder.weights_like(earlier, result)
                 )

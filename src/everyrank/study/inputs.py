@@ -16,12 +16,13 @@ def inputs_of(study: Study, run: Run, key: str | None = None) -> Inputs:
         if state.dataset(name) is None:
             raise state.unsharded(name)
     if (provenance := state.provenance(run)) is None:
-        earlier = study.starting_run(run)
-        raise DataError(f"{run.label} starts from {earlier and earlier.label}. Train that first.")
+        earlier = next(e for e in study.earlier_runs(run) if state.stored(e) is None)
+        raise DataError(f"{run.label} starts from {earlier.label}, or uses it. Train that first.")
     data = state.data_of(run)
     links = data.parent if run.chooses else data
     for name in run.settings.dataset_names if run.settings.is_mixture else ():
         store.symlink(state.data(name), links / name)
-    inputs = Inputs(provenance, data, state.starting_weights(run), key or Keys(state).run(run))
+    key, used = key or Keys(state).run(run), state.used_weights(run)
+    inputs = Inputs(provenance, data, state.starting_weights(run), key, used)
     state.digests.save()  # Or each run outside the pipeline would parse all code anew.
     return inputs

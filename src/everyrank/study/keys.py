@@ -4,10 +4,11 @@ All are known before any job runs, so a run's key has the keys of its shards, no
 """
 
 from functools import cache
+from pathlib import Path
 
 from everyrank.study.layout import KEY_LENGTH
 from everyrank.study.provenance import starting_point
-from everyrank.study.schema import Run
+from everyrank.study.schema import Run, other_weights
 from everyrank.study.state import StudyState
 from everyrank.utils.storage import digest_of
 
@@ -33,13 +34,21 @@ class Keys:
 
     def _run(self, run: Run) -> str:
         state, settings = self._state, run.settings
-        earlier = state.study.starting_run(run)
-        weights = None if earlier else state.study.starting_weights(run)
+        wanted, study = settings.init_from, state.study
+        earlier = study.starting_run(run)
+        weights = study.weights_named(run, wanted) if wanted and not earlier else None
         made_from = [
             state.config(run).digest,
             run.chooses,
             [self.dataset(name) for name in settings.dataset_names],
             starting_point(settings, weights, state.digests.checksum),
-            earlier and [self.run(earlier), state.study.other_weights(run)],
+            earlier and wanted and self._weights(run, wanted),
+            *([name, self._weights(run, path)] for name, path in sorted(settings.uses.items())),
         ]
         return digest_of(made_from)[:KEY_LENGTH]
+
+    def _weights(self, run: Run, wanted: Path) -> object:
+        study = self._state.study
+        if earlier := study.run_named(run, wanted):
+            return [self.run(earlier), other_weights(wanted)]
+        return self._state.digests.checksum(study.weights_named(run, wanted))

@@ -116,10 +116,17 @@ class Provenance:
     """The commit of each Hugging Face model."""
     shards: list[str] = field(default_factory=list)
     """The datasets' digests. Equal samples may come from other files, which predictions name."""
+    used: dict[str, str] = field(default_factory=dict)
+    """The checksum of the weights of each frozen model."""
 
     @property
     def _data_and_initial_weights(self) -> list[object]:
-        return [self.data_fingerprint, self.starting_point, self.revisions]
+        return [
+            self.data_fingerprint,
+            self.starting_point,
+            self.revisions,
+            *sorted(self.used.items()),
+        ]
 
     @property
     def digest(self) -> str:
@@ -136,6 +143,7 @@ class Provenance:
             record["data_fingerprint"],
             record["starting_point"],
             revisions,
+            *sorted(record.get("used", {}).items()),
         ] == self._data_and_initial_weights
 
     def as_record(self, settings: Experiment) -> Record:
@@ -145,6 +153,7 @@ class Provenance:
             "starting_point": self.starting_point,
             "revisions": self.revisions,
             "shards": self.shards,
+            "used": self.used,
             "resume_digest": self.resume_digest,
         }
 
@@ -158,3 +167,4 @@ class Inputs(NamedTuple):
     starting_weights: Path | None
     key: str | None = None
     """Under which the store gets the result."""
+    used_weights: dict[str, Path] = {}

@@ -8,8 +8,10 @@ from everyrank.data.sources.registry import KINDS, kind_named
 from everyrank.data.sources.settings import Bundled, DatasetKind, Store
 from everyrank.data.sources.stores import check_protocols
 from everyrank.study.portability import refuse_unportable
-from everyrank.study.schema import Run, Study
+from everyrank.study.run_folder import RunFolder
+from everyrank.study.schema import Run, Study, other_weights
 from everyrank.tasks.settings import Experiment
+from everyrank.utils.addresses import is_address
 from everyrank.utils.compiler import compiler_version
 from everyrank.utils.errors import StudyError, require, suggest
 from everyrank.utils.user_code import definition_of, is_user_code
@@ -43,7 +45,12 @@ def check_references(
             with problems.noting((*at, "also_test_on")):
                 _check_further_tests(run.settings, study, in_place)
             with problems.noting((*at, "init_from")):
-                _check_starting_weights(run, study)
+                if run.settings.init_from:
+                    _check_earlier_weights(run, run.settings.init_from, study)
+            for name, wanted in run.settings.uses.items():
+                with problems.noting((*at, "uses", name)):
+                    _check_earlier_weights(run, wanted, study)
+                    _check_is_a_run(run, wanted, study)
             with problems.noting(at):
                 _check_files(run.settings)
                 _check_packages(run.settings)
@@ -154,11 +161,22 @@ def _check_further_tests(settings: Experiment, study: Study, in_place: set[str])
             raise StudyError(f"{name} is {kind}, and the run trains on {own.kind}. Name another")
 
 
-def _check_starting_weights(run: Run, study: Study) -> None:
-    path = run.settings.init_from
-    if path is not None and study.starting_run(run) is None and not path.exists():
+def _check_is_a_run(run: Run, wanted: Path, study: Study) -> None:
+    weights = study.weights_named(run, wanted)
+    if not (
+        study.run_named(run, wanted) or (weights.exists() and RunFolder.holding(weights.parent))
+    ):
+        raise StudyError(
+            f"{wanted} is not a finished run, so nothing says how to build its model. Name a run "
+            "or an experiment, or load the file in your task and list it under inputs"
+        )
+
+
+def _check_earlier_weights(run: Run, path: Path, study: Study) -> None:
+    earlier = study.run_named(run, path)
+    if earlier is None and not path.exists():
         raise StudyError(f"{path} does not exist. Name a safetensors file, a run or an experiment")
-    if (earlier := study.starting_run(run)) and (other := study.other_weights(run)):
+    if earlier and (other := other_weights(path)):
         key = {"best": "keep_best", "ema": "ema"}[other]
         if not getattr(earlier.settings, key):
             raise StudyError(f"{earlier.label} writes no {other}/. Set {key} there")
@@ -168,11 +186,10 @@ def _check_starting_weights(run: Run, study: Study) -> None:
             f"{earlier.label} is of another fold, so it has trained on this run's test samples. "
             f"Name only {earlier.experiment}, with all its folds, and the runs are paired by fold"
         )
-    chain = [run]
-    while earlier := study.starting_run(chain[-1]):
-        if earlier in chain:
-            raise StudyError(f"{earlier.label} would start from itself. Name another experiment")
-        chain.append(earlier)
+    if earlier and run.label in (one.label for one in (earlier, *study.ancestors(earlier))):
+        raise StudyError(
+            f"{run.label} would start from itself, or use itself. Name another experiment"
+        )
 
 
 def _check_files(settings: Experiment) -> None:
@@ -189,5 +206,7 @@ def _check_files(settings: Experiment) -> None:
 def _check_packages(settings: Experiment) -> None:
     if package := settings.strategy_spec.package:
         require(package, package, f"strategy {settings.strategy}")
+    if is_address(settings.checkpoint_store or ""):
+        check_protocols(str(settings.checkpoint_store))
     for tracker in settings.trackers:
         require(tracker, tracker, f"the tracker {tracker}")

@@ -49,6 +49,21 @@ class RunFolder:
         return self.path / "checkpoints"
 
     @property
+    def elastic(self) -> Path:
+        """It is there while an elastic job runs."""
+        return self.path / ".elastic"
+
+    @property
+    def rendezvous(self) -> Path:
+        """Has the address at which others join."""
+        return self.elastic / "rendezvous.json"
+
+    @property
+    def admission(self) -> Path:
+        """Has what they must have in common with the job."""
+        return self.elastic / "admission.json"
+
+    @property
     def home(self) -> Path:
         """`runs/EXPERIMENT/RUN` in the results folder, also for a result in the store."""
         path = self.path.resolve()

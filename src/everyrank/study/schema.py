@@ -92,10 +92,13 @@ class Study:
 
     def starting_run(self, run: Run) -> Run | None:
         """Return the run of this study that `init_from` names, if it names one."""
-        wanted = run.settings.init_from
+        return self.run_named(run, run.settings.init_from)
+
+    def run_named(self, run: Run, wanted: Path | None) -> Run | None:
+        """Return the run of this study that a run means by a value of `init_from` or `uses`."""
         if wanted is None:
             return None
-        if self.other_weights(run):
+        if other_weights(wanted):
             wanted = wanted.parent
         if str(wanted) in self.experiments:
             return self._paired_with(run, str(wanted))
@@ -107,10 +110,19 @@ class Study:
             return self.experiments.get(wanted.parent.name, {}).get(wanted.name)
         return None
 
-    def other_weights(self, run: Run) -> str:
-        """Return `best` or `ema` if `init_from` ends in that folder, and else nothing."""
-        parts = run.settings.init_from.parts if run.settings.init_from else ()
-        return parts[-1] if parts[1:] and parts[-1] in OTHER_WEIGHTS else ""
+    def earlier_runs(self, run: Run) -> list[Run]:
+        """Return the runs of this study that a run starts from or uses."""
+        named = (run.settings.init_from, *run.settings.uses.values())
+        return [earlier for wanted in named if (earlier := self.run_named(run, wanted))]
+
+    def ancestors(self, run: Run) -> list[Run]:
+        """Return those and all that they build on. In a cycle, the run itself is among them."""
+        found, waiting = dict[str, Run](), [run]
+        while waiting:
+            new = [e for e in self.earlier_runs(waiting.pop()) if e.label not in found]
+            found |= {earlier.label: earlier for earlier in new}
+            waiting += new
+        return list(found.values())
 
     def _paired_with(self, run: Run, experiment: str) -> Run:
         """Return the experiment's only run, or else the one with the same fold and swept seed."""
@@ -128,23 +140,27 @@ class Study:
             if not paired:
                 raise StudyError(
                     f"{experiment} has no run with seed {run.settings.seed}. Sweep the same seeds "
-                    f"in both, or name one run, as in init_from: {runs[0].label}"
+                    f"in both, or name one run, as in {runs[0].label}"
                 )
             raise StudyError(
-                f"{experiment} has several runs with seed {run.settings.seed}. Name one in "
-                f"init_from: {', '.join(earlier.label for earlier in paired)}"
+                f"{experiment} has several runs with seed {run.settings.seed}. Name one of "
+                f"these: {', '.join(earlier.label for earlier in paired)}"
             )
         raise StudyError(
             f"{experiment} is a sweep. Sweep the seed in both experiments to pair their runs, or "
-            f"name one in init_from: {', '.join(earlier.label for earlier in runs)}"
+            f"name one of these: {', '.join(earlier.label for earlier in runs)}"
         )
 
-    def starting_weights(self, run: Run) -> Path | None:
-        """Return the safetensors file that `init_from` means."""
-        if earlier := self.starting_run(run):
-            return earlier.folder / self.other_weights(run) / WEIGHTS
-        path = run.settings.init_from
-        return path / WEIGHTS if path and path.is_dir() else path
+    def weights_named(self, run: Run, wanted: Path) -> Path:
+        """Return the safetensors file that a value of `init_from` or `uses` means."""
+        if earlier := self.run_named(run, wanted):
+            return earlier.folder / other_weights(wanted) / WEIGHTS
+        return wanted / WEIGHTS if wanted.is_dir() else wanted
+
+
+def other_weights(wanted: Path) -> str:
+    """Return `best` or `ema` if a run's name ends in that folder, and else nothing."""
+    return wanted.name if wanted.parts[1:] and wanted.name in OTHER_WEIGHTS else ""
 
 
 def _pick(choices: dict[str, T], name: str, complaint: str) -> T:

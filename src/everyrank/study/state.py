@@ -21,7 +21,7 @@ from everyrank.study.layout import KEY_LENGTH
 from everyrank.study.provenance import Provenance, RunConfig, starting_point
 from everyrank.study.run_folder import ALSO_TESTED, OTHER_WEIGHTS, RunFolder
 from everyrank.study.saved_run import SavedRun
-from everyrank.study.schema import Run, Study
+from everyrank.study.schema import Run, Study, other_weights
 from everyrank.tasks.settings import WEIGHTS
 from everyrank.utils.errors import DataError
 from everyrank.utils.installation import version
@@ -133,18 +133,24 @@ class StudyState:
     def saved_run(self, run: Run) -> SavedRun:
         return SavedRun(RunFolder(run.folder), run.settings, self.config(run))
 
-    def starting_weights(self, run: Run) -> Path | None:
-        """As `Study.starting_weights`, in the store."""
-        earlier = self.study.starting_run(run)
+    def _weights_named(self, run: Run, wanted: Path) -> Path:
+        """As `Study.weights_named`, in the store."""
+        earlier = self.study.run_named(run, wanted)
         if stored := earlier and self.stored(earlier):
-            return stored.path / self.study.other_weights(run) / WEIGHTS
-        return self.study.starting_weights(run)
+            return stored.path / other_weights(wanted) / WEIGHTS
+        return self.study.weights_named(run, wanted)
+
+    def starting_weights(self, run: Run) -> Path | None:
+        return run.settings.init_from and self._weights_named(run, run.settings.init_from)
+
+    def used_weights(self, run: Run) -> dict[str, Path]:
+        return {name: self._weights_named(run, path) for name, path in run.settings.uses.items()}
 
     def provenance(self, run: Run) -> Provenance | None:
-        """None while the shards, or the run that this one starts from, have yet to be made."""
-        settings, earlier = run.settings, self.study.starting_run(run)
+        """None while the shards, or the runs that this one builds on, have yet to be made."""
+        settings, earlier = run.settings, self.study.earlier_runs(run)
         names = settings.dataset_names
-        if not all(map(self.dataset, names)) or (earlier and self.stored(earlier) is None):
+        if not (all(map(self.dataset, names)) and all(map(self.stored, earlier))):
             return None
         stored = {name: self._record(self.folder_of(run, name)) for name in names}
         return Provenance(
@@ -153,6 +159,7 @@ class StudyState:
             starting_point(settings, self.starting_weights(run), self.digests.checksum),
             pins.pinned(self.study.layout.pins, settings),
             [self.digests.dataset(name) for name in names],
+            {name: self.digests.checksum(path) for name, path in self.used_weights(run).items()},
         )
 
     def result(self, run: Run) -> Record | None:

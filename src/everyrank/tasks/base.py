@@ -1,7 +1,8 @@
 """The class that every task, built-in or a user's own, derives from."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from everyrank.data.shards.reader import ShardDataset
 from everyrank.data.shards.stream import collate
 from everyrank.tasks.conflicts import slice_count
 from everyrank.tasks.finished import FinishedRun
+from everyrank.tasks.pretrained_export import save_for_transformers
 from everyrank.tasks.settings import WEIGHTS, Experiment
 from everyrank.utils.errors import StudyError
 from everyrank.utils.panels import Panel
@@ -43,6 +45,27 @@ class SampleSpan(NamedTuple):
 Row = list[SampleSpan]
 
 
+@dataclass
+class RunState:
+    """What the loop tells a task."""
+
+    step: int = 0
+    phase: str = ""
+    uses: Mapping[str, nn.Module] = field(default_factory=dict)
+    model: nn.Module | None = None
+    """Of a user's own task, while it is exported."""
+
+
+class _FromRunState:
+    """Unlike a property, this gives way to a task's own attribute of that name."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, task: "Task | None", owner: type) -> Any:
+        return self if task is None else getattr(task.run_state, self._name)
+
+
 class Task(ABC):
     """Write `build_model` and `loss`; the rest has defaults.
 
@@ -59,7 +82,17 @@ class Task(ABC):
     needs_whole_weights = False
     """Set this to have sharded weights all-gathered at once, and not block by block."""
 
+    phases: Mapping[str, Sequence[str]] = MappingProxyType({})
+    """Several updates in a step, in order, each with the patterns of its weights' names."""
+    phase = _FromRunState()
+    """The name of the phase that `loss` or `build_optimizer` is called for."""
+    step = _FromRunState()
+    """The number of the step, from 1. In an evaluation, that of the last one."""
+    uses = _FromRunState()
+    """The frozen models that the experiment's `uses` names, on the device."""
+
     def __init__(self, settings: Experiment, info: dict[str, Any]) -> None:
+        self.run_state = RunState(phase=next(iter(self.phases), ""))
         self.settings = settings
         """The experiment. `settings.model` holds the task's own keys."""
         self.info = info
@@ -91,7 +124,7 @@ class Task(ABC):
         """Before training, on one rank, for each dataset: warn of unfit data, or raise an error."""
 
     def review_result(self, evaluations: list[dict[str, Any]]) -> list[str]:
-        """Return warnings about a finished run, for its record and the report."""
+        """Return warnings about a finished run, given its evaluations up to the chosen weights."""
         return []
 
     def build_optimizer(self, groups: list[dict[str, Any]]) -> Optimizer | None:
@@ -116,8 +149,13 @@ class Task(ABC):
         Lists are joined, and tensors of several entries summed, for `summarise`. `Predictions`
         serve the `metrics` of the whole set.
         """
-        loss = as_loss(self.loss(model, batch))
-        return {"loss": loss.total, **loss.metrics}
+        results: dict[str, Any] = {}
+        for phase in each_phase(self):
+            loss, prefix = as_loss(self.loss(model, batch)), phase and f"{phase}_"
+            results |= {prefix + k: v for k, v in {"loss": loss.total, **loss.metrics}.items()}
+        if self.phases:
+            results["loss"] = sum(results[f"{phase}_loss"] for phase in self.phases)
+        return results
 
     def summarise(self, results: dict[str, Any]) -> dict[str, Any]:
         """Derive more from one evaluation's means and joined lists. JSON has to hold the result."""
@@ -145,8 +183,21 @@ class Task(ABC):
 
     def export(self, weights: dict[str, Tensor], folder: Path) -> None:
         """Write `model.safetensors`, and whatever else it takes to use the model."""
+        weights = save_for_transformers(self.run_state.model, weights, folder)
         save_file(weights, folder / WEIGHTS, metadata={"format": "pt"})
 
 
 def as_loss(value: Tensor | Loss) -> Loss:
     return value if isinstance(value, Loss) else Loss(value)
+
+
+def each_phase(task: Task, first: int = 0) -> Iterator[str]:
+    """Make each phase the task's current one. A task without phases has one without a name."""
+    for phase in [*(task.phases or [""])][first:]:
+        task.run_state.phase = phase
+        yield phase
+
+
+def pass_name(task: Task) -> str:
+    """Return the part of a pass's seed that gives each phase its own random draws."""
+    return f"loss of {task.run_state.phase}" if task.phases else "loss"

@@ -4,6 +4,7 @@ import math
 
 from everyrank.tasks.keys import ExperimentKeys
 from everyrank.tasks.strategies import strategies_with
+from everyrank.utils.addresses import has_credentials
 
 _USUAL_SLICES = (8, 12, 6, 4, 3, 2)
 
@@ -24,8 +25,11 @@ def refuse_conflicts(keys: ExperimentKeys) -> None:
         raise ValueError("a worker has one thread, and could round differently; remove threads")
     if not keys.best_direction:
         raise ValueError(f"is a higher {keys.best_by} better? Add best_is: highest or lowest")
-    if keys.early_stopping and keys.evaluate_every == 0:
-        raise ValueError("early_stopping counts evaluations; remove evaluate_every: 0")
+    if (keys.early_stopping or keys.schedule.name == "plateau") and keys.evaluate_every == 0:
+        key = "early_stopping" if keys.early_stopping else "the schedule plateau"
+        raise ValueError(f"{key} counts evaluations; remove evaluate_every: 0")
+    if has_credentials(keys.checkpoint_store or ""):
+        raise ValueError("checkpoint_store is recorded; give its credentials in the environment")
     if keys.world_size == "auto" and keys.nodes > 1:
         raise ValueError("on several nodes, world_size has to be a number")
     for key, parts in (("tensor_parallel", keys.tensor_parallel), ("nodes", keys.nodes)):
@@ -38,6 +42,8 @@ def _refuse_what_the_strategy_lacks(keys: ExperimentKeys) -> None:
         ("shard_weights", keys.shard_weights, "sharded_implementation"),
         ("tensor_parallel", keys.tensor_parallel > 1, "can_tensor_parallel"),
         ("tensor_slices", keys.tensor_slices, "is_exact"),
+        ("elastic", keys.elastic, "is_exact"),
+        ("optimizer muon", keys.optimizer.name == "muon", "can_gather_weights"),
         ("offload", keys.offload, "can_offload"),
         ("ema", keys.ema, "can_ema"),
         ("compile", keys.compile, "can_compile"),

@@ -55,6 +55,8 @@ class ExperimentKeys(Settings):
     """Ranks in all, at least `tensor_parallel`. `auto` takes the cores or GPUs it can keep busy."""
     nodes: Annotated[Count, NotInKey()] = 1
     """Machines that the ranks are spread over, under Slurm."""
+    elastic: Annotated[bool, NotInKey()] = False
+    """Let other machines add ranks to the running job, with `everyrank join`."""
     strategy: Literal["exact", "ddp", "fsdp", "zero2", "zero3"] = "exact"
     """How ranks share the work."""
     shard_weights: Annotated[bool, SameBits()] = False
@@ -125,16 +127,22 @@ class ExperimentKeys(Settings):
     """Steps between checkpoints."""
     keep_checkpoints: Annotated[Count, NotInKey()] = 3
     """How many of the newest checkpoints stay."""
+    checkpoint_store: Annotated[str | None, NotInKey()] = None
+    """An fsspec address, such as `s3://bucket/runs`, to copy checkpoints to and resume from."""
     resume_from: UserPath | None = None
     """A checkpoint folder to resume from."""
     init_from: Annotated[UserPath | None, NotInKey()] = None
     """Initial weights: a safetensors file, a run folder, or `experiment[/run][/best]`."""
     init_partial: Annotated[bool, NotInKey(lambda e: e.init_from is None)] = False
     """Accept an `init_from` that covers only a part of the model."""
+    uses: Annotated[dict[str, UserPath], NotInKey()] = {}
+    """Frozen models for the task's `self.uses`, each a run as in `init_from`."""
     inputs: Annotated[tuple[UserPath, ...], NotInKey()] = ()
     """Other files or folders that the task reads. A change in them reruns it."""
     check_repeatable: Annotated[bool, NotInKey()] = True
     """Compute the first micro-batches twice, and stop at once if their bits differ."""
+    cross_check_every: Annotated[Whole, NotInKey()] = 100
+    """Steps between two checks of each rank's arithmetic by another rank; 0 for none."""
     allow: Annotated[Allow, NotInKey()] = ()
     """Codes of findings to overrule, where they are guesses."""
     parity_steps: Annotated[Whole, NotInKey()] = 3
@@ -153,6 +161,8 @@ class ExperimentKeys(Settings):
     """Named sets of changes, each crossed with `sweep`. The first is the baseline."""
     sweep: Annotated[dict[str, list[Any]], NotInKey()] = {}
     """Values to cross, one run for each combination; nested keys are dotted."""
+    search: Annotated[dict[str, Any], NotInKey()] = {}
+    """`trials`, and for each dotted key a list, or `uniform`, `log_uniform` or `integer` bounds."""
 
     @property
     def dataset_names(self) -> list[str]:
@@ -174,7 +184,7 @@ class ExperimentKeys(Settings):
     @property
     def chooses(self) -> bool:
         """Whether it picks weights by a held-out score. `Run.chooses` also knows of sweeps."""
-        return self.keep_best or self.early_stopping is not None
+        return self.keep_best or self.early_stopping is not None or self.schedule.name == "plateau"
 
     @property
     def best_direction(self) -> int:

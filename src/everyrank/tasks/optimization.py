@@ -40,10 +40,11 @@ class OptimizerSpec(NamedTuple):
 
 _SPECIFIC_KEYS = ("betas", "eps", "momentum")
 _ADAM = OptimizerSpec(("betas", "eps"), ("exp_avg", "exp_avg_sq", "step"))
-# Each has to be elementwise, because a strategy may give it a part of a weight.
+# All but Muon are elementwise, so a strategy may give them a part of a weight.
 OPTIMIZERS = {
     "adam": _ADAM,
     "adamw": _ADAM,
+    "muon": OptimizerSpec(_SPECIFIC_KEYS, ()),
     "sgd": OptimizerSpec(("momentum",), ("momentum_buffer",)),
 }
 
@@ -60,8 +61,8 @@ def _if_unread(key: str) -> NotInKey:
 class Optimizer(Settings):
     """The optimizer's settings. `strategies/optimizers.py` builds it."""
 
-    name: Annotated[Literal["adam", "adamw", "sgd"], FixedForRun()] = "adam"
-    """`adamw` applies no weight decay to biases and normalisation weights."""
+    name: Annotated[Literal["adam", "adamw", "muon", "sgd"], FixedForRun()] = "adam"
+    """`adamw` decays no biases or norms. `muon` updates hidden matrices, and `adamw` the rest."""
     lr: Positive = 1e-3
     """The peak learning rate."""
     weight_decay: NonNegative = 0.0
@@ -71,9 +72,15 @@ class Optimizer(Settings):
     eps: Annotated[Positive, _if_unread("eps")] = 1e-8
     """For `adam` and `adamw`."""
     momentum: Annotated[Probability, _if_unread("momentum")] = 0.0
-    """For `sgd`."""
+    """For `sgd`, and for `muon`, where it is 0.95 by default."""
     groups: tuple[ParameterGroup, ...] = ()
     """A weight belongs to the first group that matches it."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _muon_has_momentum(cls, given: Any) -> Any:
+        is_muon = isinstance(given, dict) and given.get("name") == "muon"
+        return {"momentum": 0.95} | given if is_muon else given
 
     def unused_keys(self) -> list[str]:
         return [key for key in _SPECIFIC_KEYS if key not in OPTIMIZERS[self.name].keys]
@@ -84,19 +91,24 @@ class Optimizer(Settings):
         ]
 
 
+_WITHOUT_DECAY = ("constant", "plateau", "step")
+
+
 class Schedule(Settings):
     """How the learning rate changes."""
 
-    name: Literal["constant", "cosine", "linear", "step", "wsd"] = "constant"
-    """What follows the warm-up."""
+    name: Literal["constant", "cosine", "linear", "plateau", "step", "wsd"] = "constant"
+    """What follows the warm-up. `plateau` drops the rate when `best_by` stops getting better."""
     warmup_steps: Whole = 0
     """Steps over which the learning rate rises to its peak."""
-    final_share: Annotated[Share, _unused(lambda e: e.schedule.name in ("constant", "step"))] = 0.1
+    final_share: Annotated[Share, _unused(lambda e: e.schedule.name in _WITHOUT_DECAY)] = 0.1
     """The share of the peak at which `cosine`, `linear` and `wsd` end."""
     every: Count | None = None
     """For `step`: steps between two drops of the learning rate; by default a third of the run."""
-    factor: Annotated[Share, _unused(lambda e: e.schedule.name != "step")] = 0.1
-    """For `step`: what each drop multiplies the learning rate by."""
+    factor: Annotated[Share, _unused(lambda e: e.schedule.name not in ("step", "plateau"))] = 0.1
+    """For `step` and `plateau`: what each drop multiplies the learning rate by."""
+    patience: Annotated[Whole, NotInKey(lambda e: e.schedule.name != "plateau")] = 2
+    """For `plateau`: evaluations in a row without a gain that pass before a drop."""
     decay_steps: Count | None = None
     """For `wsd`: the last steps, over which it falls linearly; by default a tenth of the run."""
 
@@ -119,7 +131,7 @@ class Schedule(Settings):
         """Return the learning rate of a step, counted from 1."""
         if step <= self.warmup_steps:
             return peak * step / self.warmup_steps
-        if step <= (stable := self.stable_until(steps)):
+        if step <= (stable := self.stable_until(steps)) or self.name == "plateau":
             return peak
         if self.name == "step":
             return peak * self.factor ** ((step - 1) // (self.every or math.ceil(steps / 3)))

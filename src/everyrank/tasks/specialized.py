@@ -70,6 +70,13 @@ class FineTuningTask(Task):
         return None
 
 
+class ScheduledTask(Task):
+    """A task whose own scheduler sets the learning rates of the optimizer that it has built."""
+
+    def after_step(self, step: int, ends_epoch: bool, scores: dict[str, Any]) -> None:
+        """`scores` are the step's evaluation, if any. A resumed run replays earlier steps."""
+
+
 def collate_rows(task: Task, rows: list[Row], training: bool) -> Any:
     if isinstance(task, PackedTask):
         return task.prepare(rows, training)

@@ -13,6 +13,8 @@ class StrategySpec(NamedTuple):
     """The class to use with `shard_weights: true`, if it has one."""
     can_tensor_parallel: bool = True
     can_offload: bool = False
+    can_gather_weights: bool = True
+    """Whether its optimizer gets weights, or DTensors of them, and not flat parts."""
     can_ema: bool = True
     can_compile: bool = True
     can_be_portable: bool = True
@@ -24,6 +26,7 @@ _DEEPSPEED = StrategySpec(
     "",
     can_tensor_parallel=False,
     can_offload=True,
+    can_gather_weights=False,
     can_compile=False,
     can_be_portable=False,
     package="deepspeed",

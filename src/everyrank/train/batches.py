@@ -87,5 +87,6 @@ class BatchSampler(StepSampler):
 def prepare(task: Task, split: Split, step: StepRows, index: int) -> tuple[list[Row], Any]:
     """Read one micro-batch of a step, and return its rows and the batch made of them."""
     rows = read_rows(split, step.rows, step.micro_batches[index])
+    task.run_state.step = step.number
     seed_everything(task.settings.seed, step.number, index, "prepare")
     return rows, collate_rows(task, rows, training=True)

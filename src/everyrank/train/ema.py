@@ -49,9 +49,11 @@ class WeightEma:
         trained = {name: part.clone() for name, part in parts.items()}
         for name, part in parts.items():
             assign(part, self._average[name])
-        yield
-        for name, part in self._parts().items():
-            assign(part, trained[name])
+        try:
+            yield
+        finally:  # A rank that outlives another saves the weights.
+            for name, part in self._parts().items():
+                assign(part, trained[name])
 
     def state(self) -> Named:
         return ((n, from_local(self._average[n], live)) for n, live in self._live().items())

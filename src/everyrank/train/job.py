@@ -26,7 +26,7 @@ from everyrank.study.schema import Run, Study
 from everyrank.tasks.base import Task
 from everyrank.tasks.loading import load_task
 from everyrank.tasks.settings import Experiment
-from everyrank.train import environment, leaks, portable, results, review
+from everyrank.train import environment, joining, leaks, portable, results, review
 from everyrank.train.batches import BatchSampler
 from everyrank.train.checkpoint import files as checkpoints
 from everyrank.train.checkpoint.resume import announce_resume, check_compatible
@@ -35,14 +35,17 @@ from everyrank.train.checkpoint.writer import CheckpointWriter
 from everyrank.train.checks.dry_runs import check_batch_norm_rows
 from everyrank.train.environment import refuse_conflicting_config
 from everyrank.train.init_from import summarise
+from everyrank.train.loading import load_model
 from everyrank.train.loop import Loop
 from everyrank.train.model_factory import ModelFactory
 from everyrank.train.preview import preview
 from everyrank.train.splits import open_splits
 from everyrank.train.trackers import forget_finished, tracking
-from everyrank.utils.errors import TrainingError, bullets
+from everyrank.train.uses import FrozenModels
+from everyrank.utils.errors import DataError, Interrupted, TrainingError, bullets
 from everyrank.utils.findings import collecting
 from everyrank.utils.progress import echo
+from everyrank.utils.restarts import JobNotes
 from everyrank.utils.storage import Record
 from everyrank.utils.user_code import load_reference
 
@@ -71,7 +74,9 @@ class Job:
     def from_study(
         cls, study: Study, run: Run, force: bool | str = False, key: str | None = None
     ) -> "Job":
-        rerun = uuid4().hex if force is True else force or None
+        # Ranks that start again after a death must not take the request for a new one.
+        request = notes.folder.name if (notes := JobNotes.of_this_job()) else uuid4().hex
+        rerun = request if force is True else force or None
         return cls(run, lambda: inputs_of(study, run, key), rerun, pins=study.layout.pins)
 
 
@@ -98,18 +103,44 @@ def train(job: Job) -> Record:
 def joined(job: Job) -> Iterator[Ranks]:
     """Join the process group, and lock the run's folder."""
     settings = job.run.settings
+    ranks = _join_ranks(settings, settings.tensor_parallel)
+    with _locking(job.run.folder, ranks), _explaining_out_of_memory(settings):
+        yield ranks
+
+
+def _join_ranks(settings: Experiment, tensor_parallel: int) -> Ranks:
     refuse_conflicting_config(settings)
     # On a GPU, transformers would fetch kernels from the Hub: code that nothing pins or records.
     os.environ.setdefault("USE_HUB_KERNELS", "NO")
     if settings.device == "cpu":  # DeepSpeed would choose a GPU if it saw one.
         os.environ["DS_ACCELERATOR"] = "cpu"
-    ranks = Ranks(settings.device, settings.tensor_parallel, settings.stall_timeout)
-    with _locking(job.run.folder, ranks), _explaining_out_of_memory(settings):
-        yield ranks
+    return Ranks(settings.device, tensor_parallel, settings.stall_timeout)
+
+
+def check_joiner(job: Job) -> None:
+    """Raise an error unless this machine may add ranks to the running job. It changes nothing."""
+    folder, settings = RunFolder(job.run.folder), job.run.settings
+    try:
+        inputs = job.find_inputs()
+    except DataError as error:
+        raise DataError(
+            f"cannot join {folder.path}: this machine has other data than the job, which goes on. "
+            f"Use the job's study and files. ({error})"
+        ) from error
+    joining.refuse_other_facts(folder, joining.facts_of(inputs.provenance.as_record(settings)))
+    with pins.pinning_downloads(settings, job.pins, job.hub_commits):
+        training = _Training(job, inputs, _join_ranks(settings, 1))
+        joining.refuse_other_facts(folder, joining.facts_of(training.origin))
+        joining.refuse_other_bits(folder, training.make_model)
 
 
 def finished_already(job: Job, inputs: Inputs) -> Record | None:
-    folder = RunFolder(job.run.folder)
+    folder, notes = RunFolder(job.run.folder), JobNotes.of_this_job()
+    if notes and notes.has_changed(job.run.label, inputs.provenance.resume_digest):
+        raise TrainingError(
+            f"{job.run.label}: its ranks had to start again, and its code or data has changed "
+            "since the job began. Undo that to resume, or run the study again to start anew."
+        )
     if inputs.key:
         store.save_shown_run(folder)
     if job.rerun:
@@ -135,20 +166,23 @@ def save_result(job: Job, inputs: Inputs) -> None:
 
 class _Training:
     def __init__(self, job: Job, inputs: Inputs, ranks: Ranks) -> None:
-        provenance, data, weights, _ = inputs
+        provenance, data, weights, _, used = inputs
         self._job, self._inputs, self._ranks = job, inputs, ranks
         settings = job.run.settings
         self._dataset = read_dataset(data, settings.dataset)
+        # First, since another run's task may draw random numbers or change torch's settings.
+        models = {name: load_model(path, ranks.device) for name, path in used.items()}
         self._task = make_task(settings, self._dataset["info"], provenance.revisions, weights)
+        self._task.run_state.uses = FrozenModels(list(models), models.__getitem__)
         self._precision = environment.set_up(settings, ranks)  # Last, over a task's own choices.
         self._splits = open_splits(self._task, data)
         self._trained: list[leaks.Trained] = []
         self._sampler = BatchSampler(self._task, self._splits["train"])
-        self._make_model = ModelFactory(
+        self.make_model = ModelFactory(
             self._task, self._sampler, ranks.device, self._precision, weights
         )
-        self._origin = provenance.as_record(settings) | self._places()
-        self._origin["environment"] = environment.describe(settings, ranks, self._precision)
+        self.origin = provenance.as_record(settings) | self._places()
+        self.origin["environment"] = environment.describe(settings, ranks, self._precision)
         self._store = CheckpointStore(
             RunFolder(job.run.folder), provenance, settings, self._sampler.steps
         )
@@ -165,6 +199,7 @@ class _Training:
             "dataset": self._dataset["settings"],
             **({"datasets": self._dataset["datasets"]} if job.run.settings.is_mixture else {}),
             "starting_weights": weights and str(weights.absolute()),
+            "used_weights": {n: str(p.absolute()) for n, p in self._inputs.used_weights.items()},
             "hub_commits": job.hub_commits,
         }
 
@@ -173,20 +208,31 @@ class _Training:
         if ranks.is_rank_zero:
             _announce(run, self._sampler, ranks, self._precision)
         ranks.on_rank_zero(
-            lambda: review.before_training(run, self._make_model, self._splits, ranks.dp_size)
+            lambda: review.before_training(run, self.make_model, self._splits, ranks.dp_size)
+        )
+        ranks.on_rank_zero(
+            lambda: joining.publish(RunFolder(run.folder), self.origin, self.make_model)
         )
         loop = self._set_up_loop(ranks.on_rank_zero(self._find_leaks))
+        notes = JobNotes.of_this_job()
+        known = {restart["time"] for restart in loop.history.restarts}
+        loop.history.restarts += [
+            restart | {"step": loop.history.step, "ranks": ranks.size}
+            for restart in ranks.on_rank_zero(lambda: notes.restarts() if notes else [])
+            if restart["time"] not in known
+        ]
         first_step, steps = loop.history.step, self._sampler.steps
         # Only from here: imports and model downloads may rightly take longer than any step.
         with (
-            _termination() as terminated,
+            _termination(ranks.watchdog.is_told_to_stop) as terminated,
             tracking(run, first_step, steps, ranks.is_rank_zero) as track,
             ranks.watchdog,
-            closing(CheckpointWriter(self._store, self._origin, ranks)) as writer,
+            closing(CheckpointWriter(self._store, self.origin, ranks, first_step)) as writer,
         ):
 
             def wants_stop() -> bool:
-                return terminated.is_set() or loop.history.step + 1 == self._job.stop_after
+                is_asked = terminated.is_set() or bool(notes and notes.wants_stop())
+                return is_asked or loop.history.step + 1 == self._job.stop_after
 
             loop.trace_step = self._job.stop_after if self._job.trace else None
             has_ended = loop.run(track, writer, wants_stop)
@@ -197,9 +243,9 @@ class _Training:
                     write_trace(self._job.trace, traced)
                 return {}
             if not has_ended:
-                raise TrainingError(
+                raise Interrupted(
                     f"{run.label} was told to stop, and saved step {loop.history.step}. "
-                    "The same command resumes from there."
+                    "It resumes from there."
                 )
             facts = self._facts(first_step)
             result = results.publish(loop, run.folder, facts, self._dataset, self._trained)
@@ -208,7 +254,8 @@ class _Training:
 
     def _find_leaks(self) -> dict[str, leaks.Seen]:
         run, train, start = self._job.run, self._splits["train"], self._inputs.starting_weights
-        self._trained = leaks.trained_on(run.label, train, run.settings.max_samples, start)
+        weights = list(filter(None, (start, *self._inputs.used_weights.values())))
+        self._trained = leaks.trained_on(run.label, train, run.settings.max_samples, weights)
         return {
             name: leaks.seen_in(name, split, self._trained, train)
             for name, split in self._splits.items()
@@ -222,22 +269,22 @@ class _Training:
         resumed = checkpoints.load(found) if found else None
 
         def distribute() -> Strategy:
-            train_module = self._make_model.on_cpu() if kind.init_on_cpu else self._make_model()
+            train_module = self.make_model.on_cpu() if kind.init_on_cpu else self.make_model()
             if found and resumed:
-                origin = resumed.record if self._job.is_replay else self._origin
+                origin = resumed.record if self._job.is_replay else self.origin
                 check_compatible(found, resumed, origin, train_module, self._sampler.steps)
                 train_module.restore(resumed.tensors["model"], resumed.tensors["buffers"])
-            return kind(train_module, ranks, self._make_model)
+            return kind(train_module, ranks, self.make_model)
 
         strategy = ranks.in_turn(distribute) if kind.init_on_cpu else distribute()
         ranks.on_rank_zero(
-            lambda: check_batch_norm_rows(strategy.model, self._make_model, self._sampler)
+            lambda: check_batch_norm_rows(strategy.model, self.make_model, self._sampler)
         )
-        if ranks.is_rank_zero and (report := self._make_model.init_report):
+        if ranks.is_rank_zero and (report := self.make_model.init_report):
             echo(f"init_from {self._inputs.starting_weights}:{summarise(report)}")
         if found and resumed:
             if ranks.is_rank_zero:
-                announce_resume(found, resumed, self._origin)
+                announce_resume(found, resumed, self.origin)
                 self._store.log.resume_from(found, resumed)
             resumed.history.kept += [kept] if kept else []
         return Loop(
@@ -252,9 +299,9 @@ class _Training:
         return {
             "digest": self._inputs.provenance.digest,
             "resumed_from_step": first_step,
-            "init_from": self._make_model.init_report,
+            "init_from": self.make_model.init_report,
             "preview": self._ranks.on_rank_zero(lambda: preview(self._task, self._sampler)),
-            **self._origin,
+            **self.origin,
         }
 
 
@@ -273,9 +320,9 @@ def _announce(run: Run, sampler: BatchSampler, ranks: Ranks, precision: str) -> 
 
 
 @contextmanager
-def _termination() -> Iterator[threading.Event]:
+def _termination(asked: threading.Event) -> Iterator[threading.Event]:
     """Turn SIGTERM and Ctrl-C into a request that the loop honours after the current step."""
-    asked, signals = threading.Event(), (signal.SIGTERM, signal.SIGINT)
+    signals = (signal.SIGTERM, signal.SIGINT)
     handlers = [signal.signal(number, lambda *_: asked.set()) for number in signals]
     try:
         yield asked

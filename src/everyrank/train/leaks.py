@@ -31,15 +31,15 @@ class Trained:
     hashes: SampleHashes
 
 
-def trained_on(run: str, train: Split, most: int | None, start: Path | None) -> list[Trained]:
-    """`start` has the initial weights. What a model from elsewhere has seen, nobody can tell."""
+def trained_on(run: str, train: Split, most: int | None, weights: list[Path]) -> list[Trained]:
+    """`weights` are those that it builds on. Nobody can tell what a model from elsewhere saw."""
     own = [
         Trained(run, part.manifest.fingerprint, hashes[chosen_samples(part, most)])
         for part in parts_of(train).values()
         if (hashes := hashes_of(part))
     ]
-    earlier = RunFolder.holding(start.parent) if start else None
-    return own + (read(earlier.path) if earlier else [])
+    earlier = filter(None, (RunFolder.holding(path.parent) for path in weights))
+    return own + [trained for folder in earlier for trained in read(folder.path)]
 
 
 def write(trained: list[Trained], folder: Path) -> None:

@@ -10,7 +10,7 @@ from torch.nn.parameter import is_lazy
 from everyrank.core.buffers import known_caches, saved_buffers
 from everyrank.core.seeding import seed_everything
 from everyrank.strategies.base import Strategy
-from everyrank.tasks.base import Task
+from everyrank.tasks.base import Task, each_phase
 from everyrank.tasks.specialized import generates, loads_starting_weights
 from everyrank.tasks.train_module import TrainModule
 from everyrank.train.batches import BatchSampler, prepare, to_device
@@ -47,7 +47,10 @@ class ModelFactory:
         _, batch = prepare(self.task, self.sampler.split, self.sampler.step(1), 0)
         modes = {module: module.training for module in model.modules()}
         seed_everything(self.task.settings.seed, "lazy weights")
-        self.task.loss(model.eval(), batch)
+        current = self.task.run_state.phase
+        for _ in each_phase(self.task):
+            self.task.loss(model.eval(), batch)
+        self.task.run_state.phase = current
         for module, training in modes.items():
             module.training = training
         if unused := _lazy_names(model):

@@ -2,11 +2,13 @@
 
 import resource
 import sys
+import time
+from collections.abc import Callable
 
 import torch
 
+from everyrank.core.engine import Work
 from everyrank.core.ranks import Ranks
-from everyrank.train.step import Outcome
 from everyrank.utils.storage import Record
 
 _SUMMED = ("samples", "count", "loss_sum", "compute_s", "wait_s")
@@ -20,35 +22,44 @@ def peak_memory_mb(device: torch.device) -> float:
 
 
 class RankStats:
-    """This rank's work since the last checkpoint."""
+    """All ranks' work since the last checkpoint. Each rank knows it, in case the others die."""
 
-    def __init__(self, ranks: Ranks) -> None:
-        self._ranks = ranks
-        self._pending: dict[int, list[float]] = {}
+    def __init__(self, ranks: Ranks, seconds_in_checks: Callable[[], float]) -> None:
+        self._ranks, self._seconds_in_checks = ranks, seconds_in_checks
+        self._pending: dict[tuple[int, int], Record] = {}
 
-    def add(self, outcome: Outcome, seconds: float, waited: float) -> None:
-        own = (
-            outcome.local_rows,
-            outcome.local_count,
-            outcome.local_loss_sum,
-            seconds - waited,
-            waited,
-        )
-        totals = self._pending.setdefault(outcome.record["epoch"], [0] * len(_SUMMED))
-        totals[:] = [total + value for total, value in zip(totals, own, strict=True)]
+    def _clock(self) -> float:
+        return time.perf_counter() - self._seconds_in_checks()
 
-    def gather_and_reset(self) -> list[Record]:
-        """Return every rank's pending work, and forget it. Every rank has to call this."""
-        gathered = self._ranks.all_gather_object(
-            (self._pending, peak_memory_mb(self._ranks.device))
-        )
-        self._pending = {}
-        return [
-            {"rank": rank, "epoch": epoch, **dict(zip(_SUMMED, totals, strict=True))}
-            | {"peak_memory_mb": memory}
-            for rank, (pending, memory) in enumerate(gathered)
-            for epoch, totals in pending.items()
-        ]
+    def _entry(self, rank: int, epoch: int) -> Record:
+        empty = {"rank": rank, "epoch": epoch} | dict.fromkeys((*_SUMMED, "peak_memory_mb"), 0)
+        return self._pending.setdefault((rank, epoch), empty)
+
+    def begin_step(self) -> None:
+        self._began, self._waited = self._clock(), self._ranks.waited_s
+        self._busy = [0.0] * self._ranks.size
+
+    def add(self, epoch: int, work: list[Work], is_last_update: bool) -> None:
+        self._busy = [before + own.seconds for before, own in zip(self._busy, work, strict=True)]
+        for rank, own in enumerate(work) if is_last_update else ():
+            entry = self._entry(rank, epoch)
+            entry["samples"] += int(own.rows)
+            entry["count"] += int(own.terms) if own.terms.is_integer() else own.terms
+            entry["loss_sum"] += own.loss_sum
+            entry["peak_memory_mb"] = own.peak_memory_mb
+
+    def end_step(self, epoch: int) -> float:
+        """Return the step's seconds. Its update is taken to be as long on the other ranks."""
+        seconds, waited = self._clock() - self._began, self._ranks.waited_s - self._waited
+        update = max(0.0, seconds - waited - self._busy[self._ranks.rank])
+        for rank, busy in enumerate(self._busy):
+            self._entry(rank, epoch)["compute_s"] += busy + update
+            self._entry(rank, epoch)["wait_s"] += max(0.0, seconds - busy - update)
+        return seconds
+
+    def take(self) -> list[Record]:
+        pending, self._pending = self._pending, {}
+        return list(pending.values())
 
 
 def by_rank(pieces: list[Record]) -> dict[int, list[Record]]:

@@ -9,6 +9,7 @@ from everyrank.data.shards.manifest import DATASET
 from everyrank.strategies.base import Named
 from everyrank.strategies.tensor_files import spilled
 from everyrank.study.run_folder import TEST_PREDICTIONS
+from everyrank.tasks.custom import CustomTask
 from everyrank.tasks.settings import WEIGHTS
 from everyrank.tasks.specialized import length_unit
 from everyrank.train import leaks, review, scores
@@ -76,8 +77,10 @@ def _export(loop: Loop, named: Named, folder: Path) -> None:
             weights = strategy.snapshot(strategy.gathered(named))
 
     def write() -> None:
+        task = strategy.train_module.task
+        task.run_state.model = strategy.model if isinstance(task.settings, CustomTask) else None
         with writing(folder):
-            strategy.train_module.task.export(weights, folder)
+            task.export(weights, folder)
         weights.clear()
         spill.unlink(missing_ok=True)
 
@@ -90,7 +93,7 @@ def _placement(loop: Loop) -> Record:
     return {
         "world_size": sizes[-1],
         "world_sizes": sorted(set(sizes)),
-        "nodes": ranks.size // local_ranks,
+        "nodes": int(os.environ.get("GROUP_WORLD_SIZE", ranks.size // local_ranks)),
         "shared_cores": local_ranks * loop.strategy.settings.threads > _cores(),
         "shared_gpus": ranks.share_a_gpu,
     }
@@ -124,6 +127,7 @@ def publish(
             strategy.assign_weights(loop.best_weights)
         final = scores.final_scores(loop, folder / _FRESH, dataset.get("has_own_split", False))
         found = {"checks": checks, **facts, "kept": history.kept, "ledger": epochs}
+        found["restarts"] = history.restarts
         if mixture := loop.sampler.mixture:
             found["mixture"] = mixture.drawn(history.step)
         return ranks.on_rank_zero(lambda: _store(loop, folder, found, held, dataset, final))

@@ -4,6 +4,7 @@ import math
 
 from everyrank.data.mixtures import Split, parts_of
 from everyrank.data.sources.splits import FEWEST_TO_CUT
+from everyrank.study.choosing import candidate_of
 from everyrank.study.schema import Run
 from everyrank.tasks.base import Task
 from everyrank.tasks.classifying import reads_classes, refuse_wrong_labels
@@ -21,7 +22,7 @@ from everyrank.utils.storage import Record
 
 def _refuse_without_validation(run: Run, splits: dict[str, Split]) -> None:
     settings = run.settings
-    is_by_default = settings.task_defaults.get("keep_best") and not run.swept
+    is_by_default = settings.task_defaults.get("keep_best") and not candidate_of(run)
     is_asked_for = settings.best_by or settings.early_stopping or not is_by_default
     if run.chooses and is_asked_for and "validation" not in splits:
         raise StudyError(
@@ -56,7 +57,8 @@ def before_training(
 def after_training(loop: Loop, scores: Record) -> Record:
     """Return the run's findings, and what it ran in place of the settings' optimizer."""
     history, task = loop.history, loop.strategy.train_module.task
-    for sentence in task.review_result(history.evaluations):
+    chosen = history.best["step"] if history.best and loop.leads_with_best else history.step
+    for sentence in task.review_result([e for e in history.evaluations if e["step"] <= chosen]):
         OTHER.report(sentence)
     if loop.best_model.is_asked_for and task.settings.keep_best and history.best is None:
         NO_BEST.report(

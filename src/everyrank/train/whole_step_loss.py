@@ -1,5 +1,7 @@
 """The first pass of an `EmbeddingTask`: the gradient of a step's loss for every embedding."""
 
+from collections.abc import Callable
+
 import torch
 from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
@@ -15,10 +17,13 @@ from everyrank.train.batches import to_device
 from everyrank.utils.errors import StudyError
 
 
-def attach_embedding_gradients(
+def embedding_gradients(
     strategy: Strategy, engine: StepEngine, step: StepRows, local: list[MicroBatch], count: float
-) -> None:
-    """Every rank computes the whole loss from the same embeddings, and so gets the same bits."""
+) -> Callable[[MicroBatch], MicroBatch]:
+    """Return a function that gives any micro-batch of the step its part of the gradient.
+
+    Every rank computes the whole loss from the same embeddings, and so gets the same bits.
+    """
     ranks, train_module, seed = strategy.ranks, strategy.train_module, strategy.settings.seed
     task, model = train_module.task, strategy.model
     assert isinstance(task, EmbeddingTask)
@@ -47,10 +52,14 @@ def attach_embedding_gradients(
         for rows, column in zip(inputs, columns, strict=True)
     ]
     whole = tree_unflatten(joined, layouts[0])
-    for micro in local:
+
+    def attach(micro: MicroBatch) -> MicroBatch:
         gradients = [None if pieces is None else pieces[micro.index] for pieces in split]
         only_in_first = None if micro.index else whole
         micro.batch = WithStepGradients(micro.batch, gradients, only_in_first, loss_seed)
         micro.on_device = None
         # The step's metrics come from its first micro-batch, and cover all of its rows.
         micro.count = count if micro.rows and not micro.index else 0
+        return micro
+
+    return attach

@@ -8,6 +8,9 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import NoReturn
 
+CAN_GO_ON = 75
+"""The exit status of a rank that is to be started again, which is EX_TEMPFAIL."""
+
 _CANNOT_WRITE = (errno.EROFS, errno.EACCES, errno.EPERM)
 
 
@@ -37,6 +40,14 @@ class BadFile(DataError):
 
 class TrainingError(EveryrankError):
     """A run cannot go on."""
+
+
+class Diverged(TrainingError):
+    """A loss, a gradient or a buffer is not finite."""
+
+
+class Interrupted(TrainingError):
+    """A run was told to stop, and has saved its last step."""
 
 
 def bullets(lines: Iterable[str]) -> str:

@@ -15,6 +15,7 @@ Record = dict[str, Any]
 
 # Raise a number only together with a migration where the record is read, and a test of it.
 FORMAT_VERSIONS = {
+    "admission": 1,
     "audit": 1,
     "bundle": 1,
     "checkpoint": 3,
@@ -30,6 +31,7 @@ FORMAT_VERSIONS = {
     "plan": 1,
     "progress": 1,
     "rank": 1,
+    "rendezvous": 1,
     "result": 1,
     "steps": 1,
     "tokens": 1,

@@ -211,8 +211,8 @@ class Planner:
         names = {} if self._is_done(run) else tokenizing.job_names(self.study, run)
         return [self.tokens(*key) for key in names.items()]
 
-    def earlier_run(self, run: Run) -> list[str]:
-        return [self.result(earlier)] if (earlier := self.study.starting_run(run)) else []
+    def earlier_runs(self, run: Run) -> list[str]:
+        return list(map(self.result, self.study.earlier_runs(run)))
 
     def result_of_run(self, wildcards: Any) -> str:
         return self.result(self.run(wildcards))
@@ -221,7 +221,7 @@ class Planner:
         return self.token_jobs[wildcards.dataset, wildcards.tokenizer]
 
     def run_with_the_tokenizer(self, wildcards: Any) -> list[str]:
-        return self.earlier_run(self.token_job(wildcards).runs[0])
+        return self.earlier_runs(self.token_job(wildcards).runs[0])
 
     def forces(self, rule: str, output: str) -> bool:
         """In a module, a rule's name has a prefix."""
@@ -233,7 +233,11 @@ class Planner:
 
     def train_flags(self, wildcards: Any) -> SimpleNamespace:
         is_forced = self.forces(f"train_{wildcards.experiment}", self.result_of_run(wildcards))
-        return SimpleNamespace(rerun=["--rerun", self.plan.request] if is_forced else [])
+        run = self.run(wildcards)
+        return SimpleNamespace(
+            rerun=["--rerun", self.plan.request] if is_forced else [],
+            elastic=["--elastic", str(run.folder)] if run.settings.elastic else [],
+        )
 
     def shard_flags(self, dataset: str) -> SimpleNamespace:
         is_forced = self.forces(f"shard_{dataset}", self.manifest(dataset))

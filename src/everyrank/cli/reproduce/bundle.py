@@ -57,18 +57,16 @@ def _code_and_inputs(run: Recorded) -> Iterator[Path]:
 
 
 def _earlier_runs(run: Recorded) -> Iterator[Path]:
-    """Yield the weights of `init_from`, with the files of their run, and so on down the chain."""
-    weights = second_run.find_starting_weights(run, second_run.settings_of(run.record))
-    if weights is None:
-        return
-    yield weights
-    if earlier := RunFolder.holding(weights.parent):
-        yield from (
-            path for path in (*earlier.path.iterdir(), *weights.parent.iterdir()) if path.is_file()
-        )
-        side = read_side(earlier.path)
-        yield from second_run.settings_of(side.record).starting_files()
-        yield from _earlier_runs(side)
+    """Yield the weights of `init_from` and `uses`, with the files of their runs, and so on."""
+    start = second_run.find_starting_weights(run, second_run.settings_of(run.record))
+    for weights in filter(None, (start, *second_run.used_weights(run).values())):
+        yield weights
+        if earlier := RunFolder.holding(weights.parent):
+            files = (*earlier.path.iterdir(), *weights.parent.iterdir())
+            yield from filter(Path.is_file, files)
+            side = read_side(earlier.path)
+            yield from second_run.settings_of(side.record).starting_files()
+            yield from _earlier_runs(side)
 
 
 def _checkpoint_files(run: Recorded, steps: Sequence[int]) -> Iterator[Path]:
@@ -101,6 +99,9 @@ def write_bundle(folder: Path, out: Path, steps: Sequence[int] | None, with_data
         files = [run.path / name for name in ("result.json", "steps.json", DATASET)]
         files = [*filter(Path.exists, files), *_checkpoint_files(run, steps)]
         files += [*_code_and_inputs(run), *_earlier_runs(run)]
+        for path in second_run.used_weights(run).values():  # Their tasks build those models.
+            if used := RunFolder.holding(path.parent):
+                files += _code_and_inputs(read_side(used.path))
         shards = RunFolder(run.path).shards_of(run.record) if with_data else None
         if with_data and shards is None:
             raise DataError(f"{folder}: its shards are gone. Shard its dataset again.")

@@ -11,13 +11,13 @@ from everyrank.cli.reproduce.recorded import Recorded, read_side
 from everyrank.data.mixtures import dataset_folders, read_dataset, with_fingerprint
 from everyrank.data.shards.manifest import fold_folder
 from everyrank.data.sources.registry import kind_named
-from everyrank.inference.stored import home_of
 from everyrank.study.digests import content_digest
 from everyrank.study.provenance import Inputs, Provenance, RunConfig, starting_point
 from everyrank.study.run_folder import RunFolder
 from everyrank.study.schema import Run
 from everyrank.tasks.registry import task_named
 from everyrank.tasks.settings import WEIGHTS, Experiment
+from everyrank.train.stored import home_of
 from everyrank.utils import migrations
 from everyrank.utils.errors import DataError, TrainingError
 from everyrank.utils.import_graph import code_digests
@@ -110,6 +110,12 @@ def find_starting_weights(run: Recorded, settings: Experiment) -> Path | None:
     )
 
 
+def used_weights(run: Recorded) -> dict[str, Path]:
+    from everyrank.train.uses import find_used_weights
+
+    return {n: find_used_weights(run.path, run.record, n) for n in run.record.get("used", {})}
+
+
 def recorded_ranks(record: Record) -> int:
     settings, ranks = record["settings"], record["world_size"]
     if settings["device"] == "cuda":
@@ -140,7 +146,8 @@ def train_on_this_rank(second: SecondRun) -> None:
     from everyrank.train.job import Job, train
 
     weights = find_starting_weights(run, settings)
-    changes: Record = {"trackers": ()} if second.to_step else {}
+    used = used_weights(run)
+    changes: Record = {"checkpoint_store": None} | ({"trackers": ()} if second.to_step else {})
     if second.from_step:
         changes["resume_from"] = run.checkpoints()[second.from_step]
     if settings.tensor_slices and launched_world_size() % settings.tensor_parallel:
@@ -154,8 +161,9 @@ def train_on_this_rank(second: SecondRun) -> None:
             read_dataset(second.data, settings.dataset)["fingerprint"],
             starting_point(settings, weights, sha256_of),
             run.record.get("revisions", {}),
+            used=run.record.get("used", {}),
         )
-        return Inputs(provenance, second.data, weights)
+        return Inputs(provenance, second.data, weights, used_weights=used)
 
     names = RunFolder(run.path).home.parts[-2:]
     job = Job(

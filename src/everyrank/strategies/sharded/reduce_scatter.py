@@ -37,16 +37,12 @@ class ShardedBucket(Bucket):
     def __init__(self, parameters: list[nn.Parameter], micro_batches: int, ranks: Ranks) -> None:
         self._ranks, self._shapes = ranks, list(map(unsharded_shape, parameters))
         self._part_sizes = [_part_size(shape, ranks.dp_size) for shape in self._shapes]
-        self.gathered: Sequence[Tensor] = parameters
-        """The whole weights that FSDP puts in their place during a pass."""
         super().__init__(parameters, micro_batches, None, ranks.waiting)
 
     def pop_terms(self) -> Iterator[Sequence[Tensor | None]]:
         parts, like = self._ranks.dp_size, to_local(self.parameters[0].detach())
         columns = []
-        for gradient, size in zip(
-            self._pop_gradients(self.gathered), self._part_sizes, strict=True
-        ):
+        for gradient, size in zip(self.pop_gradients(), self._part_sizes, strict=True):
             flat = like.new_zeros(parts * size) if gradient is None else gradient.reshape(-1)
             if missing := parts * size - len(flat):
                 flat = functional.pad(flat, (0, missing))

@@ -105,7 +105,8 @@ class ExactSharded(Exact):
             self._markers.append(marker)
         if unit in self._buckets:
             names, bucket = self._buckets[unit]
-            bucket.gathered = [unit.get_parameter(name) for name in names]
+            # FSDP puts the whole weights in the place of the shards during a pass.
+            bucket.holders = [unit.get_parameter(name) for name in names]
             # A unit may run several times. Its gradients are complete once the first is undone.
             if is_marked and unit not in self._entered:
                 marker.register_hook(partial(self._collect, bucket))
@@ -130,7 +131,7 @@ class ExactSharded(Exact):
         for unit in self._units:
             unit.reshard()  # One that was recomputed may be left whole, and would miss the update.
         self.gradient_sum.collect_the_rest()
-        if any(w.grad is not None for _, b in self._buckets.values() for w in b.gathered):
+        if any(w.grad is not None for _, b in self._buckets.values() for w in b.holders):
             raise blockwise_sharding_error("a block got gradients after its own had been sent")
         return loss
 

@@ -56,6 +56,10 @@ def pack(rows: list[list[Segment]], width: int) -> Batch:
     }
 
 
+def scored_targets(batch: Batch) -> Tensor:
+    return batch["targets"][batch["targets"] != NO_TARGET]
+
+
 def summed_loss(logits: Tensor, targets: Tensor) -> Tensor:
     return functional.cross_entropy(
         logits.flatten(0, 1).float(), targets.flatten(), ignore_index=NO_TARGET, reduction="sum"

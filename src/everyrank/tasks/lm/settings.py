@@ -1,6 +1,6 @@
 """The keys and defaults of `task: lm`."""
 
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
@@ -60,14 +60,14 @@ class Lm(LanguageExperiment):
     implementation = "everyrank.tasks.lm.task:LmTask"
     panels = "everyrank.tasks.language.panels:panels"
     trials = "everyrank.tasks.lm.trials:trials"
-    keys_that_lay_out_rows: ClassVar[tuple[str, ...]] = (
+    keys_that_lay_out_rows = (
         "max_seq_len",
         "shuffle_rows",
         "pack",
         "name",
         "tokenizer",
+        "special_strings",
     )
-    keys_that_lay_out_rows += ("special_strings",)
     memory_keys = (
         "model.activation_checkpointing: true",
         "model.lora: true",

@@ -52,6 +52,7 @@ class LmTask(LanguageTask, PackedTask):
         self._lengths: dict[str, Positions] = {}
         self._keeps_samples_apart: bool | None = None
         self._embedded: float = math.inf
+        self._most_passes = 0
 
     @property
     def _is_from_scratch(self) -> bool:
@@ -162,7 +163,11 @@ class LmTask(LanguageTask, PackedTask):
             if not is_complete(tokens) and (writer := self.token_writer(folder, cores=1)):
                 writer.finish()
             return TokenDataset(folder, tokens, self.width, self.settings.model.shuffle_rows)
-        return super().open_split(folder)
+        split = super().open_split(folder)
+        is_answered = folder.name != "train" and len(split) and self._has_accuracy(split[0])
+        if is_answered and self.settings.has_sharded_weights:
+            self._most_passes = max(self._most_passes, self._room_for(list(split)))
+        return split
 
     def _inputs_of(self, whole: Encoded) -> int:
         """The last token of a whole sample is only a target."""
@@ -267,7 +272,7 @@ class LmTask(LanguageTask, PackedTask):
         return batch["count"]
 
     def targets(self, batch: packing.Batch) -> Tensor:
-        return batch["targets"][batch["targets"] != packing.NO_TARGET]
+        return packing.scored_targets(batch)
 
     def logits(self, model: nn.Module, batch: packing.Batch) -> Tensor:
         """Leave out the first places if no row has a target there, as in a shared prompt."""
@@ -302,10 +307,9 @@ class LmTask(LanguageTask, PackedTask):
         if not (samples and self._has_accuracy(samples[0])):
             return results
         made = self._complete(model, batch)
-        if self.settings.has_sharded_weights:
-            # Other ranks may still be writing, and need this one's weights for every forward pass.
-            for _ in range(self._room_for(samples) - made.passes):
-                model(input_ids=batch["inputs"][:1, :1], use_cache=False)
+        # With sharded weights, ranks that are still writing need this one for every forward pass.
+        for _ in range(self._most_passes - made.passes):
+            model(input_ids=batch["inputs"][:1, :1], use_cache=False)
         return results | accuracy.score(samples, self.read_out(made)[0], made.ended.tolist())
 
     def summarise(self, results: dict[str, Any]) -> dict[str, Any]:

@@ -95,7 +95,7 @@ class PianoTask(PackedTask):
         return batch["count"]
 
     def targets(self, batch: packing.Batch) -> Tensor:
-        return batch["targets"][batch["targets"] != packing.NO_TARGET]
+        return packing.scored_targets(batch)
 
     def logits(self, model: nn.Module, batch: packing.Batch) -> Tensor:
         return packed_logits(model, batch)

@@ -79,11 +79,15 @@ def writing(path: Path) -> Iterator[None]:
         ) from error
 
 
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.split("-")[1])
+
+
 def has_its_log(folder: Path, record: Record) -> bool:
     return "log" not in record or folder.with_name(record["log"]["name"]).exists()
 
 
-def _logged(folder: Path, record: Record) -> bytes:
+def logged(folder: Path, record: Record) -> bytes:
     log, path = record["log"], folder.with_name(record["log"]["name"])
     with _reading(path), path.open("rb") as file:
         text = file.read(log["bytes"])
@@ -112,7 +116,7 @@ def verify(folder: Path) -> Record:
     """Check the log too, if it is there. Without it, only the tables lack the earlier steps."""
     record = verify_own_files(folder)
     if "log" in record and has_its_log(folder, record):
-        _logged(folder, record)
+        logged(folder, record)
     return record
 
 
@@ -132,7 +136,7 @@ def load(folder: Path) -> Loaded:
         return Loaded(record, groups, History(**migrations.history(record["history"])))
     history = History(**record["history"])
     if has_its_log(folder, record):
-        for line in _logged(folder, record).splitlines():
+        for line in logged(folder, record).splitlines():
             for name, entries in json.loads(line).items():
                 getattr(history, name).extend(entries)
     else:
@@ -152,7 +156,7 @@ class HistoryLog:
         record = checkpoint.record
         is_here = "log" in record and folder.with_name(record["log"]["name"]) == self._path
         if is_here and has_its_log(folder, record):
-            self._hash.update(_logged(folder, record))
+            self._hash.update(logged(folder, record))
             self._bytes = record["log"]["bytes"]
             self._written = {name: len(getattr(checkpoint.history, name)) for name in LOGGED}
 

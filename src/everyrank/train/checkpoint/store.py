@@ -7,24 +7,23 @@ from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 
+from filelock import FileLock
+
 from everyrank.study.provenance import Provenance
 from everyrank.study.run_folder import RunFolder, tag_of
 from everyrank.study.saved_run import SavedRun
 from everyrank.tasks.settings import Experiment
 from everyrank.train.checkpoint import files as checkpoints
-from everyrank.train.checkpoint.files import Checkpoint, HistoryLog
+from everyrank.train.checkpoint.files import Checkpoint, HistoryLog, step_of
+from everyrank.train.checkpoint.remote import RemoteCheckpoints
 from everyrank.utils.errors import DataError, Unreadable
 from everyrank.utils.findings.running import DAMAGED_CHECKPOINT
 from everyrank.utils.progress import echo
 from everyrank.utils.storage import Record, remove_folder
 
 
-def _step_of(checkpoint: Path) -> int:
-    return int(checkpoint.name.split("-")[1])
-
-
 class CheckpointStore:
-    """Only rank 0 uses it."""
+    """Only rank 0 uses it, but for `save_for_the_dead`."""
 
     def __init__(
         self, folder: RunFolder, provenance: Provenance, settings: Experiment, steps: int
@@ -42,6 +41,9 @@ class CheckpointStore:
         """Where ranks write their pieces of the next checkpoint."""
         self._work = SavedRun(folder, settings, provenance.config)
         self.log = HistoryLog(self._log_of(self._tag))
+        self._unchecked = folder.checkpoints / "unchecked"
+        self._lock = FileLock(folder.path / ".checkpoints.lock")
+        self._remote: RemoteCheckpoints | None = None
 
     @cached_property
     def _resumable(self) -> dict[str, Record | None]:
@@ -63,7 +65,7 @@ class CheckpointStore:
         found = [
             p for tag in (*self._resumable, self._tag) for p in self._folder.checkpoints_tagged(tag)
         ]
-        return sorted(dict.fromkeys(found), key=_step_of)
+        return sorted(dict.fromkeys(found), key=step_of)
 
     def _is_a_rerun(self) -> bool:
         """A finished run that is asked for on other ranks is trained there, not just relabelled."""
@@ -77,6 +79,24 @@ class CheckpointStore:
     def begin(self) -> tuple[Path | None, Record | None]:
         """Return the verified checkpoint to resume from, and the `keep` that allows it."""
         self._folder.checkpoints.mkdir(parents=True, exist_ok=True)
+        with self._lock:  # A rank on another machine may still be saving.
+            if address := self._settings.checkpoint_store:
+                self._open_remote(address)
+            found, kept = self._choose()
+            if found and self._remote and found in self._folder.checkpoints_tagged(self._tag):
+                self._remote.copy(found, self._folder.checkpoints_tagged(self._tag))
+        return found, kept
+
+    def _open_remote(self, address: str) -> None:
+        folder, label = self._folder, "/".join(self._folder.path.parts[-2:])
+        self._remove(list(folder.checkpoints.glob(".upload-*")))
+        patience = self._settings.stall_timeout
+        self._remote = RemoteCheckpoints(address, label, self._tag, folder.checkpoints, patience)
+        if not (self._is_a_rerun() or folder.rerun()):
+            newest = self._newest(checkpoints.verify)
+            self._remote.fetch_newer(step_of(newest) if newest else 0, self._unchecked)
+
+    def _choose(self) -> tuple[Path | None, Record | None]:
         if self._is_a_rerun():
             self._start_over()
             reason = "this is a rerun"
@@ -106,7 +126,7 @@ class CheckpointStore:
         """Return the newest checkpoint that this run would have written too."""
         tags, last = self._work.of_other_lengths(), min(self.stable_until, self._steps - 1)
         found = (path for tag in tags for path in self._folder.checkpoints_tagged(tag))
-        for folder in sorted((p for p in found if _step_of(p) <= last), key=_step_of, reverse=True):
+        for folder in sorted((p for p in found if step_of(p) <= last), key=step_of, reverse=True):
             if self._newest(checkpoints.verify, [folder]) and checkpoints.is_shared(folder):
                 return folder
         return None
@@ -145,14 +165,48 @@ class CheckpointStore:
         return f"the checkpoints here belong to other settings, data or code ({closest})"
 
     def save(self, checkpoint: Checkpoint) -> None:
-        step = checkpoint.history.step
+        step, checked = checkpoint.history.step, checkpoint.history.checked_step
         path = self._folder.checkpoints / f"step-{step:08}-{self._tag}"
-        checkpoints.save(path, checkpoint, self.log)
-        checkpoints.verify_own_files(path)
-        own = [p for p in self._folder.checkpoints_tagged(self._tag) if _step_of(p) <= step]
-        for old in own[: -self._settings.keep_checkpoints]:
-            if _step_of(old) != self.stable_until:  # A longer run would resume from that one.
-                remove_folder(old)
+        with self._lock:
+            checkpoints.save(path, checkpoint, self.log)
+            checkpoints.verify_own_files(path)
+            own = [p for p in self._folder.checkpoints_tagged(self._tag) if step_of(p) <= step]
+            # A longer run would resume from the first of these, and a faulty one from the second.
+            spared = [p for p in own if step_of(p) == self.stable_until]
+            spared += [p for p in own if step_of(p) <= (checked or 0)][-1:]
+            for old in own[: -self._settings.keep_checkpoints]:
+                if old not in spared:
+                    remove_folder(old)
+            if self._remote:
+                self._remote.copy(path, self._folder.checkpoints_tagged(self._tag))
+
+    def save_for_the_dead(self, step: int, last_saved: int, make: Callable[[], Checkpoint]) -> bool:
+        """Any rank that has outlived another may call this. The first to come saves its state."""
+        with self._lock:
+            newest = self._newest(checkpoints.verify)
+            if newest and (step_of(newest) >= step or step_of(newest) > last_saved):
+                return False
+            self.log = HistoryLog(self._log_of(self._tag))
+            if newest:
+                self.log.resume_from(newest, checkpoints.load(newest))
+            self.save(make())
+        return True
+
+    def distrust_after(self, step: int) -> str:
+        """Set aside the checkpoints of later steps, and say where the run will resume."""
+        self._unchecked.mkdir(exist_ok=True)
+        for path in self._folder.checkpoints_tagged(self._tag):
+            if step_of(path) > step:
+                remove_folder(self._unchecked / path.name)
+                path.rename(self._unchecked / path.name)
+        newest = self._newest(checkpoints.verify)
+        start = f"{newest}, the last checkpoint that was checked" if newest else "step 0"
+        found = f"The same command resumes from {start}. Later ones are now in {self._unchecked}."
+        return found + (self._remote.remove_after(step) if self._remote else "")
+
+    def wait_for_uploads(self) -> None:
+        if self._remote:
+            self._remote.close()
 
     def finish(self) -> None:
         """Clear away what this run has superseded. Unfinished runs of other settings stay.
@@ -178,7 +232,7 @@ class CheckpointStore:
             if not self._folder.checkpoints_tagged(tag):
                 self._log_of(tag).unlink(missing_ok=True)
                 self._folder.set_published(tag, False)
-        self._remove([self._set_aside, *self._folder.checkpoints.glob(".step-*")])
+        self._remove([self._set_aside, self._unchecked, *self._folder.checkpoints.glob(".step-*")])
         self._folder.set_rerun(None)
         self._folder.forget_kept()
 

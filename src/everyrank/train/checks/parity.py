@@ -9,6 +9,7 @@ from torch import Tensor
 from everyrank.core.seeding import seed_everything
 from everyrank.core.tensors import as_real
 from everyrank.strategies.base import Strategy, Tensors
+from everyrank.tasks.base import pass_name
 from everyrank.tasks.specialized import may_have_no_signal
 from everyrank.tasks.train_module import TrainModule
 from everyrank.train.batches import to_device
@@ -60,6 +61,9 @@ class Parity:
         still_waiting = wanted and not self._has_seen_a_gradient
         if step > wanted and not (still_waiting and norm > self._noise):
             return
+        phase = strategy.train_module.task.run_state.phase
+        if any((found["step"], found.get("phase", "")) == (step, phase) for found in self._results):
+            return  # Before a rank died, later in this step.
         batches = ranks.gather_in_order(to_device(local_batches, torch.device("cpu")))
         weights, gradients = strategy.full_state_dict(), strategy.full_gradients()
 
@@ -70,7 +74,7 @@ class Parity:
             errors = _relative_errors(gradients, expected, floor)
             errors["the loss"] = abs(loss - expected_loss) / (abs(expected_loss) + 1e-3)
             worst = max(errors, key=lambda name: (math.isnan(errors[name]), errors[name]))
-            found = {"step": step, "error": errors[worst], "where": worst}
+            found = {"step": step, "error": errors[worst], "where": worst, "phase": phase}
             return found | {"has_gradient": whole > self._noise}
 
         self._results.append(ranks.on_rank_zero(compare))
@@ -83,16 +87,17 @@ class Parity:
         strategy = self._strategy
         reference = self._reference = self._reference or strategy.plain_module()
         reference.model.load_state_dict(weights, strict=False)
+        names = strategy.names_by_phase[reference.task.run_state.phase]
         mean, gradients = 0.0, dict[str, Tensor]()
         for index, batch in enumerate(batches):
             reference.set_buffers(dict(strategy.train_module.named_buffers()))
-            seed_everything(strategy.settings.seed, step, index, "loss")
+            seed_everything(strategy.settings.seed, step, index, pass_name(reference.task))
             loss = reference(to_device(batch, strategy.ranks.device)).total / count
             loss.backward()
             mean += loss.item()
             # Added up here, since autograd would add twice to gradients that share memory.
             for name, parameter in reference.model.named_parameters():
-                if parameter.grad is not None:
+                if parameter.grad is not None and name in names:
                     term = parameter.grad.to_dense().cpu()
                     wide = term.to(torch.promote_types(term.dtype, torch.float32))
                     gradients[name] = gradients.get(name, 0) + wide
@@ -105,8 +110,9 @@ class Parity:
         worst = max(
             self._results, key=lambda result: (math.isnan(result["error"]), result["error"])
         )
+        steps = len({result["step"] for result in self._results})
         detail = (
-            f"over {len(self._results)} steps, the largest relative error is in {worst['where']}, "
+            f"over {steps} steps, the largest relative error is in {worst['where']}, "
             f"at step {worst['step']}"
         )
         applies = self._has_seen_a_gradient

@@ -9,7 +9,7 @@ from everyrank.core.fingerprints import content_crc
 from everyrank.core.sampler import StepRows
 from everyrank.core.seeding import seed_everything
 from everyrank.data.mixtures import Split
-from everyrank.tasks.base import Task
+from everyrank.tasks.base import Task, each_phase, pass_name
 from everyrank.tasks.specialized import PackedTask, generates
 from everyrank.tasks.train_module import TrainModule
 from everyrank.train.batches import prepare, read_rows, to_device
@@ -32,7 +32,7 @@ def _batch_method(task: Task) -> str:
     return "prepare" if isinstance(task, PackedTask) else "make_batch"
 
 
-def _trial(
+def trial(
     task: Task,
     spare: TrainModule | None,
     split: Split,
@@ -50,10 +50,13 @@ def _trial(
     if generates(task):
         batch = spare.eval().roll_out(to_device(batch, device), step.number)
         made["roll_out"] = _contents(batch)
-    seed_everything(task.settings.seed, step.number, index, "loss")
-    loss = spare.train()(to_device(batch, device)).total
-    loss.backward()
-    made["loss"] = _contents([loss, [parameter.grad for parameter in spare.parameters()]])
+    current, losses = task.run_state.phase, []
+    for _ in each_phase(task):
+        seed_everything(task.settings.seed, step.number, index, pass_name(task))
+        losses.append(spare.train()(to_device(batch, device)).total)
+        losses[-1].backward()
+    task.run_state.phase = current
+    made["loss"] = _contents([losses, [parameter.grad for parameter in spare.parameters()]])
     spare.zero_grad()
     spare.set_buffers(buffers)
     return made
@@ -83,10 +86,10 @@ def check_repeatable(
     kernels_repeat = one_thread or torch.are_deterministic_algorithms_enabled()
     spare = make_spare() if settings.parity_steps and kernels_repeat else None
     fresh = reopened(task, split)
-    first = _trial(task, spare, fresh, step, 0, caches)
+    first = trial(task, spare, fresh, step, 0, caches)
     if len(step.micro_batches) > 1:
-        _trial(task, None if generates(task) else spare, fresh, step, 1, caches)
-    again = _trial(task, spare, split, step, 0, caches)
+        trial(task, None if generates(task) else spare, fresh, step, 1, caches)
+    again = trial(task, spare, split, step, 0, caches)
     for method in first:
         if first[method] != again[method]:
             raise TrainingError(

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from everyrank.core.seeding import seed_everything
-from everyrank.tasks.base import Row, Task
+from everyrank.tasks.base import Row, Task, each_phase
 from everyrank.tasks.embedding import EmbeddingTask
 from everyrank.tasks.specialized import collate_rows, generates
 from everyrank.tasks.train_module import TrainModule
@@ -91,6 +91,12 @@ class _Trials:
 
 @torch.no_grad()
 def check_sums(make_model: ModelFactory) -> None:
+    make_model.task.run_state.step = 1
+    for phase in each_phase(make_model.task):
+        _check_sums_of_phase(make_model, phase)
+
+
+def _check_sums_of_phase(make_model: ModelFactory, phase: str) -> None:
     task, sampler = make_model.task, make_model.sampler
     settings, step = task.settings, sampler.step(1)
     if not is_user_code(settings.task) or generates(task):
@@ -105,6 +111,7 @@ def check_sums(make_model: ModelFactory) -> None:
     try:
         for evaluating in (False, True):
             for number in range(_TRIALS):
+                task.run_state.phase = phase
                 trials.run(number, evaluating)
                 if not trials.means():
                     break

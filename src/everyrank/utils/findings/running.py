@@ -23,3 +23,17 @@ CHANGED_AT_RESUME = Code(
     "note",
     "A run resumed with other settings, libraries or hardware than its checkpoint had.",
 )
+STORE_BEHIND = Code(
+    "store_behind", "note", "The `checkpoint_store` was slow or down for a time. Training went on."
+)
+STORE_FAILED = Code(
+    "store_failed",
+    "warning",
+    "The newest checkpoint did not reach the `checkpoint_store`, and is only on the disk.",
+    is_guess=True,
+)
+DIVERGED = Code(
+    "diverged",
+    "note",
+    "A trial of a `search` ended with a loss that is not finite, and cannot win.",
+)

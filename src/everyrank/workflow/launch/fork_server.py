@@ -15,7 +15,6 @@ from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
-LAUNCHER = "EVERYRANK_LAUNCHER"
 _PRELOADED = (
     "numpy",
     "pydantic",
@@ -65,8 +64,8 @@ def main() -> None:
     connection = _next_connection(listener, pipeline)
     _, (output,), _, _ = socket.recv_fds(connection, 1, 1)
     with connection.makefile("rb") as request:
-        command = json.loads(request.readline())
-    os.environ[LAUNCHER] = str(os.getpid())
+        command, variables = json.loads(request.readline())
+    os.environ.update(variables, EVERYRANK_LAUNCHER=str(os.getpid()))
     if child := os.fork():
         os.close(output)
         _wait_for(child, connection)

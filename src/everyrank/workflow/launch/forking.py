@@ -14,6 +14,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from everyrank.utils import restarts
 from everyrank.utils.storage import digest_of
 from everyrank.workflow.launch import fork_server
 
@@ -32,13 +33,13 @@ def offer_fork_servers() -> None:
 class ForkedProcess:
     """As much of `subprocess.Popen` as the launcher uses."""
 
-    def __init__(self, connection: socket.socket, command: list[str]) -> None:
+    def __init__(self, connection: socket.socket, command: list[str], job: str) -> None:
         reading, writing = os.pipe()
         self.stdout, self._connection = os.fdopen(reading, "rb"), connection
         self._replies = connection.makefile("rb")
         with os.fdopen(writing, "wb"):
             socket.send_fds(connection, [b"\0"], [writing])
-        connection.sendall(json.dumps(command).encode() + b"\n")
+        connection.sendall(json.dumps([command, {restarts.VARIABLE: job}]).encode() + b"\n")
         if not self._replies.readline():
             raise ConnectionResetError("it has ended")
 
@@ -65,21 +66,20 @@ def _start_server(path: Path, pipeline: str, environment: dict[str, str]) -> Non
         )
 
 
-def fork(command: list[str], environment: dict[str, str]) -> ForkedProcess | None:
+def fork(command: list[str], environment: dict[str, str], job: str) -> ForkedProcess | None:
     """Return None if the script needs a process of its own, where a failed import shows too."""
     pipeline, _, folder = os.environ.get(_OFFER, "").partition(":")
     if not (folder and Path(folder).is_dir()):
         return None
     # Libraries read variables as they are imported, so each environment has its own server.
-    shared = environment | {fork_server.LAUNCHER: ""}
-    path = Path(folder, digest_of([sys.executable, str(Path.cwd()), shared])[:16])
+    path = Path(folder, digest_of([sys.executable, str(Path.cwd()), environment])[:16])
     with FileLock(path.with_suffix(".lock")):
         if not path.exists():
-            _start_server(path, pipeline, shared)
+            _start_server(path, pipeline, environment)
     connection = socket.socket(socket.AF_UNIX)
     try:
         connection.connect(str(path))
-        return ForkedProcess(connection, command)
+        return ForkedProcess(connection, command, job)
     except ConnectionError as error:
         connection.close()
         print(f"starting without the fork server: {error}", flush=True)

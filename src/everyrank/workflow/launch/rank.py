@@ -10,10 +10,8 @@ import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
-from everyrank.utils.errors import EveryrankError
+from everyrank.utils.errors import CAN_GO_ON, EveryrankError, Interrupted
 from everyrank.utils.installation import is_users_file
-
-_PEER_IS_GONE = ("Connection closed by peer", "Connection reset by peer", "Broken pipe")
 
 
 def when_parent_ends(action: Callable[[], object], parent: int) -> None:
@@ -31,7 +29,10 @@ def _follow_torchrun() -> None:
     # Had torchrun died before this rank looked, the parent would be someone else already.
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         address = (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
-        socket.create_connection(address, timeout=30).close()
+        try:
+            socket.create_connection(address, timeout=30).close()
+        except OSError as error:
+            raise Interrupted(f"torchrun has gone, or given up this start ({error})") from error
 
 
 def _use_batch_scheduling() -> None:
@@ -102,10 +103,16 @@ def run_as_rank(work: Callable[[], object]) -> NoReturn:
             when_parent_ends(lambda: os._exit(1), int(launcher))
         work()
         status = 0
+    except Interrupted as error:
+        status = CAN_GO_ON
+        sys.stderr.write(f"{error}\n" * (os.environ.get("RANK", "0") == "0"))
     except EveryrankError as error:
         sys.stderr.write(f"error: {who}{error}\n")
     except Exception as error:  # Shown in full, unless it only echoes another rank's failure.
-        if any(sign in str(error) for sign in _PEER_IS_GONE) and isinstance(error, RuntimeError):
+        from everyrank.core.distributed import is_lost_peer
+
+        if is_lost_peer(error):
+            status = CAN_GO_ON
             sys.stderr.write(f"{who}stopping, because another rank has gone\n")
         else:
             sys.stderr.write(f"error: {who}{user_traceback(error)}")

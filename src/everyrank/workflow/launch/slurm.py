@@ -18,14 +18,6 @@ def first_node_address() -> str:
     return found[1] if found else socket.getfqdn()
 
 
-def rendezvous(nodes: int, address: str) -> list[str]:
-    """Return torchrun's arguments for meeting at a port that is free on this node."""
-    with socket.socket() as probe:
-        probe.bind((address, 0))
-        port = probe.getsockname()[1]
-    return [f"--nnodes={nodes}", f"--master-addr={address}", f"--master-port={port}"]
-
-
 def _cpus_per_task() -> str:
     """Snakemake's executor removes SLURM_CPUS_PER_TASK, and srun would then give a task one CPU."""
     found = re.search(r"CPUs/Task=(\d+)", _describe("job", os.environ["SLURM_JOB_ID"]))

@@ -10,11 +10,12 @@ from torch.nn.parameter import is_lazy
 
 from everyrank.core.seeding import preserving_rng_state, seed_everything
 from everyrank.data.sources.causes import abridged
-from everyrank.inference.stored import StoredRun, opened
 from everyrank.tasks.base import Task
 from everyrank.tasks.loading import load_task
 from everyrank.tasks.specialized import loads_starting_weights, saves_frozen_weights
 from everyrank.train.init_from import warm_start_task
+from everyrank.train.stored import StoredRun, opened
+from everyrank.train.uses import FrozenModels, find_used_weights
 from everyrank.utils import migrations
 from everyrank.utils.errors import DataError, bullets
 
@@ -25,17 +26,25 @@ def load_model(run_dir: str | Path, device: str | torch.device = "cpu") -> nn.Mo
     The model's `dataset_info` has the facts about its data, such as `classes`.
     """
     with preserving_rng_state(), opened(run_dir) as run:
-        task, model = restore(run)
+        task, model = restore(run, device)
     model.dataset_info = task.info  # type: ignore[assignment]
     return model.to(device).eval()
 
 
-def restore(run: StoredRun) -> tuple[Task, nn.Module]:
-    """The seeds are those of training, so what the file leaves out is built as it was then."""
+def restore(run: StoredRun, device: str | torch.device = "cpu") -> tuple[Task, nn.Module]:
+    """The seeds are those of training, so what the file leaves out is built as it was then.
+
+    The model is on the CPU. `device` is for those that its task `uses`.
+    """
     seed_everything(run.settings.seed, "task")
     task = load_task(run.settings, run.dataset["info"])
     task.revisions, task.is_restoring = run.result.get("revisions", {}), True
     task.starting_weights = run.starting_weights()
+    task.run_state.step = run.result["metrics"]["steps"]
+    task.run_state.uses = FrozenModels(
+        list(run.settings.uses),
+        lambda name: load_model(find_used_weights(run.folder, run.result, name), device),
+    )
     needs_start = loads_starting_weights(task) or not saves_frozen_weights(task)
     if needs_start and run.result["starting_weights"] and not task.starting_weights:
         raise DataError(
