@@ -31,6 +31,7 @@ experiments:
     micro_batch: 1
     test_batch: 20
     parity_steps: 1
+    optimizer: {lr: 1e-4}  # Ten times the default, since there are so few steps.
     model:
       system_prompt: Be brief.
       max_new_tokens: 12

@@ -5,6 +5,7 @@ from argparse import Namespace
 from everyrank.cli.jobs import run_script
 from everyrank.study import store
 from everyrank.study.loading import load_started
+from everyrank.study.run_folder import has_diverged
 from everyrank.study.state import FOLLOW_UP, StudyState
 from everyrank.utils.errors import DataError, StudyError, suggest
 from everyrank.utils.storage import replacing_folder, write_record
@@ -26,7 +27,8 @@ def main(given: Namespace) -> None:
 
     job = jobs[given.job]
     with replacing_folder(run.folder / job.folder) as fresh:
-        load_reference(run.settings.locate(job.function))(run.settings, run.folder, fresh)
+        if not has_diverged(state.result(run)):
+            load_reference(run.settings.locate(job.function))(run.settings, run.folder, fresh)
         write_record(fresh / FOLLOW_UP, "follow-up", {"digest": digest})
 
 

@@ -37,6 +37,7 @@ _PUBLIC = {
     "load_model": "everyrank.train.loading",
     "load_study": "everyrank.study.loading",
     "load_tables": "everyrank.report.table_files",
+    "run_study": "everyrank.workflow.from_python",
     "weights_hash": "everyrank.core.replicas",
 }
 __all__ = list(_PUBLIC)

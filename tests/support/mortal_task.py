@@ -51,7 +51,7 @@ class Mortal(Task):
 
     def _wait_for_a_ticket(self):
         """The first call is the trial that joiners are compared with."""
-        if self.let_through < self.step and _has_begun():
+        if self.settings.elastic and self.let_through < self.step and _has_begun():
             Path("wants").write_text(str(self.step))
             while Path("held").exists() and not Path("ticket").exists():
                 time.sleep(0.02)

@@ -30,7 +30,7 @@ pytestmark = pytest.mark.slow
 
 TASKS = ROOT / "tests/support/mortal_task.py"
 ROWS = {"kind": "table", "source": "demo-table", "audit": {"world_size": 1, "workers": 0}}
-ROWS |= {"split": {"train": 0.7, "validation": 0.15, "test": 0.15}}
+ROWS |= {"split": {"train": 0.75, "validation": 0.125, "test": 0.125}}
 EXPERIMENT = {"task": f"{TASKS}:Mortal", "dataset": "rows", "steps": 30, "keep_best": True}
 EXPERIMENT |= {"global_batch": 6, "micro_batch": 2, "ema": 0.5, "checkpoint_every": 10}
 ON_LOOPBACK = {"MASTER_ADDR": "127.0.0.1"}
@@ -39,7 +39,7 @@ ON_LOOPBACK = {"MASTER_ADDR": "127.0.0.1"}
 def new_study(folder, **changes):
     """`unbroken` is the same run, to be trained in the test's own process."""
     own = EXPERIMENT | changes
-    unbroken = own | {"world_size": 1, "shard_weights": False}
+    unbroken = own | {"world_size": 1, "shard_weights": False, "elastic": False}
     return sharded_study(folder, {"rows": ROWS}, {"e": own, "unbroken": unbroken})
 
 

@@ -9,12 +9,13 @@ from typing import Any
 from everyrank.cli.inference import key_and_value
 from everyrank.study.jobs import shard_if_needed
 from everyrank.study.loading import load_study
-from everyrank.study.run_folder import RunFolder
+from everyrank.study.run_folder import RunFolder, has_diverged
 from everyrank.study.schema import Run, Study
-from everyrank.study.sweeps import with_values
+from everyrank.study.sweeps import BLOCKS, with_values
 from everyrank.utils.errors import EveryrankError
 from everyrank.utils.progress import echo
 from everyrank.workflow.launch import rank
+from everyrank.workflow.plan import store_study
 
 _WHILE_DEBUGGING_S = 7 * 24 * 3600
 
@@ -32,7 +33,7 @@ def _with_changes(study: Study, run: Run, changes: dict[str, Any]) -> Run:
     values = with_values(with_values(given, variant), run.swept)
     if "steps" in changes or "epochs" in changes:
         values |= {"steps": None, "epochs": None}
-    values = with_values(values, changes) | {"sweep": None, "variants": None}
+    values = with_values(values, changes) | dict.fromkeys(BLOCKS)
     if isinstance(values["dataset"], dict) and isinstance(given.get("dataset"), dict):
         # The overrides are laid over the file, where a dataset that they leave out has a share.
         values["dataset"] = dict.fromkeys(given["dataset"], 0) | values["dataset"]
@@ -51,7 +52,8 @@ def _train_here(study: Study, run: Run, is_a_trial: bool) -> None:
     )
     patient = run.settings.model_copy(update={"stall_timeout": _WHILE_DEBUGGING_S})
     result = train(replace(job, run=replace(run, settings=patient)))
-    echo(f"{run.folder}: train_loss {result['metrics']['train_loss']:.4f}")
+    if not has_diverged(result):
+        echo(f"{run.folder}: train_loss {result['metrics']['train_loss']:.4f}")
 
 
 def _run(given: Namespace) -> int:
@@ -69,6 +71,8 @@ def _run(given: Namespace) -> int:
     if run.settings.portable:
         rank.restart_pinned()
     shard_if_needed(study, run)
+    if not changes:
+        store_study(study, study.layout.snapshot)
     try:
         _train_here(study, run, bool(changes))
     except EveryrankError:

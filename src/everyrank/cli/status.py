@@ -10,7 +10,7 @@ from everyrank.report.activity import Activity, activity_of
 from everyrank.report.started import no_study, run_names, snapshots_in, started_study
 from everyrank.study.layout import Layout
 from everyrank.study.loading import load_study
-from everyrank.study.run_folder import RunFolder
+from everyrank.study.run_folder import RunFolder, has_diverged
 from everyrank.study.schema import Study
 from everyrank.study.state import StudyState
 from everyrank.utils.errors import StudyError
@@ -87,6 +87,8 @@ def _show(title: str, layout: Layout, results: dict[Name, Record | None]) -> Non
 
 def _line(layout: Layout, name: Name, result: Record | None) -> Line:
     label, activity = "/".join(name), activity_of(layout, *name)
+    if result and has_diverged(result):
+        return Line(label, "diverged", f"{result['metrics']['steps']:,}")
     # A log that looks fresh proves no job; a result that is in place does prove an end.
     if result and activity.state != "running":
         steps, numbers = f"{result['metrics']['steps']:,}", _numbers(result["metrics"])

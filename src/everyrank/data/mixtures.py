@@ -20,7 +20,7 @@ from everyrank.utils.storage import Record, digest_of, read_record
 NameOrShares = str | Mapping[str, float]
 _SPREADS = {"std": "mean", "label_std": "label_mean"}
 _AVERAGED = ("mean", "label_mean", "fill")
-_OF_ONE_DATASET = ("counts", "training_tokens", "positive")
+_OF_ONE_DATASET = ("counts", "training_tokens", "positive", "only_documents")
 # Samples of one dataset may have these or not.
 _OPTIONAL_FIELDS = {"source", "tools", "chat_template_kwargs"}
 
@@ -63,10 +63,12 @@ def read_dataset(data: Path, dataset: NameOrShares) -> Record:
         _refuse_other_info(largest, records[largest]["info"], name, record["info"])
     splits = dict.fromkeys(split for record in records.values() for split in record["splits"])
     infos = [record["info"] for record in records.values()]
+    is_mixed = len({bool(info.get("only_documents")) for info in infos}) > 1
+    of_text = {"only_documents": False, "documents_and_chats": True} if is_mixed else {}
     return records[largest] | {
         "fingerprint": fingerprint_of(dataset, records),
         "splits": {s: sum(r["splits"].get(s, 0) for r in records.values()) for s in splits},
-        "info": records[largest]["info"] | _statistics(infos, list(dataset.values())),
+        "info": records[largest]["info"] | _statistics(infos, list(dataset.values())) | of_text,
         "datasets": {name: record["settings"] for name, record in records.items()},
     }
 
@@ -90,16 +92,8 @@ def _statistics(infos: list[Record], shares: list[float]) -> Record:
 
 def _refuse_other_info(name: str, info: Record, other: str, its_info: Record) -> None:
     for key in sorted((info.keys() | its_info.keys()) - {*_SPREADS, *_AVERAGED, *_OF_ONE_DATASET}):
-        ours, theirs = info.get(key), its_info.get(key)
-        if ours == theirs:
-            continue
-        if key == "only_documents":
-            documents, chats = (name, other) if ours else (other, name)
-            raise DataError(
-                f"{documents} has documents and {chats} has chats or completions, so they cannot "
-                "be mixed. Train on one after the other, with init_from."
-            )
-        raise _unmixable(name, other, key, ours, theirs)
+        if info.get(key) != its_info.get(key):
+            raise _unmixable(name, other, key, info.get(key), its_info.get(key))
 
 
 def _unmixable(name: str, other: str, what: str, ours: object, theirs: object) -> DataError:

@@ -11,7 +11,7 @@ from everyrank.data.sources.duplicates import occur_in
 from everyrank.data.sources.new_data import NewData
 from everyrank.data.sources.settings import SPLITS
 from everyrank.inference import setup
-from everyrank.study.run_folder import ALSO_TESTED, OTHER_WEIGHTS, RunFolder
+from everyrank.study.run_folder import ALSO_TESTED, OTHER_WEIGHTS, RunFolder, has_diverged
 from everyrank.study.schema import Run, Study
 from everyrank.study.state import StudyState, split_to_test_on
 from everyrank.tasks.settings import WEIGHTS
@@ -88,7 +88,10 @@ def also_test(study: Study, run: Run, only: str | None = None) -> None:
     for name in run.settings.also_test_on:
         if only in (None, name) and state.further_test(run, name) is None:
             with collecting(name, run.settings.allow) as findings:
-                record: Record = _score(study, run, name) | {"findings": findings}
+                scores = (
+                    {"metrics": {}} if has_diverged(state.result(run)) else _score(study, run, name)
+                )
+                record: Record = scores | {"findings": findings}
             record["digest"] = state.further_test_digest(run, name)
             write_record(run.folder / ALSO_TESTED / f"{name}.json", "follow-up", record)
             shown = (f"{k} {v:.4f}" for k, v in record["metrics"].items() if type(v) is float)

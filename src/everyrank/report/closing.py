@@ -15,7 +15,11 @@ _MOST_LINES = 20
 def closing_lines(results: StudyResults) -> str:
     study, finished = results.study, results.finished
     lines = [_scores(run, result) for run, result in finished[:_MOST_LINES]]
-    lines += [f"{run.label}: failed" for run in study.runs if results.status(run) == "failed"]
+    lines += [
+        f"{run.label}: {status}"
+        for run in study.runs
+        if (status := results.status(run)) in ("failed", "diverged")
+    ]
     lines += results.kept()[:_MOST_LINES]
     for group in results.same_bits_groups()[:3]:
         lines += [
@@ -46,7 +50,7 @@ def _tally(results: StudyResults, warnings: int) -> str:
     line = f"{sum(check['passed'] for check in made)} of {len(made)} checks passed"
     if idle := len(checks) - len(made):
         line += f"; {idle} more had nothing to compare"
-    if waiting := runs - len(results.runs):
+    if waiting := runs - len(results.runs) - len(results.diverged):
         line += f"; {waiting} of the study's {runs} runs have no result yet"
     return line + f"; {warnings} warning{'s' * (warnings > 1)} to read" * bool(warnings)
 

@@ -41,7 +41,9 @@ def comparisons_of(results: StudyResults) -> dict[str, Comparison]:
     return {
         name: _compare(results, name)
         for name in results.study.experiments
-        if (runs := results.study.runs_of(name))[0].variant is not None or sweep_chooses(runs)
+        if (runs := results.study.runs_of(name))[0].variant is not None
+        or runs[0].searched
+        or sweep_chooses(runs)
     }
 
 
@@ -102,7 +104,7 @@ def _caveats(results: StudyResults, experiment: str, choices: list[Choice]) -> l
         ):
             count = f"{metrics.in_words(metric)} is undefined in {lacking} of {len(asking)} runs"
             found.append(Caveat(f"The {count}.", f"{count}, which its mean leaves out"))
-    if missing := len(runs) - len(finished):
+    if missing := sum(not results.has_ended(run) for run in runs):
         count = f"{missing} of {len(runs)} runs have no result"
         found.append(Caveat(f"{count}.", f"{count}, so the comparison is provisional"))
     subjects = {run.label for run in runs} | {n for run in runs for n in run.settings.dataset_names}

@@ -19,7 +19,15 @@ def all_findings(results: StudyResults, comparisons: dict[str, Comparison]) -> S
         for caveat in comparison.caveats
         if comparison.has_variants
     ]
-    return [*results.findings(), *of_comparisons]
+    winners = (choice.group for found in comparisons.values() for choice in found.choices)
+    losers = {run.label for run in results.study.runs if run.searched}
+    losers -= {run.label for group in winners for run in group.runs}
+    # A search is meant to try settings that fail.
+    stored: Subjects = [
+        (name, own | {"level": "note"} if name in losers and own["level"] == "warning" else own)
+        for name, own in results.findings()
+    ]
+    return stored + of_comparisons
 
 
 def joined(findings: Subjects) -> Subjects:

@@ -101,10 +101,22 @@ def _training(results: list[Record], subject: str, idle: set[str]) -> str:
 
 
 def _swept(runs: list[Run]) -> str:
-    keys = dict.fromkeys(key for run in runs for key in run.swept if key not in ("seed", "fold"))
+    keys = dict.fromkeys(
+        key for run in runs for key in run.swept if key not in ("seed", "fold", *run.searched)
+    )
     return "; ".join(
         f"{key} over {_listed(run.swept[key] for run in runs if key in run.swept)}" for key in keys
     )
+
+
+def _searched(results: StudyResults, run: Run) -> str:
+    runs = results.study.runs_of(run.experiment)
+    trials = {str([other.swept[key] for key in run.searched]) for other in runs}
+    written = results.study.document["experiments"][run.experiment]["search"]
+    lost = sum(other.label in results.diverged for other in runs)
+    ranges = settings_text({key: written[key] for key in run.searched})
+    diverged = f"; {lost} of the {len(runs)} runs diverged" if lost else ""
+    return f"draw {len(trials)} trials from a scrambled Halton sequence ({ranges}{diverged})"
 
 
 def _variants(study: Study, comparison: Comparison) -> list[str]:
@@ -176,12 +188,14 @@ def methods(results: StudyResults, experiment: str, comparison: Comparison | Non
     idle = {key.removeprefix("model.") for key in idle if key.startswith("model.")}
     subject = "The baseline trains" if baseline else "We train"
     sentences.append(_training(baseline or records, subject, idle))
-    if comparison:
-        sentences += _variants(results.study, comparison)
-    elif swept := _swept(runs):
+    ways = [_searched(results, runs[0])] if runs[0].searched else []
+    best = ""
+    if not comparison:
+        ways += [f"sweep {swept}"] if (swept := _swept(runs)) else []
         by = winner and winner.by and metrics.in_words(winner.by)
         best = f"; {winner.group.label} had the best {by}" if winner and by else ""
-        sentences.append(f"We sweep {swept}{best}.")
+    sentences += [f"We {' and '.join(ways)}{best}."] if ways else []
+    sentences += _variants(results.study, comparison) if comparison else []
     seeds = sorted({run.settings.seed for run in runs})
     count = "The one finished run has" if len(runs) == 1 else f"The {len(runs)} finished runs have"
     sentences.append(f"{count} the seed{'s' * (len(seeds) > 1)} {_listed(map(str, seeds))}.")

@@ -11,7 +11,7 @@ from everyrank.report.scoreboard import PaperTable
 from everyrank.report.sections import experiment_section
 from everyrank.report.significance import FEWEST_SEEDS
 from everyrank.report.study_results import StudyResults
-from everyrank.report.table_files import Tables, cell_text, write_tables
+from everyrank.report.table_files import Tables, as_latex, as_markdown, cell_text, write_tables
 from everyrank.report.tables import build_tables
 from everyrank.utils.storage import Record, write_text
 
@@ -31,7 +31,7 @@ def write_report(results: StudyResults) -> None:
             if outdated.suffix in (".svg", ".md", ".tex"):
                 outdated.unlink(missing_ok=True)
     write_tables(tables, layout.tables)
-    _write_paper_tables(results, comparisons)
+    _write_paper_tables(results, comparisons, tables["summary"])
     page = _templates().get_template("report.html")
     text = page.render(
         **_verdict(results, tables),
@@ -60,21 +60,24 @@ def _templates() -> Environment:
     return templates
 
 
-def _write_paper_tables(results: StudyResults, comparisons: dict[str, Comparison]) -> None:
-    """Where there are variants, their table takes the place of the long summary."""
+def _write_paper_tables(
+    results: StudyResults, comparisons: dict[str, Comparison], summary: pd.DataFrame
+) -> None:
+    """In the summary, the table of the variants takes the place of their experiments' rows."""
 
-    def write(name: str, table: PaperTable) -> None:
-        write_text(results.study.layout.tables / f"{name}.md", table.markdown())
-        write_text(results.study.layout.tables / f"{name}.tex", table.latex())
+    def write(name: str, table: PaperTable, rest: pd.DataFrame | None = None) -> None:
+        texts = {"md": table.markdown(), "tex": table.latex()}
+        for suffix, as_text in (("md", as_markdown), ("tex", as_latex)):
+            below = "" if rest is None or rest.empty else f"\n{as_text(rest)}"
+            write_text(results.study.layout.tables / f"{name}.{suffix}", texts[suffix] + below)
 
     comparisons = {name: found for name, found in comparisons.items() if found.has_variants}
-    wanted = {f"comparison-{name}": [comparison] for name, comparison in comparisons.items()}
-    if comparisons:
-        wanted["summary"] = list(comparisons.values())
-    for name, shown in wanted.items():
-        write(name, PaperTable(shown))
     for name, comparison in comparisons.items():
+        write(f"comparison-{name}", PaperTable([comparison]))
         write(f"intervals-{name}", PaperTable([comparison], with_intervals=True))
+    if comparisons:
+        others = summary[~summary["experiment"].isin(comparisons)].dropna(axis=1, how="all")
+        write("summary", PaperTable(list(comparisons.values())), others)
 
 
 def _verdict(results: StudyResults, tables: Tables) -> Record:
@@ -83,7 +86,7 @@ def _verdict(results: StudyResults, tables: Tables) -> Record:
     words = passed.map({True: "passed", False: "FAILED"}).where(applies, "does not apply")
     in_words = checks.assign(passed=words).drop(columns="applies")
     in_words = in_words.rename(columns={"passed": "outcome"})
-    unfinished = runs[runs["status"] != "finished"]
+    unfinished = runs[~runs["status"].isin(["finished", "diverged"])]
     return {
         "checks_made": int(applies.sum()),
         "failed_checks": in_words[~passed],

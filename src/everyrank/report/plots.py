@@ -5,6 +5,7 @@ import io
 import re
 import textwrap
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -77,5 +78,29 @@ def balance(ranks: pd.DataFrame) -> Figure:
     axes.bar(totals.index, totals["wait_s"], bottom=totals["compute_s"], label="waiting")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.set(xlabel="rank", ylabel="seconds")
+    figure.legend(frameon=False, loc="outside upper center", ncols=2)
+    return figure
+
+
+def trials(key: str, values: list[Any], scores: list[float], metric: str, winner: int) -> Figure:
+    """Draw a score against one searched setting. A cross at the top is a trial without a score."""
+    figure = new_figure()
+    axes = figure.subplots()
+    if not all(type(value) in (int, float) for value in values):
+        values = list(map(str, values))
+    elif 0 < 30 * min(values) < max(values):
+        axes.set_xscale("log")
+    axes.plot(values, scores, "o", alpha=0.7)
+    axes.plot(values[winner : winner + 1], scores[winner], "*", markersize=14, label="winner")
+    if lost := [value for value, score in zip(values, scores, strict=True) if np.isnan(score)]:
+        top: dict[str, Any] = {
+            "transform": axes.get_xaxis_transform(),
+            "clip_on": False,
+            "label": "no score",
+        }
+        axes.plot(lost, [1] * len(lost), "x", color="0.4", **top)
+    if 0 < 30 * np.nanmin(scores) < np.nanmax(scores):
+        axes.set_yscale("log")
+    axes.set(xlabel=key, ylabel=metric)
     figure.legend(frameon=False, loc="outside upper center", ncols=2)
     return figure

@@ -5,6 +5,7 @@ import io
 import random
 import sys
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -17,15 +18,40 @@ from everyrank.report import plots
 from everyrank.report.study_results import StudyResults
 from everyrank.study.schema import Run
 from everyrank.tasks.finished import FinishedRun
+from everyrank.utils.errors import StudyError
 from everyrank.utils.panels import Panel
 from everyrank.utils.storage import Record, read_record
 from everyrank.utils.user_code import load_reference
 
+_MOST_PIXELS = 256
 
-def _png(image: np.ndarray) -> str:
+
+def _pixels(image: Any) -> np.ndarray:
+    """Take a tensor or an array, with its channels first, last or left out."""
+    pixels = np.asarray(image.detach().cpu().double() if hasattr(image, "detach") else image)
+    is_bytes = str(image.dtype).endswith("uint8")
+    pixels = pixels[0] if pixels.ndim == 4 and len(pixels) == 1 else pixels
+    pixels = pixels[..., None] if pixels.ndim == 2 else pixels
+    if pixels.ndim == 3 and pixels.shape[2] > 4 >= pixels.shape[0]:
+        pixels = pixels.transpose(1, 2, 0)
+    if pixels.ndim != 3 or pixels.shape[2] > 4 or not pixels.size:
+        raise StudyError(
+            f"panels: an array of shape {list(pixels.shape)} is not one picture. Give each image "
+            "its own Picture, or join them with torchvision.utils.make_grid."
+        )
+    if not is_bytes:  # From 0 to 1 is black to white, and any other range is stretched to that.
+        pixels = np.nan_to_num(pixels.astype(float), posinf=0, neginf=0)
+        if pixels.min() < 0 or pixels.max() > 1:
+            pixels = (pixels - pixels.min()) / (np.ptp(pixels) or 1)
+        pixels = (pixels * 255).round()
+    return pixels.astype(np.uint8)[..., slice(3) if pixels.shape[2] >= 3 else 0]
+
+
+def _png(image: Any) -> str:
     buffer = io.BytesIO()
-    thumbnail = Image.fromarray(image[..., :3] if image.shape[2] >= 3 else image[..., 0])
-    thumbnail.thumbnail((128, 128))
+    is_array = not isinstance(image, Image.Image)
+    thumbnail = Image.fromarray(_pixels(image)) if is_array else image.convert("RGB")
+    thumbnail.thumbnail((_MOST_PIXELS, _MOST_PIXELS))
     thumbnail.save(buffer, "PNG")
     return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()
 
@@ -66,7 +92,12 @@ def _task_panels(results: StudyResults, run: Run) -> list[Panel]:
     info = results.dataset_of(run)["info"]
     panels = load_reference(reference)
     _seed(run.settings.seed)
-    return panels(FinishedRun(run.folder, results.runs[run.label], info, data))
+    found = panels(FinishedRun(run.folder, results.runs[run.label], info, data))
+    found = [] if found is None else found if type(found) in (list, tuple) else [found]
+    bare = [picture for picture in found if not isinstance(picture, Panel)]
+    return [p for p in found if isinstance(p, Panel)] + [Panel("Pictures", pictures=bare)] * bool(
+        bare
+    )
 
 
 def panel_of_dataset(results: StudyResults, name: str) -> Panel:
@@ -83,17 +114,18 @@ def panel_of_dataset(results: StudyResults, name: str) -> Panel:
 def for_page(panel: Panel, folder: Path, name: str) -> Record:
     """Figures are also saved in `folder`, under names that start with `name`."""
 
-    def address(image: object, suffix: object) -> str:
-        if isinstance(image, np.ndarray):
+    def address(image: Any, suffix: object) -> str:
+        if not hasattr(image, "savefig"):
             return _png(image)
-        return plots.embed(image, folder, f"{name}_{suffix}".rstrip("_"))  # type: ignore[arg-type]
+        return plots.embed(image, folder, f"{name}_{suffix}".rstrip("_"))
 
+    pictures = (own if isinstance(own, tuple) else (own, "") for own in panel.pictures)
     return {
         "title": panel.title,
-        "figure": panel.figure and address(panel.figure, ""),
+        "figure": None if panel.figure is None else address(panel.figure, ""),
         "pictures": [
             {"image": address(image, number), "caption": caption}
-            for number, (image, caption) in enumerate(panel.pictures)
+            for number, (image, caption) in enumerate(pictures)
         ],
         "rows": pd.DataFrame(panel.rows),
         "clips": [

@@ -1,5 +1,6 @@
 """What the page shows of one experiment: its answer, curves, runs and details."""
 
+import math
 import time
 
 import pandas as pd
@@ -145,6 +146,22 @@ def _runs(runs: pd.DataFrame, scores: list[str]) -> Record:
     }
 
 
+def _search(comparison: Comparison | None) -> Record:
+    """Return a figure for each searched setting, and for each variant."""
+    figures = {}
+    for choice in comparison.choices if comparison else ():
+        if not choice.by:
+            continue
+        means = [group.spread(choice.by).get("mean", math.nan) for group in choice.among]
+        scores = [mean if math.isfinite(mean) else math.nan for mean in means]
+        winner = next(n for n, group in enumerate(choice.among) if group is choice.group)
+        for key in choice.group.runs[0].searched:
+            values = [group.runs[0].swept[key] for group in choice.among]
+            title = ", ".join(filter(None, [f"search over {key}", choice.group.variant]))
+            figures[title] = plots.trials(key, values, scores, choice.by, winner)
+    return figures
+
+
 def _restarts(results: StudyResults, name: str) -> pd.DataFrame:
     return pd.DataFrame(
         {"run": run.name, "time (UTC)": time.strftime("%F %T", time.gmtime(restart["time"]))}
@@ -193,7 +210,7 @@ def experiment_section(
 ) -> Record:
     own = {key: t[t["experiment"] == name] for key, t in tables.items() if "experiment" in t}
     groups, answer = groups_of(results, name), conclusions.answer(comparison) if comparison else ""
-    described = methods(results, name, comparison)
+    described, search = methods(results, name, comparison), _search(comparison)
     comparison = comparison if comparison and comparison.has_variants else None
     coloured = _coloured(groups, comparison)
     grey = [] if comparison else [group for group in groups if group.label not in coloured]
@@ -209,6 +226,7 @@ def experiment_section(
         "answer": answer,
         "board": _board(groups, comparison),
         "differences": conclusions.differences(comparison) if comparison else [],
+        "search": {title: plots.embed(figure, folder, title) for title, figure in search.items()},
         "leading_curves": {title: curves[title] for title in leading},
         "other_curves": {title: image for title, image in curves.items() if title not in leading},
         "scored_once": _score_table(coloured | {group.label: group for group in grey}, once),

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from everyrank.data.mixtures import read_dataset
 from everyrank.report.activity import Activity, activity_of
 from everyrank.study import divergence
+from everyrank.study.run_folder import has_diverged
 from everyrank.study.schema import Run, Study
 from everyrank.study.state import StudyState
 from everyrank.utils import migrations
@@ -39,6 +40,8 @@ class StudyResults:
     """Of the runs without a result, by label. They tell which checkpoints are current."""
     awaited: list[str] = field(default_factory=list)
     """The jobs that have yet to follow a finished run."""
+    diverged: dict[str, Record] = field(default_factory=dict)
+    """The trials of a search that have ended without weights."""
 
     @classmethod
     def gather(cls, study: Study, state: StudyState | None = None) -> "StudyResults":
@@ -46,6 +49,7 @@ class StudyResults:
         datasets = {name: found for name in study.datasets if (found := state.dataset(name))}
         audits = {name: found for name in study.datasets if (found := state.audit(name))}
         results = {run.label: found for run in study.runs if (found := state.result(run))}
+        diverged = {k: results.pop(k) for k, found in list(results.items()) if has_diverged(found)}
         follow_ups = {
             f"{name} for {run.label}": state.follow_up(run, name)
             for run in study.runs
@@ -65,7 +69,7 @@ class StudyResults:
             and (provenance := state.provenance(run))
         }
         awaited = [job for job, record in follow_ups.items() if record is None]
-        return cls(study, datasets, audits, results, state, [], resume_digests, awaited)
+        return cls(study, datasets, audits, results, state, [], resume_digests, awaited, diverged)
 
     def dataset_of(self, run: Run) -> Record:
         """Return the record of the data that a finished run trained on, which may be a fold."""
@@ -75,12 +79,17 @@ class StudyResults:
     def finished(self) -> list[tuple[Run, Record]]:
         return [(run, self.runs[run.label]) for run in self.study.runs if run.label in self.runs]
 
+    def has_ended(self, run: Run) -> bool:
+        return run.label in self.runs or run.label in self.diverged
+
     def activity(self, run: Run) -> Activity:
         return activity_of(self.study.layout, run.experiment, run.name)
 
     def status(self, run: Run) -> str:
         if run.label in self.runs:
             return "finished"
+        if run.label in self.diverged:
+            return "diverged"
         activity = self.activity(run)
         # Once the pipeline has failed, a job's last signs of life are no reason for hope.
         if activity.is_alive and not self.failed_jobs:
@@ -128,7 +137,7 @@ class StudyResults:
             f"{run.label}: has no result for the study as it stands now; if its code or data "
             "changed while the pipeline ran, run the same command again"
             for run in self.study.runs
-            if run.label not in self.runs and experiment in (None, run.experiment)
+            if not self.has_ended(run) and experiment in (None, run.experiment)
         ]
 
     def gate(self, experiment: str | None = None) -> None:
@@ -150,6 +159,7 @@ class StudyResults:
             (n, r, datasets[n].allow) for n, r in (*self.datasets.items(), *self.audits.items())
         ]
         records += [(run.label, result, run.settings.allow) for run, result in self.finished]
+        records += [(label, result, ()) for label, result in self.diverged.items()]
         found = (
             (subject, finding | {"allowed": finding["code"] in allow})
             for subject, record, allow in records

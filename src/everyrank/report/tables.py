@@ -97,6 +97,9 @@ def _add_run(rows: Rows, results: StudyResults, run: Run) -> None:
     row |= settings.model_dump(include=set(_SETTINGS_SHOWN))
     row |= {"fold": settings.fold} | {f"test_{name}": None for name in settings.metrics}
     rows["runs"].append(row)
+    if diverged := results.diverged.get(run.label):
+        row["steps_done"] = diverged["metrics"]["steps"]
+        return
     if (result := results.runs.get(run.label)) is None:
         row["steps_done"] = _add_unfinished(rows, results, run)
         return

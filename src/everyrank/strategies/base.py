@@ -29,6 +29,7 @@ from everyrank.strategies.slices.collectives import Slicing
 from everyrank.strategies.slices.layers import slice_model
 from everyrank.strategies.tensor_files import StoredTensors
 from everyrank.tasks.base import Loss, each_phase
+from everyrank.tasks.custom import CustomTask
 from everyrank.tasks.specialized import (
     ScheduledTask,
     generates,
@@ -90,6 +91,8 @@ class Strategy(ABC):
         self.distribute()
         self.trainable = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
         self._updated = self._tensors_to_optimize()
+        if isinstance(self.settings, CustomTask):
+            self._task.run_state.model = self.model
         self.names_by_phase = names_by_phase(train_module, self.trainable)
         self._optimizers = {phase: self._build_optimizer() for phase in each_phase(self._task)}
         self._plain_states = {p: PlainState(o, self._updated) for p, o in self._optimizers.items()}
@@ -143,6 +146,10 @@ class Strategy(ABC):
         self.own_optimizer: Record | None = None
         """The class and settings of the task's own optimizer, for the methods paragraph."""
         if own is not None:
+            if isinstance(self._task, ScheduledTask):  # It was given the model's own weights.
+                ours = {id(self.trainable[name]): tensor for name, tensor in updated.items()}
+                for group in own.param_groups:
+                    group["params"] = [ours[id(p)] for p in group["params"] if id(p) in ours]
             self._check_custom_optimizer(own)
             self.own_optimizer = describe_optimizer(own)
         optimizer = own or built_in_optimizer(groups, self.settings.optimizer)

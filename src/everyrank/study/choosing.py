@@ -52,7 +52,8 @@ def with_choices(study: Study) -> Study:
     choosing = {
         name
         for name in study.experiments
-        if sweep_chooses(runs := study.runs_of(name)) or any(r.settings.chooses for r in runs)
+        if sweep_chooses(runs := study.runs_of(name))
+        or any(r.settings.chooses or r.searched for r in runs)
     }
     waiting = list(choosing)
     while waiting:

@@ -143,7 +143,7 @@ def _runs(
     problems: Problems,
 ) -> dict[str, Run]:
     at = ("experiments", name)
-    shared = {key: value for key, value in given.items() if key not in ("sweep", "variants")}
+    shared = {key: value for key, value in given.items() if key not in sweeps.BLOCKS}
     runs: dict[str, Run] = {}
     named = cache(task_named)
     for variant in variants:
@@ -156,5 +156,6 @@ def _runs(
                 values = sweeps.with_values(changed, swept)
                 schema = Experiment if values.get("task") is None else named(str(values["task"]))
                 if settings := problems.validate(schema, values, at):
-                    runs[run] = Run(name, run, settings, swept, layout.run(name, run), variant.name)
+                    folder, searched = layout.run(name, run), tuple(variant.trials[0])
+                    runs[run] = Run(name, run, settings, swept, folder, variant.name, searched)
     return runs

@@ -17,7 +17,7 @@ from everyrank.utils.errors import StudyError, require, suggest
 from everyrank.utils.user_code import definition_of, is_user_code
 from everyrank.utils.validation import Problems
 
-_WITHOUT_CLASSES = ("text", "prompts", "midi", "piano_roll")
+_WITHOUT_CLASSES = ("text", "prompts", "preferences", "midi", "piano_roll")
 
 
 def check_references(
@@ -107,7 +107,8 @@ def _check_dataset(name: str, settings: Experiment, study: Study, in_place: set[
 def _check_mixture(settings: Experiment, study: Study) -> None:
     kinds = {name: study.datasets[name].kind for name in settings.dataset_names}
     built_in = {kind: name for name, kind in kinds.items() if kind in KINDS}
-    if len(built_in) > 1 and built_in.keys() != {"midi", "piano_roll"}:
+    is_alike = len(built_in) < 2 or built_in.keys() == {"midi", "piano_roll"}
+    if not (is_alike or settings.mixes_fields):
         found = " and ".join(f"{name} is {kind}" for kind, name in built_in.items())
         raise StudyError(f"{found}, so their fields differ. Mix datasets of one kind")
     for name in kinds if settings.is_mixture else ():

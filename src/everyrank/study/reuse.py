@@ -6,7 +6,7 @@ from everyrank.data.mixtures import read_dataset
 from everyrank.data.shards.manifest import DATASET
 from everyrank.study import store
 from everyrank.study.provenance import Provenance
-from everyrank.study.run_folder import RESULT, TEST_PREDICTIONS, RunFolder
+from everyrank.study.run_folder import RESULT, TEST_PREDICTIONS, RunFolder, has_diverged
 from everyrank.study.saved_run import SavedRun
 from everyrank.study.schema import Run
 from everyrank.utils import findings
@@ -38,11 +38,16 @@ def finished_result(run: Run, provenance: Provenance, data: Path) -> Record | No
             continue
         store.show_run(place, folder)
         if result.get("shards") != provenance.shards:
+            if has_diverged(result):
+                return None
             if saved.has_checkpoint_of(result["metrics"]["steps"]):
                 echo(f"{run.label}: has the same samples and settings, so it is only scored again")
                 return None
             result = _on_new_shards(run, result, provenance, data)
-        echo(f"{run.label}: has already finished, weights {result['weights_sha256']}")
+        ended = (
+            "diverged" if has_diverged(result) else f"finished, weights {result['weights_sha256']}"
+        )
+        echo(f"{run.label}: has already {ended}")
         return result
     return None
 

@@ -28,6 +28,11 @@ Rerun = Literal["requested", "begun", "on other ranks"]
 """The first two are of a forced rerun. The last follows from a change such as `world_size`."""
 
 
+def has_diverged(result: Record | None) -> bool:
+    """Such a trial of a search has a result with its settings and steps, but no weights."""
+    return bool(result and result.get("status") == "diverged")
+
+
 def tag_of(resume_digest: str) -> str:
     """Return what the names of a run's checkpoints end with, so that none is mistaken."""
     return resume_digest[:12]
@@ -154,6 +159,8 @@ class RunFolder:
 
     def damaged_files(self, result: Record, checksum: Callable[[Path], str]) -> list[str]:
         """Return the files of a finished run that are missing, or not as it has written them."""
+        if has_diverged(result):
+            return []
         # Results of the first two releases list no files, and have only the weights' checksum.
         has = {"best": "best_step" in result["metrics"], "ema": result["settings"].get("ema")}
         others = {f"{name}/{WEIGHTS}": None for name in OTHER_WEIGHTS if has[name]}

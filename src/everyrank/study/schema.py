@@ -40,6 +40,8 @@ class Run:
     folder: Path
     variant: str | None = None
     """None in an experiment without `variants`."""
+    searched: tuple[str, ...] = ()
+    """The keys whose values a `search` has drawn."""
     chooses: bool = False
     """It needs a validation split. `study/choosing.py` says when."""
 

@@ -1,17 +1,20 @@
-"""One experiment's `variants` and `sweep` to the names and values of its runs."""
+"""One experiment's `variants`, `sweep` and `search` to the names and values of its runs."""
 
 import itertools
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from everyrank.study.search import trials_of
 from everyrank.utils.settings import flattened, merged
 from everyrank.utils.storage import Record, digest_of
 from everyrank.utils.validation import KeyPath, Problems
 
 MOST_RUNS = 10_000
+BLOCKS = ("sweep", "variants", "search")
+"""The keys that make several runs of one experiment."""
 
 
 @dataclass(frozen=True)
@@ -23,17 +26,19 @@ class Variant:
     """The experiment's, with the variant's own laid over it."""
     is_plain: bool
     """It changes nothing, so its runs are those of the experiment without `variants`."""
+    trials: tuple[Record, ...] = ({},)
+    """The values that the experiment's `search` has drawn."""
 
     @property
     def run_count(self) -> int:
-        return math.prod(map(len, self.sweep.values()))
+        return len(self.trials) * math.prod(map(len, self.sweep.values()))
 
     def runs(
         self, experiment: Record | None = None, datasets: Record | None = None
     ) -> Iterator[tuple[str, Record]]:
         """Yield each run's name and swept values, given the study's blocks as they are written."""
-        for values in itertools.product(*self.sweep.values()):
-            given = dict(zip(self.sweep, values, strict=True))
+        for trial, *values in itertools.product(self.trials, *self.sweep.values()):
+            given = trial | dict(zip(self.sweep, values, strict=True))
             folds = _folds_to_run((experiment or {}) | self.changes | given, datasets or {})
             for swept in [given | {"fold": fold} for fold in folds] or [given]:
                 parts = [] if self.is_plain else [run_name({"variant": self.name})]
@@ -50,6 +55,19 @@ def _folds_to_run(settings: Record, datasets: Record) -> range:
 
 def variants_of(experiment: Record, at: KeyPath, problems: Problems) -> list[Variant]:
     """Return the baseline first. A variant that is written wrongly is noted and left out."""
+    variants = _without_search(experiment, at, problems)
+    if not experiment.get("search"):
+        return variants
+    trials = trials_of(experiment["search"], (*at, "search"), problems)
+    taken = {key for variant in variants for key in (*flattened(variant.changes), *variant.sweep)}
+    for key in trials[0] if trials else ():
+        if any(_overlap(key, other) for other in (*taken, *BLOCKS)):
+            problems.add((*at, "search", key), "the sweep or a variant sets this too. Keep one")
+            return []
+    return [replace(variant, trials=tuple(trials)) for variant in variants if trials]
+
+
+def _without_search(experiment: Record, at: KeyPath, problems: Problems) -> list[Variant]:
     sweep, named = experiment.get("sweep") or {}, experiment.get("variants") or {}
     if not _is_a_sweep(sweep, (*at, "sweep"), problems):
         return []
@@ -99,7 +117,7 @@ def _variant(
     sweep = shared_sweep | own_sweep
     swept = {key for path, values in sweep.items() for v in values for key in flattened({path: v})}
     for key in flattened(changes):
-        if key.partition(".")[0] in ("variants", "sweep"):
+        if key.partition(".")[0] in BLOCKS:
             problems.add(at, f"cannot set {key}; a variant takes settings, and a sweep: block")
             return None
         if any(_overlap(key, other) for other in swept):

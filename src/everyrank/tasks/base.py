@@ -1,7 +1,7 @@
 """The class that every task, built-in or a user's own, derives from."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import MappingProxyType
@@ -51,9 +51,15 @@ class RunState:
 
     step: int = 0
     phase: str = ""
+    steps: int = 1
+    steps_per_epoch: int = 1
+    split: str = "test"
+    """The one that is being evaluated."""
+    first_model: Callable[[], nn.Module] | None = None
+    """Builds the model with the weights that the run started from."""
     uses: Mapping[str, nn.Module] = field(default_factory=dict)
     model: nn.Module | None = None
-    """Of a user's own task, while it is exported."""
+    """The one that is trained, if the task is a user's own."""
 
 
 class _FromRunState:

@@ -1,12 +1,13 @@
 """The settings of a user's task that is one `Task` class, with no settings class of its own."""
 
 import ast
-from collections.abc import Iterator
 from typing import Any
 
 from everyrank.tasks.settings import Experiment
-from everyrank.utils.import_graph import modules_behind
-from everyrank.utils.user_code import parse
+from everyrank.utils.import_graph import modules_behind, names_read_by, user_nodes
+
+_OF_THE_LENGTH = {"steps", "epochs", "model_dump"}
+_OF_THE_LENGTH |= {"estimated_stepping_batches", "max_epochs", "max_steps"}  # Lightning's names.
 
 
 class CustomTask(Experiment):
@@ -16,17 +17,19 @@ class CustomTask(Experiment):
     def task_reference(self) -> str:
         return self.task
 
-    def _nodes(self) -> Iterator[ast.AST]:
-        """Read the source, since importing it would import torch. Base classes count too."""
-        files = (module.path for module in modules_behind([self.task]) if module.is_user_code)
-        return (node for path in files for node in ast.walk(parse(path)))
-
     def _defines(self, method: str) -> bool:
-        return any(isinstance(n, ast.FunctionDef) and n.name == method for n in self._nodes())
+        nodes = user_nodes([self.task])
+        return any(isinstance(node, ast.FunctionDef) and node.name == method for node in nodes)
 
     def depends_on_length(self) -> bool:
-        read = {node.attr for node in self._nodes() if isinstance(node, ast.Attribute)}
-        return self._defines("lr_at_step") or bool(read & {"steps", "epochs", "model_dump"})
+        return self._defines("lr_at_step") or bool(names_read_by([self.task]) & _OF_THE_LENGTH)
+
+    @property
+    def chooses(self) -> bool:
+        names = (
+            getattr(n, "attr", None) or getattr(n, "id", None) for n in user_nodes([self.task])
+        )
+        return super().chooses or "ReduceLROnPlateau" in names
 
     def panels_reference(self) -> str | None:
         return f"{self.task}.panels" if self._defines("panels") else None

@@ -12,6 +12,7 @@ TASKS = {
     "piano": "everyrank.tasks.piano.settings:Piano",
     "lm": "everyrank.tasks.lm.settings:Lm",
     "grpo": "everyrank.tasks.grpo.settings:Grpo",
+    "dpo": "everyrank.tasks.dpo.settings:Dpo",
 }
 
 

@@ -60,6 +60,8 @@ class Experiment(ExperimentKeys):
     """Raise it when the same settings and samples give other weights, to have runs trained anew."""
     has_known_sizes: ClassVar[bool] = False
     """Whether `tensor_slices: auto` can choose a count from the model's sizes."""
+    mixes_fields: ClassVar[bool] = False
+    """Whether the datasets of a mixture may differ in their kinds and fields."""
     dataset_kind: ClassVar[str | tuple[str, ...] | None] = None
     strategies: ClassVar[tuple[str, ...]] = ("exact", "ddp", "fsdp")
     task_defaults: ClassVar[dict[str, Any]] = {}

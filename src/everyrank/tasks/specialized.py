@@ -23,6 +23,10 @@ class PackedTask(Task):
         """Lay out the samples of an epoch as rows."""
         return WholeSamples(order, lengths)
 
+    def rows_of_split(self, split: ShardDataset, order: Positions, training: bool) -> Rows:
+        """Override this in place of `rows` if a mixture's datasets differ in their layout."""
+        return self.rows(order, self.sample_lengths(split, order), training)
+
     def prepare(self, rows: list[Row], training: bool) -> Any:
         """Turn the rows of a micro-batch into a batch."""
         return self.make_batch([row[0].sample for row in rows], training)

@@ -79,9 +79,10 @@ def _of_predictions(
 
 def _commonest(train: Chosen, scored: Chosen, field: str) -> Record:
     def counts(chosen: Chosen) -> Counter[str]:
-        return Counter(str(sample.get(field)) for sample in _samples(chosen))
+        return Counter(str(sample[field]) for sample in _samples(chosen) if field in sample)
 
-    ((commonest, _),), held_out = counts(train).most_common(1), counts(scored)
+    held_out = counts(scored)
+    ((commonest, _),) = (counts(train) or held_out).most_common(1)
     return {"accuracy": held_out[commonest] / held_out.total()}
 
 
@@ -118,7 +119,9 @@ def scores(
     first = next(_samples(scored))
     if predictions:
         found = _of_predictions(task, some, scored, predictions, results)
-    elif "accuracy" in results and "answer" in first:
+    elif "accuracy" in results and {"chosen", "rejected"} <= first.keys():
+        found = {"accuracy": 0.5, "likelihood_accuracy": 0.5, "loss": math.log(2)}
+    elif "accuracy" in results and any("answer" in part[0] for part, _ in scored):
         found = _commonest(some, scored, "answer")
     elif "accuracy" in results and task.info.get("classes") and _labels(iter([first])) is not None:
         found = _commonest(some, scored, "label")

@@ -65,6 +65,7 @@ class BatchSampler(StepSampler):
             source = SplitEpochs(task, split)
         sizes = (settings.global_batch, settings.micro_batch, settings.epochs, settings.steps)
         super().__init__(source, *sizes)
+        task.run_state.steps, task.run_state.steps_per_epoch = self.steps, self.plan.steps_per_epoch
 
     def datasets_of(self, step: StepRows, index: int) -> list[int]:
         """Return the number in the mixture of each row's dataset."""

@@ -33,10 +33,9 @@ def sample_lengths(task: Task, split: ShardDataset, positions: Positions) -> Pos
 
 
 def build_rows(task: Task, split: ShardDataset, order: Positions, training: bool) -> Rows:
-    lengths = sample_lengths(task, split, order)
     if isinstance(task, PackedTask):
-        return task.rows(order, lengths, training)
-    return WholeSamples(order, lengths)
+        return task.rows_of_split(split, order, training)
+    return WholeSamples(order, sample_lengths(task, split, order))
 
 
 class SplitEpochs(SampleEpochs):

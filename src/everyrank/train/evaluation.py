@@ -166,6 +166,7 @@ def _score(
     train_module: TrainModule, split: ShardDataset, samples: Positions, ranks: Ranks, predicts: bool
 ) -> _Scored:
     task, settings = train_module.task, train_module.task.settings
+    task.run_state.split = split.folder.name
     rows = epochs.build_rows(task, split, samples, training=False)
     all_batches = cut(range(len(rows)), settings.test_batch or settings.micro_batch)
     sums = MetricSums(len(all_batches), ranks.world_group, ranks.waiting, ranks.tp_rank == 0)

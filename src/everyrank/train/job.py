@@ -42,7 +42,7 @@ from everyrank.train.preview import preview
 from everyrank.train.splits import open_splits
 from everyrank.train.trackers import forget_finished, tracking
 from everyrank.train.uses import FrozenModels
-from everyrank.utils.errors import DataError, Interrupted, TrainingError, bullets
+from everyrank.utils.errors import DataError, Diverged, Interrupted, TrainingError, bullets
 from everyrank.utils.findings import collecting
 from everyrank.utils.progress import echo
 from everyrank.utils.restarts import JobNotes
@@ -235,7 +235,14 @@ class _Training:
                 return is_asked or loop.history.step + 1 == self._job.stop_after
 
             loop.trace_step = self._job.stop_after if self._job.trace else None
-            has_ended = loop.run(track, writer, wants_stop)
+            try:
+                has_ended = loop.run(track, writer, wants_stop)
+            except Diverged as error:
+                if not run.searched:
+                    raise
+                origin = self.origin | {"digest": self._inputs.provenance.digest}
+                given = (loop, run.folder, origin, error)
+                return ranks.on_rank_zero(lambda: results.publish_diverged(*given))
             portable.confirm(run.settings)  # The task's code may have undone a pin.
             if loop.history.step == self._job.stop_after:
                 if self._job.trace and ranks.is_rank_zero:

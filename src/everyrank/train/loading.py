@@ -40,21 +40,26 @@ def restore(run: StoredRun, device: str | torch.device = "cpu") -> tuple[Task, n
     task = load_task(run.settings, run.dataset["info"])
     task.revisions, task.is_restoring = run.result.get("revisions", {}), True
     task.starting_weights = run.starting_weights()
-    task.run_state.step = run.result["metrics"]["steps"]
+    task.run_state.step = task.run_state.steps = run.result["metrics"]["steps"]
     task.run_state.uses = FrozenModels(
         list(run.settings.uses),
         lambda name: load_model(find_used_weights(run.folder, run.result, name), device),
     )
-    needs_start = loads_starting_weights(task) or not saves_frozen_weights(task)
-    if needs_start and run.result["starting_weights"] and not task.starting_weights:
-        raise DataError(
-            f"{run.folder}: builds on the weights in {run.result['starting_weights']}, which are "
-            "gone or have changed. Restore them there, or beside the run as they lay."
-        )
-    seed_everything(run.settings.seed, "first weights")
-    model = task.build_model()
-    if needs_start and task.starting_weights and not loads_starting_weights(task):
-        warm_start_task(task, model)
+
+    def build(from_start: bool = True) -> nn.Module:
+        if from_start and run.result["starting_weights"] and not task.starting_weights:
+            raise DataError(
+                f"{run.folder}: builds on the weights in {run.result['starting_weights']}, which "
+                "are gone or have changed. Restore them there, or beside the run as they lay."
+            )
+        seed_everything(run.settings.seed, "first weights")
+        model = task.build_model()
+        if from_start and task.starting_weights and not loads_starting_weights(task):
+            warm_start_task(task, model)
+        return model
+
+    task.run_state.first_model = build
+    model = build(loads_starting_weights(task) or not saves_frozen_weights(task))
     _load_weights(task, model, run.weights)
     return task, model
 

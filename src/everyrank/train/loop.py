@@ -212,7 +212,8 @@ class Loop:
     def _show_progress(self, progress: Progress) -> None:
         task, steps = self.strategy.train_module.task, self.history.steps
         headline = task.headline if isinstance(task, RolloutTask) else "loss"
-        progress.advance(note=f"{headline} {steps[-1][headline]:.4f}")
+        value = steps[-1].get(headline)
+        progress.advance(note="" if value is None else f"{headline} {value:.4f}")
         is_rank_zero = self.strategy.ranks.is_rank_zero
         if is_rank_zero and isinstance(task, RolloutTask) and (advice := task.advise(steps)):
             ADVICE.report(advice)

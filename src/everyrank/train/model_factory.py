@@ -28,6 +28,9 @@ class ModelFactory:
     init_report: dict[str, list[str]] = field(default_factory=dict)
     """What `init_from` loaded and left out."""
 
+    def __post_init__(self) -> None:
+        self.task.run_state.first_model = lambda: self.on_cpu().model
+
     def __call__(self) -> TrainModule:
         return self.on_cpu().to(self.device)
 

@@ -9,7 +9,6 @@ from everyrank.data.shards.manifest import DATASET
 from everyrank.strategies.base import Named
 from everyrank.strategies.tensor_files import spilled
 from everyrank.study.run_folder import TEST_PREDICTIONS
-from everyrank.tasks.custom import CustomTask
 from everyrank.tasks.settings import WEIGHTS
 from everyrank.tasks.specialized import length_unit
 from everyrank.train import leaks, review, scores
@@ -18,6 +17,9 @@ from everyrank.train.checks.final import exactly_once, ranks_agree
 from everyrank.train.history import History, numbers_of
 from everyrank.train.loop import Loop
 from everyrank.train.rank_stats import by_rank, peak_memory_mb
+from everyrank.utils.errors import Diverged
+from everyrank.utils.findings import collected
+from everyrank.utils.findings.running import DIVERGED
 from everyrank.utils.progress import echo
 from everyrank.utils.storage import (
     Record,
@@ -78,7 +80,6 @@ def _export(loop: Loop, named: Named, folder: Path) -> None:
 
     def write() -> None:
         task = strategy.train_module.task
-        task.run_state.model = strategy.model if isinstance(task.settings, CustomTask) else None
         with writing(folder):
             task.export(weights, folder)
         weights.clear()
@@ -131,6 +132,19 @@ def publish(
         if mixture := loop.sampler.mixture:
             found["mixture"] = mixture.drawn(history.step)
         return ranks.on_rank_zero(lambda: _store(loop, folder, found, held, dataset, final))
+
+
+def publish_diverged(loop: Loop, folder: Path, origin: Record, error: Diverged) -> Record:
+    DIVERGED.report(f"{str(error).partition('. ')[0]}, so this trial cannot win.")
+    history = loop.history
+    result = {"status": "diverged", "time": time.time(), "weights_sha256": None, "files": {}}
+    result |= {"metrics": {"steps": history.step}, "checks": [], "findings": collected()}
+    result |= origin | _placement(loop) | {"evaluations": history.all_evaluations()}
+    with scratch_folder(folder / _FRESH) as fresh:
+        write_record(fresh / "steps.json", "steps", {"steps": history.steps})
+        write_record(fresh / "result.json", "result", result)
+        _move_in(fresh, folder, (WEIGHTS, *loop.strategy.settings.run_files))
+    return read_record(folder / "result.json", "result")
 
 
 def _store(

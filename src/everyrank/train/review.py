@@ -8,6 +8,7 @@ from everyrank.study.choosing import candidate_of
 from everyrank.study.schema import Run
 from everyrank.tasks.base import Task
 from everyrank.tasks.classifying import reads_classes, refuse_wrong_labels
+from everyrank.tasks.specialized import ScheduledTask
 from everyrank.train import baselines, scorers
 from everyrank.train.checks.sums import check_sums
 from everyrank.train.history import numbers_of
@@ -75,6 +76,7 @@ def after_training(loop: Loop, scores: Record) -> Record:
         )
     own = {
         "own_optimizer": loop.strategy.own_optimizer,
-        "own_schedule": type(task).lr_at_step is not Task.lr_at_step,
+        "own_schedule": type(task).lr_at_step is not Task.lr_at_step
+        or isinstance(task, ScheduledTask),
     }
     return {"findings": collected()} | {key: value for key, value in own.items() if value}

@@ -27,7 +27,7 @@ def _split_names(folder: Path) -> list[str]:
 
 
 def review_splits(task: Task, splits: dict[str, Split]) -> None:
-    if isinstance(train := splits["train"], MixedSplit):
+    if isinstance(train := splits["train"], MixedSplit) and not task.settings.mixes_fields:
         train.refuse_other_fields()
     parts = {name: parts_of(split) for name, split in splits.items()}
     for dataset in parts["train"]:

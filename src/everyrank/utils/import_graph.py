@@ -175,3 +175,14 @@ def settings_class(reference: str, base: type[T]) -> type[T] | None:
         return subclass_named(reference, base)
     needs_torch = any(name.startswith("torch") or name.endswith("Task") for name in names)
     return None if needs_torch else subclass_named(reference, base)
+
+
+def user_nodes(references: list[str]) -> Iterator[ast.AST]:
+    """Read the user's code behind these, since importing it would import torch."""
+    files = (module.path for module in modules_behind(references) if module.is_user_code)
+    return (node for path in files for node in ast.walk(parse(path)))
+
+
+def names_read_by(references: list[str]) -> set[str]:
+    """Return the names that follow a dot in that code."""
+    return {node.attr for node in user_nodes(references) if isinstance(node, ast.Attribute)}

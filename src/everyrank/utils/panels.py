@@ -9,8 +9,8 @@ class Picture(NamedTuple):
     """An image with its caption."""
 
     image: Any
-    """A matplotlib figure, or a uint8 array of height x width x channels."""
-    caption: str
+    """A matplotlib figure, a PIL image, or a tensor or array of bytes, or of floats from 0 to 1."""
+    caption: str = ""
 
 
 class Clip(NamedTuple):

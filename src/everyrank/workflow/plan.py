@@ -104,13 +104,16 @@ def layout_of(study: Study, plan: Plan) -> Layout:
     return replace(study.layout, study_name=plan.name)
 
 
+def store_study(study: Study, path: Path) -> None:
+    write_text(path, json.dumps(study.document, indent=1, ensure_ascii=False, default=str) + "\n")
+    write_text(path.with_name(STARTED_IN), str(Path.cwd()))
+
+
 def store_plan(state: StudyState, plan: Plan) -> None:
     """Jobs read their study's own copy, so neither an edit nor another study can reach them."""
     study, layout = state.study, layout_of(state.study, plan)
-    document = json.dumps(study.document, indent=1, ensure_ascii=False, default=str)
     for path in (layout.snapshot, study.layout.snapshot):
-        write_text(path, document + "\n")
-    write_text(layout.snapshot.with_name(STARTED_IN), str(Path.cwd()))
+        store_study(study, path)
     pin_listings(state.digests.listings(), layout.snapshot.with_name("listings"))
     stored = [layout.stored_data(*names) for names in plan.data_keys.items()]
     stored += [layout.stored_run(r.experiment, r.name, plan.run_keys[r.label]) for r in study.runs]

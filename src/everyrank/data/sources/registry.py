@@ -12,6 +12,7 @@ KINDS = {
     "meshes": "everyrank.data.sources.meshes.settings:Meshes",
     "table": "everyrank.data.sources.table.settings:Table",
     "prompts": "everyrank.data.sources.prompts.settings:Prompts",
+    "preferences": "everyrank.data.sources.preferences.settings:Preferences",
     "text": "everyrank.data.sources.text.settings:Text",
     "webdataset": "everyrank.data.sources.webdataset.settings:WebDataset",
 }

@@ -40,7 +40,8 @@ def check_protocols(address: str) -> None:
     """Without any request, and without importing the store's package."""
     from fsspec import available_protocols
 
-    for protocol in (link.partition("://")[0] for link in address.split("::")):
+    links = address.split("::") if "://" in address else []
+    for protocol in (link.partition("://")[0] for link in links):
         if protocol in ("s3", "s3a"):
             require("s3fs", "s3", address)
         elif protocol not in (known := available_protocols()):

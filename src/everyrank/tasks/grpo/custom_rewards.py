@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import SimpleNamespace
+from functools import cache
 from typing import Any, NamedTuple
 
 from everyrank.data.shards.codec import Sample
@@ -29,7 +29,7 @@ class Group(NamedTuple):
     texts: list[str]
     tokens: list[list[int]]
     """Those of each completion, with the one that ends it."""
-    step: int = 0
+    trainer_state: Any = None
 
 
 def kept_fields(sample: Sample) -> list[str]:
@@ -60,6 +60,12 @@ def _time_limit(seconds: float) -> Iterator[None]:
         signal.signal(signal.SIGALRM, handler)
     if time.monotonic() - started >= seconds:  # The function caught it, and its score is void.
         raise _TimedOut
+
+
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """A client or a semaphore that a reward keeps belongs to the loop that first used it."""
+    return asyncio.new_event_loop()
 
 
 def _ignore(*_: Any, **__: Any) -> None:
@@ -93,7 +99,9 @@ class CustomReward:
                     *(values[name] for name in arguments.positional),
                     **{name: values[name] for name in arguments.keywords},
                 )
-                return asyncio.run(found) if inspect.iscoroutine(found) else found
+                return (
+                    _event_loop().run_until_complete(found) if inspect.isawaitable(found) else found
+                )
         except _TimedOut:
             advice = f"{about} Limit its work, or raise model.reward_timeout."
             raise self._fault(group, f"took more than {self._seconds:g} s", advice) from None
@@ -120,7 +128,7 @@ class CustomReward:
         values: dict[str, Any] = {name: [value] * count for name, value in fields.items()}
         values |= {"prompts": [prompt] * count, "completions": completions}
         values |= {"completion_ids": group.tokens, "log_extra": _ignore, "log_metric": _ignore}
-        values["trainer_state"] = SimpleNamespace(global_step=max(0, group.step - 1))
+        values["trainer_state"] = group.trainer_state
         found = self._call(group, values, about)
         found = found.tolist() if hasattr(found, "tolist") else found
         if not isinstance(found, list | tuple) or len(found) != count:

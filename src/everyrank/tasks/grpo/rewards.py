@@ -87,8 +87,12 @@ class Rewards:
         }
 
     def totals(self, scores: Scores) -> list[float]:
-        weighted = ([self._weights[name] * (s or 0.0) for s in scores[name]] for name in scores)
-        return [math.fsum(terms) for terms in zip(*weighted, strict=True)]
+        """As in TRL, a completion to which no reward applies has none, and so gets NaN."""
+        weights, totals = [self._weights[name] for name in scores], []
+        for own in zip(*scores.values(), strict=True):
+            terms = [w * score for w, score in zip(weights, own, strict=True) if score is not None]
+            totals.append(math.fsum(terms) if terms else math.nan)
+        return totals
 
     def means(self, scores: Scores) -> dict[str, Mean]:
         """Return a column for each reward, without its weight."""

@@ -7,9 +7,10 @@ from pydantic import model_validator
 
 from everyrank.data.sources.settings import DatasetKind
 from everyrank.tasks.grpo.signatures import arguments_of, signature_in_source
-from everyrank.tasks.language.settings import LanguageExperiment, LanguageModel
+from everyrank.tasks.language.settings import LanguageModel, PostTraining
 from everyrank.tasks.settings import Footprint
 from everyrank.utils.errors import StudyError, require
+from everyrank.utils.import_graph import names_read_by
 from everyrank.utils.settings import (
     Count,
     NonNegative,
@@ -45,7 +46,7 @@ class GrpoModel(LanguageModel):
     clip: Probability = 0.2
     """How far a token's probability ratio may move from 1 and still count."""
     kl: NonNegative = 0.0
-    """The weight of the KL term against the model with its adapter off."""
+    """The weight of the KL term against the model that the run started from."""
     rewards: dict[str, float] = {"accuracy": 1.0}
     """Weights for `accuracy`, `format`, `steps`, `length`, or your own `file.py:function`."""
     reward_messages: bool = False
@@ -70,8 +71,6 @@ class GrpoModel(LanguageModel):
     def _can_learn(self) -> Self:
         if self.group_size < 2:
             raise ValueError("advantages compare completions; make group_size 2 or more")
-        if self.kl and not self.lora.enabled:
-            raise ValueError("kl compares with the adapter off; turn lora on, or set kl to 0")
         if not self.rewards:
             raise ValueError("name at least one reward, as in rewards: {accuracy: 1}")
         for name in self.rewards:
@@ -82,19 +81,12 @@ class GrpoModel(LanguageModel):
         return self
 
 
-class Grpo(LanguageExperiment):
+class Grpo(PostTraining):
     implementation = "everyrank.tasks.grpo.task:GrpoTask"
     panels = "everyrank.tasks.language.panels:panels"
     trials = "everyrank.tasks.grpo.trials:trials"
     memory_keys = ("model.completions_per_pass: 2", "lower model.max_new_tokens")
     dataset_kind = "prompts"
-    task_defaults = {
-        "global_batch": 8,
-        "micro_batch": 2,
-        "epochs": 1,
-        "optimizer": {"name": "adamw", "lr": 1e-4},
-        "clip_norm": 1.0,
-    }
 
     model: GrpoModel = GrpoModel()
 
@@ -132,6 +124,11 @@ class Grpo(LanguageExperiment):
                 raise StudyError(f"the reward {reference} is not a function. Name one")
             if signature := signature_in_source(definition):
                 arguments_of(reference, signature, getattr(dataset, "keep", ()))
+
+    def depends_on_length(self) -> bool:
+        """A reward may read it from `trainer_state`."""
+        read = names_read_by(list(filter(is_user_code, self.model.rewards)))
+        return super().depends_on_length() or bool(read & {"max_steps", "num_train_epochs"})
 
     def code(self) -> list[str]:
         return [*super().code(), *filter(is_user_code, self.model.rewards)]

@@ -70,7 +70,7 @@ def _positional(signature: Signature, kept: Collection[str]) -> tuple[str, ...]:
 def arguments_of(reference: str, signature: Signature, kept: Collection[str]) -> Arguments:
     """`kept` has the names under the dataset's `keep`."""
     parameters = signature.parameters
-    is_batched = "completions" in parameters and "question" not in parameters
+    is_batched = bool(parameters.keys() & set(_OF_A_BATCH[:3])) and "question" not in parameters
     positional = () if is_batched else _positional(signature, kept)
     offered = dict.fromkeys((*(_OF_A_BATCH if is_batched else _IN_ORDER), "answer", *kept))
     takes_all = any(p.kind == Parameter.VAR_KEYWORD for p in parameters.values())

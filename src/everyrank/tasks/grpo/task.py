@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import TrainerState
 
 from everyrank.core.order import derive_seed
 from everyrank.data.shards.codec import KEY, Sample
@@ -16,6 +17,7 @@ from everyrank.tasks.grpo.settings import DEFAULT_MODEL, Grpo
 from everyrank.tasks.language import accuracy, device_sampling, sampling
 from everyrank.tasks.language.chats import naming
 from everyrank.tasks.language.merging import merged_copy
+from everyrank.tasks.language.scoring import log_probabilities
 from everyrank.tasks.language.task import LanguageTask, left_padded
 from everyrank.tasks.specialized import RolloutTask
 from everyrank.utils.errors import TrainingError
@@ -99,9 +101,7 @@ class GrpoTask(LanguageTask, RolloutTask):
     def _check_sampler(self, model: Any, batch: dict[str, Any]) -> None:
         """A faster sampler has to give the probabilities of the model itself."""
         wanted, mask = self.settings.model, batch["mask"]
-        scored = losses.log_probabilities(
-            model, batch, wanted.temperature, wanted.completions_per_pass
-        )
+        scored = log_probabilities(model, batch, wanted.temperature, wanted.completions_per_pass)
         error = float(((scored - batch["sampled"]).abs() * mask).sum() / mask.sum())
         error *= min(1, wanted.temperature)
         if error > _MOST_SAMPLER_ERROR[_autocast_dtype(mask.device.type)]:
@@ -110,11 +110,18 @@ class GrpoTask(LanguageTask, RolloutTask):
                 f"{error:.2f} nats a token. Set model.sampler: plain."
             )
 
-    def _groups(self, samples: list[Sample], made: sampling.Completions, step: int) -> list[Group]:
+    def _groups(self, samples: list[Sample], made: sampling.Completions, done: int) -> list[Group]:
+        steps, each_epoch = self.run_state.steps, self.run_state.steps_per_epoch
+        state = TrainerState(
+            epoch=done / each_epoch,
+            global_step=done,
+            max_steps=steps,
+            num_train_epochs=math.ceil(steps / each_epoch),
+        )
         texts, tokens = self.read_out(made)
         size = len(texts) // len(samples)
         return [
-            Group(sample, texts[first : first + size], tokens[first : first + size], step)
+            Group(sample, texts[first : first + size], tokens[first : first + size], state)
             for sample, first in zip(samples, range(0, len(texts), size), strict=True)
         ]
 
@@ -130,7 +137,7 @@ class GrpoTask(LanguageTask, RolloutTask):
 
         device = batch["prompts"].device
         made = self._complete(model, batch, torch.cat(list(map(uniforms, samples))).to(device))
-        completed = self._groups(samples, made, step)
+        completed = self._groups(samples, made, step - 1)
         scores = self._rewards.scores(completed)
         totals = self._rewards.totals(scores)
         groups = torch.tensor(totals, dtype=torch.float64).view(len(samples), -1)
@@ -143,9 +150,9 @@ class GrpoTask(LanguageTask, RolloutTask):
             self._check_sampler(model, batch)
             self._sampler_checked_at = step
         if wanted.kl:
-            with model.disable_adapter():
-                batch["reference"] = losses.log_probabilities(
-                    model, batch, wanted.temperature, wanted.completions_per_pass
+            with self.reference_model(model) as reference:
+                batch["reference"] = log_probabilities(
+                    reference, batch, wanted.temperature, wanted.completions_per_pass
                 )
         return batch
 
@@ -157,18 +164,20 @@ class GrpoTask(LanguageTask, RolloutTask):
         total, kl = losses.loss_and_kl(model, batch, self.settings.model)
         groups, completions = batch["rewards"], len(batch["tokens"])
         metrics = {
-            "reward": Mean(groups.sum(), completions),
+            "reward": Mean(groups.nansum(), (~groups.isnan()).sum()),
             **batch["reward_means"],
             "completion_length": Mean(batch["count"], completions),
             "cut_off": Mean((~batch["ended"]).sum(), completions),
-            "no_signal": Mean((groups == groups[:, :1]).all(dim=1).sum(), len(groups)),
+            "no_signal": Mean((~batch["advantages"].view_as(groups).any(dim=1)).sum(), len(groups)),
         }
         return Loss(total, metrics | ({"kl": kl} if self.settings.model.kl else {}))
 
     def advise(self, steps: list[Record]) -> str | None:
         if len(steps) != _STEPS_WITHOUT_SIGNAL or any(step["no_signal"] < 1 for step in steps):
             return None
-        cut_off, reward = (sum(s[key] for s in steps) / len(steps) for key in ("cut_off", "reward"))
+        cut_off, reward = (
+            sum(s.get(key) or 0 for s in steps) / len(steps) for key in ("cut_off", "reward")
+        )
         if cut_off > 0.5:
             cause = f"{cut_off:.0%} of the completions are cut off; raise model.max_new_tokens"
         elif not self.settings.measures_accuracy:
@@ -185,10 +194,11 @@ class GrpoTask(LanguageTask, RolloutTask):
     def evaluate(self, model: nn.Module, batch: dict[str, Any]) -> dict[str, Any]:
         samples = batch["samples"]
         made = self._complete(model, batch, None)
-        groups = self._groups(samples, made, step=0)
+        groups = self._groups(samples, made, self.step)
         scores, texts = self._rewards.scores(groups), [group.texts[0] for group in groups]
-        totals = self._rewards.totals(scores)
-        results: dict[str, Any] = {"reward": Mean(math.fsum(totals), len(totals))}
+        totals = [None if math.isnan(total) else total for total in self._rewards.totals(scores)]
+        given = [total for total in totals if total is not None]
+        results: dict[str, Any] = {"reward": Mean(math.fsum(given), len(given))}
         results |= self._rewards.means(scores)
         if self.settings.measures_accuracy:
             results |= accuracy.score(samples, texts, made.ended.tolist())

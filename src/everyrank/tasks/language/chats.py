@@ -105,6 +105,12 @@ class Chats:
         text = Rendered.of(self._template, chat, as_prompt=True).text
         return self.tokenize(text, not self._template.exists)[0]  # A template writes them itself.
 
+    def conversation(self, chat: Chat) -> list[int]:
+        """Return all tokens of a chat that ends with an answer."""
+        text = Rendered.of(self._template, chat, as_prompt=False).text
+        has_template = self._template.exists
+        return self.tokenize(text, not has_template)[0] + [self.end_token] * (not has_template)
+
     def _answer_at(self, rendered: Rendered, turn: int) -> tuple[int, int, int]:
         """Return where the model would begin to write, where its words end, and the next begin."""
         if turn == 0:

@@ -25,9 +25,21 @@ class _RmsNorm(nn.Module):
         return functional.rms_norm(hidden, self._weight.shape, self._weight, self._epsilon)
 
 
+class _Adapted(nn.Module):
+    """Added to a weight in bf16, most of a small update would be rounded away."""
+
+    def __init__(self, base: nn.Module, down: Tensor, up: Tensor) -> None:
+        super().__init__()
+        self.base, self.weight, self._down, self._up = base, base.weight, down, up
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        update = functional.linear(functional.linear(inputs, self._down), self._up)
+        return self.base(inputs) + update
+
+
 @torch.no_grad()
 def merged_copy(model: Any, dtype: torch.dtype) -> Any:
-    """Return the model with its adapter added in and its weights cast. It shares all else."""
+    """Return the model with its weights cast, and in fp32 its adapter added. It shares all else."""
     cast = {id(weight): weight.detach() for weight in model.parameters()}
 
     def cast_once(weight: Tensor) -> Tensor:
@@ -38,6 +50,11 @@ def merged_copy(model: Any, dtype: torch.dtype) -> Any:
         if hasattr(module, "get_delta_weight"):
             # Experts are stacked in several parameters of one module, each with a nested adapter.
             (adapter,), name = module.active_adapters, getattr(module, "parameter_name", "weight")
+            is_linear = adapter in module.lora_A and not hasattr(module, "parameter_name")
+            if is_linear and dtype != torch.float32:
+                up = module.lora_B[adapter].weight * module.scaling[adapter]
+                down = cast_once(module.lora_A[adapter].weight)
+                return _Adapted(copy_of(module.base_layer, {}), down, up.to(dtype))
             return copy_of(module.base_layer, updates | {name: module.get_delta_weight(adapter)})
         if type(module).__name__ in _PLAIN_RMS_NORMS:
             return _RmsNorm(cast_once(module.weight), module.variance_epsilon)

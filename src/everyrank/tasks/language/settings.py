@@ -10,7 +10,7 @@ from pydantic import field_validator, model_validator
 from everyrank.data.sources.listing import source_files
 from everyrank.tasks.settings import ALL_STRATEGIES, Experiment, Footprint
 from everyrank.utils.errors import require
-from everyrank.utils.settings import Count, PathOrName, Positive, Settings, expand_path
+from everyrank.utils.settings import Count, PathOrName, Positive, Settings, expand_path, merged
 
 _ONLY_ON_CUDA = ("flash_attention_2", "varlen")
 
@@ -22,7 +22,7 @@ def refuse_unfit_attention(settings: Experiment) -> None:
 
 
 class Lora(Settings):
-    """`model.lora` for `lm` and `grpo`."""
+    """`model.lora` for `lm`, `dpo` and `grpo`."""
 
     enabled: bool = True
     """False fine-tunes every weight."""
@@ -37,7 +37,7 @@ class Lora(Settings):
 
 
 class LanguageModel(Settings):
-    """What `model` has for both `lm` and `grpo`."""
+    """What `model` has for `lm`, `dpo` and `grpo` alike."""
 
     name: PathOrName | None = None
     """A Hugging Face name or a folder; by default the model of the run in `init_from`."""
@@ -102,3 +102,23 @@ class LanguageExperiment(Experiment):
         trained = millions / 50 if self.model.lora.enabled else millions
         megabytes_a_token = millions**0.5 / 4
         return Footprint(millions, trained, tokens * megabytes_a_token)
+
+
+class PostTraining(LanguageExperiment):
+    """`dpo` and `grpo`. Their learning rate is TRL's, which is ten times as high for an adapter."""
+
+    task_defaults = {
+        "global_batch": 8,
+        "micro_batch": 2,
+        "epochs": 1,
+        "optimizer": {"name": "adamw", "lr": 1e-5},
+        "clip_norm": 1.0,
+    }
+
+    @model_validator(mode="before")
+    @classmethod
+    def _lower_rate_for_all_weights(cls, given: Any) -> Any:
+        model = given.get("model") if isinstance(given, dict) else None
+        lora = model.get("lora") if isinstance(model, dict) else None
+        is_off = (lora.get("enabled") if isinstance(lora, dict) else lora) is False
+        return merged({"optimizer": {"lr": 1e-6}}, given) if is_off else given

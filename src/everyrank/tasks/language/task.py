@@ -1,7 +1,8 @@
-"""Loads, adapts and exports a Hugging Face causal model, for `lm` and `grpo`."""
+"""Loads, adapts and exports a Hugging Face causal model, for `lm`, `dpo` and `grpo`."""
 
 import json
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.utils import logging
 
+from everyrank.core.seeding import preserving_rng_state
 from everyrank.tasks.language.chats import Chats
 from everyrank.tasks.language.export import check_same_model, merge_adapter, probe_logits
 from everyrank.tasks.language.hub_kernels import block_hub_kernels
@@ -83,6 +85,7 @@ class LanguageTask(FineTuningTask):
         block_hub_kernels()
         logging.disable_progress_bar()
         self.saves_frozen_weights = not settings.model.lora.enabled
+        self._reference: Any = None
 
     @cached_property
     def start(self) -> Start:
@@ -121,6 +124,10 @@ class LanguageTask(FineTuningTask):
     def config(self) -> Any:
         """Of the language model, which a model for several media has inside its own."""
         return self.load_config().get_text_config()
+
+    @property
+    def context(self) -> int | None:
+        return getattr(self.config, "max_position_embeddings", None)
 
     @cached_property
     def stop_tokens(self) -> list[int]:
@@ -177,6 +184,25 @@ class LanguageTask(FineTuningTask):
 
     def build_model(self) -> nn.Module:
         return self.adapted(self.base_model())
+
+    @contextmanager
+    def reference_model(self, model: Any) -> Iterator[Any]:
+        """Give the model that the run started from. A new adapter has only to be switched off."""
+        has_lora = self.settings.model.lora.enabled
+        if has_lora and (not self.settings.init_from or self.loads_starting_weights):
+            with model.disable_adapter():
+                yield model
+            return
+        device = next(model.parameters()).device
+        if self._reference is None:
+            assert self.run_state.first_model
+            with preserving_rng_state(), torch.autocast(device.type, enabled=False):
+                self._reference = self.run_state.first_model().eval()
+            if has_lora and not self.settings.has_sharded_weights:
+                for name, weight in self._reference.named_parameters():
+                    if not weight.requires_grad:  # Only the adapter takes more memory.
+                        weight.data = model.get_parameter(name).data
+        yield self._reference.to(device)
 
     def read_out(self, made: Completions) -> tuple[list[str], list[list[int]]]:
         """Return each completion's text, and its tokens with the one that ends it."""

@@ -8,24 +8,40 @@ from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, Ro
 from everyrank.utils.errors import StudyError
 
 _GATHERED = ("colwise_gather_output", "colwise_rep")
+_OF_A_BLOCK = ("local_params", "moe_tp_experts")
+_OF_A_WHOLE_HEAD = ("replicated_with_grad_allreduce", "mla_kv_a_proj")
+
+
+def _style(name: str) -> ParallelStyle | None:
+    if name == "colwise":
+        return ColwiseParallel()
+    if name in _GATHERED:
+        return ColwiseParallel(output_layouts=Replicate())
+    return RowwiseParallel() if name.startswith("rowwise") else None
+
+
+def _of_known_blocks(styles: dict[str, str]) -> dict[str, str]:
+    """Half a block's heads would meet all of another layer's, so a block is split or left whole."""
+    unknown = [p for p, name in styles.items() if not (_style(name) or name in _OF_A_WHOLE_HEAD)]
+    # Such a style is given to one of a block's layers, or to the block itself.
+    whole = {p if styles[p] in _OF_A_BLOCK else p.rpartition(".")[0] for p in unknown}
+    return {
+        pattern: name
+        for pattern, name in styles.items()
+        if pattern.rpartition(".")[0] not in whole and ".experts" not in pattern
+    }
 
 
 def plan_of(config: Any, slices: int) -> dict[str, ParallelStyle]:
-    """Layers that transformers splits in other ways, such as a MoE's experts, stay whole."""
-    config, plan = config.get_text_config(), dict[str, ParallelStyle]()
-    for pattern, style in (getattr(config, "base_model_tp_plan", None) or {}).items():
-        if style == "colwise":
-            plan[f"**.{pattern}"] = ColwiseParallel()
-        elif style in _GATHERED:
-            plan[f"**.{pattern}"] = ColwiseParallel(output_layouts=Replicate())
-        elif style.startswith("rowwise") and ".experts" not in pattern:
-            plan[f"**.{pattern}"] = RowwiseParallel()
+    """Blocks that transformers splits in other ways, such as a MoE's experts, stay whole."""
+    config = config.get_text_config()
+    styles = _of_known_blocks(getattr(config, "base_model_tp_plan", None) or {})
+    plan = {f"**.{pattern}": style for pattern, name in styles.items() if (style := _style(name))}
     if not plan:
         raise StudyError(
             f"transformers has no tensor-parallel plan for {config.model_type}. Remove "
             "tensor_parallel and tensor_slices; shard_weights also spreads a model over ranks"
         )
-    styles = config.base_model_tp_plan
     splits_heads = any(s == "colwise" and "attn" in pattern for pattern, s in styles.items())
     for key in ("num_attention_heads", "num_key_value_heads") if splits_heads else ():
         if (heads := getattr(config, key, None) or slices) % slices:

@@ -73,7 +73,7 @@ class Lm(LanguageExperiment):
         "model.lora: true",
         "lower model.max_seq_len",
     )
-    has_known_sizes = True
+    has_known_sizes = mixes_fields = True
     dataset_kind = ("text", "prompts")
     task_defaults = {
         "global_batch": 8,

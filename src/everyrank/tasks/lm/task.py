@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from everyrank.core.rows import Positions, Rows, WholeSamples, Windows
 from everyrank.data.shards.codec import Sample
+from everyrank.data.shards.manifest import DATASET
 from everyrank.data.shards.reader import ShardDataset
 from everyrank.data.tokens.files import TOKENS, is_complete
 from everyrank.data.tokens.reader import TokenDataset
@@ -37,7 +38,7 @@ from everyrank.tasks.settings import Experiment
 from everyrank.tasks.specialized import PackedTask
 from everyrank.utils.errors import BadFile, StudyError, describe, require
 from everyrank.utils.findings.training import SAMPLES_NOT_WHOLE
-from everyrank.utils.storage import Record
+from everyrank.utils.storage import Record, record_if_any
 
 _SPLIT_SIZES = ("num_attention_heads", "num_key_value_heads", "intermediate_size")
 
@@ -47,8 +48,9 @@ class LmTask(LanguageTask, PackedTask):
         super().__init__(settings, info)
         # A chat is never cut between rows, since its answer would lose the question.
         self._packs = bool(info.get("only_documents"))
+        self._is_mixed = bool(info.get("documents_and_chats"))
         self._packs_whole_samples = settings.model.pack and not self._packs
-        self.unit = "tokens" if self._packs or self._packs_whole_samples else "samples"
+        self.unit = "tokens" if self._packs or self._is_mixed or settings.model.pack else "samples"
         self._lengths: dict[str, Positions] = {}
         self._keeps_samples_apart: bool | None = None
         self._embedded: float = math.inf
@@ -118,7 +120,7 @@ class LmTask(LanguageTask, PackedTask):
     def tensor_parallel_plan(self) -> dict[str, Any]:
         from everyrank.tasks.language.tensor_parallel import plan_of
 
-        return plan_of(self.load_config(), self.slice_count() or self.settings.tensor_parallel)
+        return plan_of(self.load_config(), self.slice_count() or 1)
 
     def slice_count(self) -> int | None:
         config, ranks = self.load_config().get_text_config(), self.settings.tensor_parallel
@@ -128,15 +130,12 @@ class LmTask(LanguageTask, PackedTask):
                 f"the model's sizes, {sizes}, give {count} tensor_slices, which is no multiple of "
                 f"tensor_parallel ({ranks}). Set the two keys to numbers that divide the sizes"
             )
-        return count
-
-    @property
-    def _context(self) -> int | None:
-        return getattr(self.config, "max_position_embeddings", None)
+        # torch's own tensor parallelism cannot split an adapter, or keep heads apart.
+        return count or (ranks if ranks > 1 else None)
 
     @cached_property
     def width(self) -> int:
-        wanted, limit = self.settings.model.max_seq_len, self._context
+        wanted, limit = self.settings.model.max_seq_len, self.context
         if wanted and limit and wanted > limit:
             raise StudyError(f"model.max_seq_len: the model takes {limit:,} tokens. Set no more")
         return wanted or min(USUAL_LENGTH, limit or USUAL_LENGTH)
@@ -145,9 +144,15 @@ class LmTask(LanguageTask, PackedTask):
     def encoder(self) -> Encoder:
         return Encoder(self.tokenizer, self.chats, self.width, self.settings.model.special_strings)
 
+    def _has_documents(self, split: Path) -> bool:
+        if self._is_mixed and (record := record_if_any(split.parent / DATASET, "dataset")):
+            return bool(record["info"].get("only_documents"))
+        return self._packs
+
     def _tokens_folder(self, split: Path) -> Path | None:
         """None if the samples are tokenized as they are read."""
-        if not (self._packs and self.settings.tokenizer_keys() and self.encoder.documents.digest):
+        is_stored = self._has_documents(split) and self.settings.tokenizer_keys()
+        if not (is_stored and self.encoder.documents.digest):
             return None
         return split.parent / TOKENS / self.encoder.documents.digest[:16] / split.name
 
@@ -173,14 +178,14 @@ class LmTask(LanguageTask, PackedTask):
         """The last token of a whole sample is only a target."""
         return min(len(whole.tokens) - 1, self.width) or 1
 
-    def _length(self, sample: Sample) -> int:
-        if self._packs:
+    def _length(self, sample: Sample, is_document: bool) -> int:
+        if is_document:
             return len(self.encoder.encode(sample).tokens)
         try:
             encoded = self.encoder.encode_or_refuse(sample)
         except BadFile:
             return 0  # It gets no row. `review_data` counts these, and says why.
-        return self._inputs_of(encoded) if self._packs_whole_samples else 1
+        return self._inputs_of(encoded) if self.unit == "tokens" else 1
 
     def sample_lengths(self, split: ShardDataset, positions: Positions) -> Positions:
         """The index cannot hold a document's length, which depends on the model's tokenizer."""
@@ -189,8 +194,9 @@ class LmTask(LanguageTask, PackedTask):
         if self.unit == "samples" and not skips_bad_samples(split):
             return np.ones(len(positions), np.int64)
         known = self._lengths.setdefault(split.manifest.fingerprint, np.full(len(split), -1))
+        is_document = self._has_documents(split.folder)
         for position in np.sort(positions[known[positions] < 0]).tolist():
-            known[position] = self._length(split[position])
+            known[position] = self._length(split[position], is_document)
         if not known[positions].any():
             self.encoder.encode(split[int(positions[0])])  # Nothing is left, and this says why.
         return known[positions]
@@ -201,6 +207,14 @@ class LmTask(LanguageTask, PackedTask):
             if training and self._packs_whole_samples:
                 return packing.shuffled(Bins(order, lengths, self.width), order, self.settings.seed)
             return WholeSamples(order, lengths)
+        return self._rows_of_documents(order, lengths, training)
+
+    def rows_of_split(self, split: ShardDataset, order: Positions, training: bool) -> Rows:
+        if self._is_mixed and self._has_documents(split.folder):
+            return self._rows_of_documents(order, self.sample_lengths(split, order), training)
+        return super().rows_of_split(split, order, training)
+
+    def _rows_of_documents(self, order: Positions, lengths: Positions, training: bool) -> Rows:
         if not training:
             return Windows(order, lengths, self.width)
         seed = self.settings.seed if self.settings.model.shuffle_rows else None
@@ -214,7 +228,7 @@ class LmTask(LanguageTask, PackedTask):
             train = splits["train"]
             texts = ShardDataset(train.folder) if isinstance(train, TokenDataset) else train
             review_special_strings(self.encoder.documents, texts)
-        if self._packs:
+        if self._has_documents(splits["train"].folder):
             return
         for name, split in splits.items():
             found = review_whole_samples(self.encoder, self.settings, self.width, name, split)
@@ -227,7 +241,7 @@ class LmTask(LanguageTask, PackedTask):
 
     def _segment(self, span: SampleSpan) -> packing.Segment:
         encoded = self.encoder.encode(span.sample)
-        if self._packs:
+        if self._packs or (self._is_mixed and encoded.is_scored is None):
             return encoded.segment(span.start, span.stop)
         if (length := len(encoded.tokens)) > self.width and not self.settings.model.truncate:
             found = f"the sample {name_of(span.sample)} has {length:,} tokens"
@@ -236,7 +250,7 @@ class LmTask(LanguageTask, PackedTask):
 
     def _prompt(self, sample: Sample, room: int) -> list[int]:
         """Of a prompt that leaves the completion no room in the model, the end is kept."""
-        prompt, limit = self.encoder.prompt(sample), self._context
+        prompt, limit = self.encoder.prompt(sample), self.context
         if limit is None:
             return prompt
         return prompt[-(limit - room) :]
@@ -246,7 +260,7 @@ class LmTask(LanguageTask, PackedTask):
         answers = [str(sample["answer"]) for sample in samples if "answer" in sample]
         lengths = (len(self.tokenizer.encode(answer)) for answer in answers)
         wanted = max(self.settings.model.max_new_tokens, 2 * max(lengths, default=0))
-        return min(wanted, self._context // 2) if self._context else wanted
+        return min(wanted, self.context // 2) if self.context else wanted
 
     def prepare(self, rows: list[Row], training: bool) -> packing.Batch:
         segments = [list(map(self._segment, row)) for row in rows]

@@ -34,6 +34,7 @@ STORE_FAILED = Code(
 )
 DIVERGED = Code(
     "diverged",
-    "note",
-    "A trial of a `search` ended with a loss that is not finite, and cannot win.",
+    "warning",
+    "A trial of a `search` ended with a loss that is not finite. Like any warning about a trial "
+    "that has not won, it counts as a note.",
 )

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from functools import cached_property, partial
 from pathlib import Path
@@ -24,9 +24,15 @@ _TERMS = range(1, 21)
 _PLACEHOLDER = re.compile(r"\{\{([^{}]+)\}\}")
 
 
-def _item(fields: Sample, same_as: str, split: str | None = None) -> Item:
+def item_of(fields: Sample, same_as: str, split: str | None = None) -> Item:
     identity = hashlib.sha256(same_as.encode(errors="backslashreplace")).hexdigest()
     return Item(fields, split, identity)
+
+
+def small_sums() -> Iterator[tuple[str, int, str]]:
+    """a + b and b + a have one identity, so that no held-out sum has been trained on."""
+    for a, b in itertools.product(_TERMS, _TERMS):
+        yield f"What is {a} + {b}?", a + b, str(sorted((a, b)))
 
 
 def _text(value: Any, name: str) -> str:
@@ -69,10 +75,9 @@ class PromptsReader(Reader):
     dataset: Prompts
 
     def open_bundled(self) -> Source:
-        # a + b and b + a fall in the same split, so that no held-out sum has been trained on.
         return Source(
-            _item({"question": f"What is {a} + {b}?", "answer": str(a + b)}, str(sorted((a, b))))
-            for a, b in itertools.product(_TERMS, _TERMS)
+            item_of({"question": question, "answer": str(answer)}, identity)
+            for question, answer, identity in small_sums()
         )
 
     def open_files(self, files: dict[str, Path]) -> Source:
@@ -106,6 +111,6 @@ class PromptsReader(Reader):
             wanted = "prompt"
         if isinstance(wanted, str) and is_chat(record.get(wanted)):
             asked = _chat(record, wanted)
-            return _item(asked | self._answer(record), str(asked["messages"]), split)
+            return item_of(asked | self._answer(record), str(asked["messages"]), split)
         question = _question(record, wanted)
-        return _item({"question": question} | self._answer(record), question, split)
+        return item_of({"question": question} | self._answer(record), question, split)

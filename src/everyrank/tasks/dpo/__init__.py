@@ -1,0 +1,1 @@
+"""`dpo`: direct preference optimization of a causal language model."""
