@@ -1,4 +1,4 @@
-# A piano model that plays along with a melody, and trains on two cores in under half an hour.
+# A piano model that plays along with a melody, with three seeds on two cores in half an hour.
 # With a copy of the MIDI files at hand, give their folder as the source.
 results: results/accompany
 
@@ -14,8 +14,8 @@ experiments:
   duet:
     task: piano
     dataset: songs
-    world_size: 2
-    steps: 4000
+    sweep: {seed: [1, 2, 3]}
+    steps: 1200
     global_batch: 8
     micro_batch: 4
     schedule: {warmup_steps: 100}
@@ -30,4 +30,4 @@ experiments:
       feed_forward: 352
       max_seq_len: 256
       transpose: 3
-      accompany: {songs: 64}
+      accompany: {songs: 12}

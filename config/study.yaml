@@ -87,4 +87,4 @@ experiments:
     optimizer: {lr: 1e-3, weight_decay: 0.1}
     schedule: {warmup_steps: 200}
     checkpoint_every: 500
-    model: {mode: accompany, preset: small, dropout: 0.1, transpose: 6}
+    model: {mode: accompany, preset: small, dropout: 0.1, transpose: 6, accompany: {songs: 4}}

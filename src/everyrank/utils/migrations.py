@@ -15,7 +15,9 @@ Record = dict[str, Any]
 
 # What runs did before these were keys, where today's default is another.
 _BEFORE_IT_WAS_A_KEY: dict[str, Record] = {
-    "piano": {"model": {"shuffle_rows": False}},
+    "piano": {
+        "model": {"shuffle_rows": False, "pitch_classes": False, "accompany": {"guidance": 0.0}}
+    },
     "mlp": {"model": {"activation": "none"}},
 }
 

@@ -228,7 +228,7 @@ class LmTask(LanguageTask, PackedTask):
             train = splits["train"]
             texts = ShardDataset(train.folder) if isinstance(train, TokenDataset) else train
             review_special_strings(self.encoder.documents, texts)
-        if self._has_documents(splits["train"].folder):
+        if self._packs or (self._is_mixed and self._has_documents(splits["train"].folder)):
             return
         for name, split in splits.items():
             found = review_whole_samples(self.encoder, self.settings, self.width, name, split)

@@ -10,6 +10,7 @@ from everyrank.utils.errors import StudyError, require
 from everyrank.utils.marks import NotInKey
 from everyrank.utils.settings import (
     Count,
+    NonNegative,
     PathOrName,
     Positive,
     Probability,
@@ -44,6 +45,8 @@ class Sampling(Settings):
     """Lower is more predictable."""
     top_p: Share = 0.9
     """Draw from the likeliest tokens that together have this probability."""
+    guidance: NonNegative = 1.0
+    """Adds this many times the change that the melody makes to the logits of the pitches."""
 
 
 class Accompany(Sampling):
@@ -51,8 +54,8 @@ class Accompany(Sampling):
 
     songs: Whole = 16
     """Held-out songs to accompany; 0 for none."""
-    beats: Count = 64
-    """Beats of each, from the melody's first note."""
+    beats: Count | None = None
+    """Beats of each, from the melody's first note; by default all."""
 
 
 _PRESET_KEYS = ("width", "layers", "heads", "feed_forward", "max_seq_len")
@@ -74,6 +77,8 @@ class PianoModel(Settings):
     """`accompany` learns to play along with a melody, and needs a dataset that has one."""
     lookahead: Annotated[Whole, _IF_NOT_ACCOMPANYING] = 1
     """Beats of melody that `accompany` sees ahead: with 1, the beat that it is about to play."""
+    pitch_classes: Annotated[bool, _IF_NOT_ACCOMPANYING] = True
+    """For `accompany`: the embeddings start out alike for one pitch class, in both parts."""
     preset: Literal["tiny", "small", "medium", "large"] = "tiny"
     """Gives the five sizes below, unless they are set."""
     width: Count = 0

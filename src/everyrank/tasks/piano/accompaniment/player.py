@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 from transformers import AutoModelForCausalLM, DynamicCache, TopPLogitsWarper
 from transformers.utils import logging
 
@@ -23,6 +24,7 @@ from everyrank.utils.settings import expand_path
 
 _DEFAULT = Sampling()
 _MOST_LONGER_TOKENS = 3
+_PITCHES = range(tokens.PITCH, tokens.PITCH + len(PIANO_KEYS))
 
 
 class BeatNote(NamedTuple):
@@ -47,7 +49,8 @@ class _Decoder:
         self._model, self._window = model, model.config.max_position_embeddings
         self._temperature, self._nucleus = sampling.temperature, TopPLogitsWarper(sampling.top_p)
         self._generator = torch.Generator().manual_seed(derive_seed(seed, "accompany"))
-        self._cache, self._unseen = DynamicCache(), [tokens.BOS]
+        self._guidance = sampling.guidance
+        self._cache, self._seen, self._unseen = DynamicCache(), list[int](), [tokens.BOS]
         self._recent = deque(self._unseen, maxlen=max(1, self._window // 2))
 
     def feed(self, *ids: int) -> None:
@@ -55,24 +58,36 @@ class _Decoder:
         self._recent += ids
 
     @torch.no_grad()
-    def draw(self, *allowed: Iterable[int]) -> int:
+    def _logits(self) -> Tensor:
+        """For guidance, a second row has those that the model gives without the melody."""
         # Past the length that it was trained on, start again from the last half.
-        if self._cache.get_seq_length() + len(self._unseen) > self._window:
-            self._cache, self._unseen = DynamicCache(), list(self._recent)
-        inputs = torch.tensor([self._unseen], device=self._model.device)
-        logits = run_with_cache(self._model, self._cache, input_ids=inputs).logits[:, -1]
-        choices = list(itertools.chain(*allowed))
-        scores = logits.float().cpu()[:, choices] / self._temperature
-        odds = self._nucleus(None, scores).softmax(-1)
-        token = choices[int(torch.multinomial(odds, 1, generator=self._generator))]
-        self._unseen = []
+        if len(self._seen) + len(self._unseen) > self._window:
+            self._cache, self._seen, self._unseen = DynamicCache(), [], list(self._recent)
+        self._seen += self._unseen
+        ids, new = torch.tensor([self._seen], device=self._model.device), len(self._unseen)
+        given, self._unseen = {"input_ids": ids[:, -new:]}, []
+        if self._guidance:
+            mask = torch.cat([torch.ones_like(ids), (ids <= tokens.BOS) | (ids >= tokens.PLAY)])
+            given = {"input_ids": ids[:, -new:].expand(2, -1), "attention_mask": mask}
+            given["position_ids"] = (mask.cumsum(dim=1) - 1).clamp(min=0)[:, -new:]
+        return run_with_cache(self._model, self._cache, **given).logits[:, -1].float().cpu()
+
+    def _choose(self, logits: Tensor, choices: list[int]) -> int:
+        odds = self._nucleus(None, logits[None, choices] / self._temperature).softmax(-1)
+        return choices[int(torch.multinomial(odds, 1, generator=self._generator))]
+
+    def draw(self, *allowed: Iterable[int]) -> int:
+        logits, choices = self._logits(), list(itertools.chain(*allowed))
+        token = self._choose(logits[0], choices)
+        if self._guidance and token in _PITCHES:  # Only which pitch, so the density stays.
+            guided = logits[0] + self._guidance * (logits[0] - logits[1])
+            token = self._choose(guided, [choice for choice in choices if choice in _PITCHES])
         self.feed(token)
         return token
 
 
 def _draw_beat(decoder: _Decoder) -> list[BeatNote]:
     """Only the order of the tokens is enforced: by position, then by pitch, each with a length."""
-    pitches = range(tokens.PITCH, tokens.PITCH + len(PIANO_KEYS))
     durations = range(tokens.DURATION, len(tokens.VOCABULARY))
     ids: list[int] = []
     position, higher = tokens.POSITION - 1, range(0)
@@ -80,10 +95,10 @@ def _draw_beat(decoder: _Decoder) -> list[BeatNote]:
         token = decoder.draw([tokens.BEAT], range(position + 1, tokens.PITCH), higher)
         if token == tokens.BEAT:
             return [BeatNote(*note[:3]) for note in tokens.decode_accompaniment(ids).tolist()]
-        if token not in pitches:
-            position, token = token, decoder.draw(pitches)
+        if token not in _PITCHES:
+            position, token = token, decoder.draw(_PITCHES)
         ids += [position, token]
-        higher = range(token + 1, pitches.stop)
+        higher = range(token + 1, _PITCHES.stop)
         for may_be_longer in reversed(range(_MOST_LONGER_TOKENS + 1)):
             ids.append(decoder.draw(durations, [tokens.LONGER] if may_be_longer else []))
             if ids[-1] in durations:
@@ -147,7 +162,7 @@ def load_accompanist(folder: Path) -> Any:
     if not config.is_file() or "lookahead" not in json.loads(config.read_bytes()):
         raise DataError(
             f"{folder}: is not a finished run of piano with model.mode: accompany. Name a folder "
-            "such as results/accompany/runs/duet/default."
+            "such as results/accompany/runs/duet/seed-1."
         )
     logging.disable_progress_bar()
     return AutoModelForCausalLM.from_pretrained(folder).eval()
@@ -160,11 +175,12 @@ def accompany(
     seed: int = 0,
     temperature: float = _DEFAULT.temperature,
     top_p: float = _DEFAULT.top_p,
+    guidance: float = _DEFAULT.guidance,
 ) -> Iterator[list[BeatNote]]:
     """Load a run's model, and return a generator of its accompaniment, a list of notes a beat.
 
     `melody` has a list of `(step, length, pitch)` for each beat. It is read no further ahead than
     the model's `lookahead`, so it may wait for a live player.
     """
-    sampling = Sampling(temperature=temperature, top_p=top_p)
+    sampling = Sampling(temperature=temperature, top_p=top_p, guidance=guidance)
     return play(load_accompanist(expand_path(run_dir)), melody, sampling, seed)

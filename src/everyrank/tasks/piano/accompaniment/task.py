@@ -17,6 +17,7 @@ from everyrank.data.sources.midi.parts import STEPS_PER_BEAT, Part, beats_in, in
 from everyrank.tasks.base import Mean, Row, SampleSpan, Task
 from everyrank.tasks.language import packing
 from everyrank.tasks.piano.accompaniment import metrics, tokens
+from everyrank.tasks.piano.accompaniment.embeddings import share_pitch_classes
 from everyrank.tasks.piano.accompaniment.player import play_part
 from everyrank.tasks.piano.task import PianoTask, transposed
 from everyrank.tasks.settings import Experiment
@@ -105,6 +106,12 @@ class AccompanimentTask(PianoTask, RolloutTask):
         config.lookahead = self.settings.model.lookahead
         return config
 
+    def build_model(self) -> nn.Module:
+        model = super().build_model()
+        if self.settings.model.pitch_classes:
+            share_pitch_classes(model)
+        return model
+
     def encode(self, sample: Sample) -> tokens.Ids:
         parts = sample["melody"], sample["accompaniment"]
         return tokens.encode(*parts, _beats_of(sample), self.settings.model.lookahead)
@@ -163,7 +170,7 @@ class AccompanimentTask(PianoTask, RolloutTask):
     def _accompanied(self, model: nn.Module, sample: Sample) -> metrics.Excerpt:
         wanted, melody = self.settings.model.accompany, sample["melody"]
         first = int(melody[0, 0]) // STEPS_PER_BEAT
-        beats = range(first, min(first + wanted.beats, _beats_of(sample)))
+        beats = range(first, min(first + (wanted.beats or _beats_of(sample)), _beats_of(sample)))
         seed = derive_seed(self.settings.seed, sample["source"])
         generated = np.concatenate(list(play_part(model, melody, beats, wanted, seed)))
         given, real, generated = (
