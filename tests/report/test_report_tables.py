@@ -55,12 +55,15 @@ def test_the_comparison_follows_from_the_runs_table(tables):
     )
 
 
-def test_with_variants_the_summary_files_are_the_table_for_a_paper(tmp_path_factory):
+def test_with_variants_the_summary_files_begin_with_the_table_for_a_paper(tmp_path_factory):
     folder = trained(tmp_path_factory) / "results/tables"
     assert (folder / "summary.md").read_text().count("±") == 4
     for suffix in ("md", "tex"):
         paper = (folder / f"comparison-wide.{suffix}").read_text()
-        assert (folder / f"summary.{suffix}").read_text() == paper
+        first, found, others = (folder / f"summary.{suffix}").read_text().partition(paper)
+        assert (first, found) == ("", paper)
+        assert "ranks" in others
+        assert "wide" not in others
 
 
 def test_the_released_tables_keep_their_columns(tables):

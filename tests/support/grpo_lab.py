@@ -87,7 +87,7 @@ def grpo_runs(tmp_path_factory, tiny):
         "late": experiment(
             tiny, {"rewards": {f"{tiny}/reward.py:late": 1}}, parity_steps=1, global_batch=1
         ),
-        "full": experiment(tiny, {"lora": False, "kl": 0}),
+        "full": experiment(tiny, {"lora": False}),
     }
     shared = {name: experiment(tiny, strategy=name) for name in ("exact", "ddp", "fsdp")}
     shared["in_parts"] = experiment(tiny, {"completions_per_pass": 3}, strategy="fsdp")

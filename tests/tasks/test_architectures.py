@@ -12,9 +12,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from everyrank import ShardDataset, load_model
-from everyrank.tasks.grpo import losses
 from everyrank.tasks.language import export
 from everyrank.tasks.language.models import without_router_logits
+from everyrank.tasks.language.scoring import log_probabilities
 from everyrank.tasks.lm.scratch import byte_tokenizer, keys_from
 from everyrank.train.loading import _load_weights
 from everyrank.utils.errors import StudyError, TrainingError
@@ -113,7 +113,7 @@ def assert_samples_as_transformers(base):
         found = model(torch.cat([prompt, tokens])[None]).logits[0, len(prompt) - 1 : -1]
         alone.append(found.log_softmax(1)[range(len(tokens)), tokens])
     mask, near = batch["mask"], {"rtol": 1e-3, "atol": 1e-3}
-    both = losses.log_probabilities(model, batch, 1.0)[mask], torch.stack(alone)[mask]
+    both = log_probabilities(model, batch, 1.0)[mask], torch.stack(alone)[mask]
     torch.testing.assert_close(batch["sampled"][mask], both[1], **near)
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     gradients = (torch.autograd.grad(scores.sum(), trained) for scores in both)
@@ -160,12 +160,29 @@ def test_tensor_parallel_ranks_give_the_hash_of_one(tmp_path, tiny):
     models = {"whole": {"name": str(base)}, "lora": {"name": str(tiny), "lora": True}}
     one = {name: run | {"model": model | {"max_new_tokens": 4}} for name, model in models.items()}
     two = {f"{name}_2": run | {"tensor_parallel": 2} for name, run in one.items()}
-    study = sharded_study(tmp_path, SUMS, one | two)
-    on_ranks(2, study, *two)
+    others = {
+        f"{name}_{strategy}": run | {"strategy": strategy, "tensor_slices": None, "parity_steps": 2}
+        for name, run in two.items()
+        for strategy in ("ddp", "fsdp")
+    }
+    study = sharded_study(tmp_path, SUMS, one | two | others)
+    on_ranks(2, study, *two, *others)
+    for name in others:
+        assert checks_of(result_of(study, name))["parity"]["passed"], name
     for name in one:
         alone, split = train_here(study, name), result_of(study, f"{name}_2")
         assert (alone["weights_sha256"], 2) == (split["weights_sha256"], split["world_size"])
         assert alone["evaluations"] == split["evaluations"]
+
+
+@pytest.mark.parametrize("family", ["minicpm5_moe", "granite_swa"])
+def test_a_plan_for_a_part_of_the_layers_changes_no_logit(family):
+    sizes = GATED | EXPERTS | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 4}
+    config = AutoConfig.for_model(family, **sizes | keys_from(byte_tokenizer()))
+    model = AutoModelForCausalLM.from_config(config)
+    expected = logits(model)
+    assert slice_model(model, plan_of(config, 2), Slicing(2, None), None)
+    torch.testing.assert_close(logits(model), expected)
 
 
 @pytest.mark.parametrize(

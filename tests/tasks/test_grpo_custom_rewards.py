@@ -1,19 +1,23 @@
 """A user's own rewards: how they are called, what is recorded, and what is refused."""
 
 import json
+import math
 
 import pytest
+import torch
 from grpo_lab import experiment, needs
 from helpers import sharded_study, steps_of, train_here, write_study
+from transformers import TrainerState
 
 from everyrank import load_study
 from everyrank.tasks.grpo.custom_rewards import Group
+from everyrank.tasks.grpo.losses import advantages
 from everyrank.tasks.grpo.rewards import Rewards
 from everyrank.tasks.grpo.settings import GrpoModel
 from everyrank.utils.errors import DataError, StudyError, TrainingError
 
 SAMPLE = {"__key__": "6", "question": "Why?", "answer": "abc", "bonus": [5], "__group__": "g"}
-GROUP = Group(SAMPLE, ["a", "bb"], [[1], [2, 2, 3]], step=4)
+GROUP = Group(SAMPLE, ["a", "bb"], [[1], [2, 2, 3]], TrainerState(global_step=3))
 
 
 def reward_in(folder, source):
@@ -46,8 +50,9 @@ def totals(folder, source, **model):
         ),
         (
             "def f(completions, trainer_state, **_): return [None, trainer_state.global_step]",
-            [0, 3],
+            pytest.approx([math.nan, 3], nan_ok=True),
         ),
+        ("def f(completion_ids, **_): return [len(set(i)) for i in completion_ids]", [1, 2]),
     ],
 )
 def test_each_form_of_function_gets_what_it_asks_for(tmp_path, source, expected):
@@ -120,3 +125,38 @@ def test_a_run_without_answers_records_each_reward_and_no_accuracy(tmp_path, tin
     assert not any("accuracy" in name for name in metrics)
     with pytest.raises(DataError, match="accuracy needs answers"):
         train_here(study, "maths")
+
+
+def test_an_async_reward_keeps_what_belongs_to_its_loop(tmp_path):
+    source = """import asyncio
+limit = asyncio.Semaphore(1)
+async def one(text):
+    async with limit:
+        return await asyncio.sleep(0.001, len(text))
+async def f(completions, **_):
+    return await asyncio.gather(*map(one, completions))
+"""
+    rewards = Rewards(GrpoModel(rewards={reward_in(tmp_path, source): 1}))
+    assert rewards.totals(rewards.scores([GROUP, GROUP])) == [1, 2, 1, 2]
+
+
+def test_a_completion_without_a_reward_has_no_part_in_its_group():
+    rewards = torch.tensor([[1, math.nan, 3], [2, math.nan, 2], [math.nan] * 3])
+    expected = [-(0.5**0.5), 0, 0.5**0.5] + [0] * 6
+    assert advantages(rewards).tolist() == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_run_leaves_out_unscored_completions_and_passes_trls_state(tmp_path, tiny):
+    source = """def f(completions, trainer_state, **_):
+    state = trainer_state
+    value = state.global_step + state.max_steps * 10 + state.epoch
+    return [value, None] * 2 if completions[1:] else [None]
+"""
+    own = experiment(tiny, {"rewards": {reward_in(tmp_path, source): 1}, "kl": 0}, global_batch=6)
+    study = sharded_study(tmp_path, {"sums": {"kind": "prompts", "source": "sums"}}, {"e": own})
+    assert study.run("e").settings.depends_on_length()
+    assert "test_reward" not in train_here(study)["metrics"]
+    found = [
+        (step["reward"], step["grad_norm"], step["no_signal"]) for step in steps_of(study, "e")
+    ]
+    assert found == [(40 + 1.5 * done, 0, 1) for done in range(4)]

@@ -120,3 +120,9 @@ def test_tables_and_report(grpo_runs):
     for column in ("initial_test_accuracy", "test_accuracy_ci_high"):
         assert set(runs[runs[column].isna()]["experiment"]) == {"silent", "late"}
     assert "What is " in grpo_runs.layout.report.read_text()
+
+
+@pytest.mark.parametrize("name", ["one", "full"])
+def test_kl_is_to_the_model_that_the_run_started_from(grpo_runs, name):
+    first, *_, last = (step["kl"] for step in steps_of(grpo_runs, name))
+    assert first < 1e-9 < 1e-5 < last

@@ -8,8 +8,9 @@ from grpo_lab import END, END_OF_TURN, SAMPLES, needs, rolled_out, task_of
 from helpers import ROOT, run
 from scipy import stats
 
-from everyrank.tasks.grpo import losses
 from everyrank.tasks.language.accuracy import wilson_interval
+from everyrank.tasks.language.merging import merged_copy
+from everyrank.tasks.language.scoring import log_probabilities
 from everyrank.utils.errors import TrainingError
 from everyrank.utils.findings import collecting
 
@@ -24,7 +25,7 @@ def test_completions_stop_at_either_end_token_and_carry_their_own_probabilities(
     assert set(lengths[~batch["ended"]].tolist()) == {12}
     is_end = (batch["tokens"] == END) | (batch["tokens"] == END_OF_TURN)
     assert torch.equal((is_end & batch["mask"]).sum(1), batch["ended"].long())
-    scored = losses.log_probabilities(model, batch, 0.8)
+    scored = log_probabilities(model, batch, 0.8)
     torch.testing.assert_close(scored[batch["mask"]], batch["sampled"][batch["mask"]])
 
 
@@ -33,7 +34,7 @@ def test_sharing_a_prompt_changes_neither_scores_nor_gradients(tiny, length):
     task = task_of(tiny, lora=False, kl=0, max_new_tokens=length)
     model = task.build_model()
     batch = rolled_out(task, model)
-    shared, alone = losses.log_probabilities(model, batch, 0.8), []
+    shared, alone = log_probabilities(model, batch, 0.8), []
     for row, tokens in enumerate(batch["tokens"]):
         prompt = batch["prompts"][row // 4][batch["prompt_mask"][row // 4].bool()]
         logits = model(torch.cat([prompt, tokens])[None]).logits[0, len(prompt) - 1 : -1]
@@ -48,7 +49,7 @@ def test_scoring_in_parts_changes_neither_scores_nor_gradients(tiny):
     task = task_of(tiny, lora=False, kl=0)
     model = task.build_model()
     batch = rolled_out(task, model)
-    both = [losses.log_probabilities(model, batch, 0.8, per_pass) for per_pass in (None, 3)]
+    both = [log_probabilities(model, batch, 0.8, per_pass) for per_pass in (None, 3)]
     torch.testing.assert_close(*both)
     upstream = torch.randn_like(both[0])
     gradients = (torch.autograd.grad(scores, list(model.parameters()), upstream) for scores in both)
@@ -169,7 +170,7 @@ def test_loss_and_gradients_are_trls(tiny, tmp_path):
     with torch.no_grad():  # Away from the sampled policy, so that clipping and KL both act.
         for parameter in model.parameters():
             parameter.add_(parameter.requires_grad * 0.02 * torch.randn_like(parameter))
-    ratios = (losses.log_probabilities(model, batch, 0.9) - batch["sampled"])[batch["mask"]].exp()
+    ratios = (log_probabilities(model, batch, 0.9) - batch["sampled"])[batch["mask"]].exp()
     assert ratios.min() < 0.8 < 1.2 < ratios.max()
     ours = task.loss(model, batch).total / task.count(batch, 3)
 
@@ -198,3 +199,18 @@ def test_loss_and_gradients_are_trls(tiny, tmp_path):
     trainable = [p for name, p in model.named_parameters() if "default" in name]
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(*(torch.autograd.grad(loss, trainable) for loss in (ours, theirs)))
+
+
+def test_in_bf16_the_sampler_keeps_an_update_that_merging_would_round_away(tiny):
+    model, tokens = task_of(tiny).build_model().bfloat16().float().eval(), torch.arange(20)[None]
+    adapted = model.get_submodule("base_model.model.model.layers.0.mlp.up_proj")
+    torch.nn.init.normal_(adapted.lora_B["default"].weight, std=2e-5)
+    # Inputs on which the base layer gives 0 leave the update alone in the output.
+    adapted.base_layer.weight.data[:, 1] = -adapted.base_layer.weight.data[:, 0]
+    inputs = torch.zeros(1, 32).index_fill(1, torch.tensor([0, 1]), 1)
+    sampler = merged_copy(model, torch.bfloat16)
+    found = sampler.model.layers[0].mlp.up_proj(inputs.bfloat16()).float()
+    assert (found - adapted(inputs)).norm() < 0.02 * adapted(inputs).norm()
+    torch.testing.assert_close(
+        sampler(tokens).logits.float(), model(tokens).logits, atol=0.1, rtol=0
+    )

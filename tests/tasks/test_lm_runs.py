@@ -51,6 +51,11 @@ def lab(tmp_path_factory, tiny):
     # The references of its batches have one or two digits, so some get more room than others.
     uneven = {"model": named | {"max_new_tokens": 1}, "shard_weights": True, "max_test_samples": 20}
     experiments["uneven"] = ON_SUMS | uneven | {"stall_timeout": 30}
+    mixed = {
+        "dataset": {"notes": 1, "sums": 1},
+        "model": lm_model(max_seq_len=48, max_new_tokens=2),
+    }
+    experiments["mixed"] = experiments["mixed_on_two"] = ON_SUMS | mixed
     for first, second in MIXES:
         grpo = grpo_experiment(tiny, {"lora": second == "lora", "kl": 0}, init_from=first)
         del grpo["model"]["name"]
@@ -103,12 +108,29 @@ def test_a_kill_changes_no_bit(lab):
 @pytest.mark.slow
 def test_two_ranks_change_no_bit_and_sharded_ones_answer_in_step(lab):
     others = ("text_on_two", "full_on_two", "text_in_shards", "full_in_shards")
-    on_ranks(2, lab, *others, "sharded")
+    on_ranks(2, lab, *others, "sharded", "uneven", "mixed_on_two")
     for name in others:
         one, two = train_here(lab, name.partition("_")[0]), result_of(lab, name)
         assert (one["weights_sha256"], two["world_size"]) == (two["weights_sha256"], 2)
         assert one["evaluations"] == two["evaluations"]
     assert len(result_of(lab, "sharded")["evaluations"][-1]["test_examples"]) == 3
+    assert result_of(lab, "uneven")["metrics"]["test_samples"] == 20
+    assert (
+        result_of(lab, "mixed_on_two")["weights_sha256"]
+        == train_here(lab, "mixed")["weights_sha256"]
+    )
+
+
+def test_a_mixture_packs_its_documents_and_keeps_its_prompts_whole(lab):
+    result = train_here(lab, "mixed")
+    assert all(check["passed"] for check in result["checks"])
+    rows = {pool["dataset"]: pool["rows"] for pool in result["mixture"]}
+    used = {name: own["used"] for name, own in result["ledger"][0]["datasets"].items()}
+    assert rows == {"notes": 4, "sums": 4}
+    assert used["notes"] > 3 * 48
+    assert 4 * 14 < used["sums"] < 4 * 24
+    assert {"test_notes_loss", "test_sums_accuracy"} <= result["metrics"].keys()
+    assert "test_notes_accuracy" not in result["metrics"]
 
 
 def test_a_run_on_prompts_reports_accuracy_before_and_after(lab):

@@ -1,0 +1,95 @@
+"""LightningModules as tasks, against Lightning's own Trainer."""
+
+import pytest
+import torch
+from helpers import ROOT, killed_after, on_ranks, result_of, sharded_study, train_here
+from safetensors.torch import load_file
+from torch.utils.data import DataLoader, Subset
+
+from everyrank import ShardDataset, load_model
+from everyrank.utils.errors import StudyError
+
+pytestmark = pytest.mark.slow
+MODULES = ROOT / "tests/support/lightning_modules.py"
+POINTS = {"kind": f"{MODULES}:Points", "source": MODULES}
+POINTS |= {"split": {"train": 0.6, "validation": 0.15, "test": 0.25}}
+DATASETS = {"pairs": POINTS, "dicts": POINTS | {"options": {"as_dict": True}}}
+
+
+def experiment(module, dataset="pairs", **model):
+    """Each step has all training rows, in micro-batches of unequal sizes."""
+    sizes = {"epochs": 6, "global_batch": 25, "micro_batch": 5, "test_batch": 3}
+    named = {"task": f"{MODULES}:{module}", "dataset": dataset, "model": model}
+    return named | sizes | {"checkpoint_every": 3}
+
+
+EXPERIMENTS = {
+    "cycle": experiment("Classifier"),
+    "epochs": experiment("Classifier", schedule="epochs", lr=0.1),
+    "plateau": experiment("Classifier", schedule="plateau"),
+    "encoder": experiment("AutoEncoder", "dicts"),
+}
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    pytest.importorskip("lightning")
+    forms = {"": {}, "_killed": {}, "_ranks": {}, "_sharded": {"shard_weights": True}}
+    experiments = {n + end: own | forms[end] for n, own in EXPERIMENTS.items() for end in forms}
+    return sharded_study(tmp_path_factory.mktemp("lightning"), DATASETS, experiments)
+
+
+@pytest.mark.parametrize("name", EXPERIMENTS)
+def test_weights_and_scores_are_those_of_lightnings_trainer(lab, name):
+    import lightning_modules as user
+
+    metrics, settings = train_here(lab, name)["metrics"], lab.run(name).settings
+    points = user.Points(None, as_dict=name == "encoder")
+
+    def loader(split, size):
+        stored = ShardDataset(lab.layout.data(settings.dataset) / split)
+        firsts = [float(sample.get("x", sample.get("0"))[0]) for sample in stored]
+        return DataLoader(
+            Subset(points, list(map(points.points[:, 0].tolist().index, firsts))), size
+        )
+
+    module = getattr(user, settings.task.rpartition(":")[2])(**settings.model)
+    package = user.pytorch_lightning if name == "encoder" else user.lightning
+    trainer = package.Trainer(max_epochs=6, logger=False, enable_checkpointing=False)
+    trainer.fit(module, loader("train", 25), None if name == "encoder" else loader("validation", 4))
+    found = load_file(lab.run(name).folder / "model.safetensors")
+    torch.testing.assert_close(found, dict(module.state_dict()), rtol=0, atol=1e-5)
+    assert type(load_model(lab.run(name).folder)).__name__ == type(module).__name__
+    if name != "encoder":
+        assert metrics["validation_loss"] == pytest.approx(trainer.callback_metrics["val_loss"])
+        (theirs,) = trainer.test(module, loader("test", 4))
+        assert [metrics["test_f1"], metrics["test_accuracy"]] == pytest.approx([*theirs.values()])
+
+
+def test_neither_ranks_nor_shards_nor_a_kill_change_a_bit(lab):
+    on_ranks(2, lab, *(name + end for name in EXPERIMENTS for end in ("_ranks", "_sharded")))
+    for name in EXPERIMENTS:
+        with killed_after(3):
+            train_here(lab, f"{name}_killed")
+        one, _ = train_here(lab, name), train_here(lab, f"{name}_killed")
+        for other in (result_of(lab, name + end) for end in ("_ranks", "_sharded", "_killed")):
+            assert other["weights_sha256"] == one["weights_sha256"], other["experiment"]
+            assert other["evaluations"] == one["evaluations"]
+
+
+@pytest.mark.parametrize(
+    ("given", "fault"),
+    [
+        (experiment("WithHooks"), "would not call on_train_epoch_end, train_dataloader"),
+        (experiment("ByHand"), "automatic_optimization"),
+        (experiment("TwoOptimizers"), "has to return one optimizer"),
+        (experiment("LogsTheLargest"), "Remove reduce_fx"),
+        (experiment("AsksTheTrainer"), r"has no trainer\.datamodule"),
+        (experiment("Classifier", width=3), "keys under model are its arguments"),
+        (experiment("Classifier") | {"optimizer": {"lr": 1}}, "optimizer would have no effect"),
+    ],
+)
+def test_what_would_be_skipped_is_refused_by_name(tmp_path, given, fault):
+    pytest.importorskip("lightning")
+    with pytest.raises(StudyError, match=fault):
+        train_here(sharded_study(tmp_path, {"pairs": POINTS}, {"e": given}))
