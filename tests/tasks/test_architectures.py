@@ -12,9 +12,12 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from everyrank import ShardDataset, load_model
+from everyrank.strategies.slices.collectives import Slicing
+from everyrank.strategies.slices.layers import slice_model
 from everyrank.tasks.language import export
 from everyrank.tasks.language.models import without_router_logits
 from everyrank.tasks.language.scoring import log_probabilities
+from everyrank.tasks.language.tensor_parallel import plan_of
 from everyrank.tasks.lm.scratch import byte_tokenizer, keys_from
 from everyrank.train.loading import _load_weights
 from everyrank.utils.errors import StudyError, TrainingError
@@ -175,7 +178,7 @@ def test_tensor_parallel_ranks_give_the_hash_of_one(tmp_path, tiny):
         assert alone["evaluations"] == split["evaluations"]
 
 
-@pytest.mark.parametrize("family", ["minicpm5_moe", "granite_swa"])
+@pytest.mark.parametrize("family", ["minicpm5_moe", "granite_swa", "doge"])
 def test_a_plan_for_a_part_of_the_layers_changes_no_logit(family):
     sizes = GATED | EXPERTS | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 4}
     config = AutoConfig.for_model(family, **sizes | keys_from(byte_tokenizer()))

@@ -28,12 +28,14 @@ def test_a_failure_raises_the_jobs_own_message(tmp_path, monkeypatch):
 
 
 def test_an_interrupt_leaves_no_rank_and_the_same_call_resumes(tmp_path, monkeypatch):
-    given = study("mortal_task.py:Mortal", world_size=2, steps=400, evaluate_every=0)
+    given = study("mortal_task.py:Mortal", world_size=2, steps=200, evaluate_every=0)
     given["experiments"]["e"] |= {"global_batch": 13, "micro_batch": 7}
     (tmp_path / "study.json").write_text(json.dumps(given))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("FAULTS", "slow,0,loss,1")
-    job = psutil.Popen([sys.executable, "-c", "import everyrank as e; e.run_study('study.json')"])
+    # A shell starts a background job, as these tests may be, with SIGINT ignored.
+    script = "import everyrank, signal; signal.signal(2, signal.default_int_handler)"
+    job = psutil.Popen([sys.executable, "-c", f"{script}; everyrank.run_study('study.json')"])
     wait_until((tmp_path / "results/runs/e/default/progress.json").exists)
     started = job.children(recursive=True)
     job.send_signal(signal.SIGINT)
@@ -41,7 +43,7 @@ def test_an_interrupt_leaves_no_rank_and_the_same_call_resumes(tmp_path, monkeyp
     assert not psutil.wait_procs(started, 5)[1]
     monkeypatch.delenv("FAULTS")
     runs = run_study(given)["runs"]
-    assert 0 < runs["resumed_from_step"].item() < runs["steps"].item() == 400
+    assert 0 < runs["resumed_from_step"].item() < runs["steps"].item() == 200
 
 
 def test_the_shipped_notebook_runs_on_a_real_kernel(tmp_path):

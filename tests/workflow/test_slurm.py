@@ -5,6 +5,8 @@ import os
 import re
 import shutil
 import subprocess
+import sys
+import time
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
@@ -56,7 +58,8 @@ def cluster(tmp_path_factory):
         run("bash", CLUSTER, "start", folder)
         yield
     finally:
-        run("scancel", "--partition=main", check=False)
+        for partition in ("main", "spot"):
+            run("scancel", f"--partition={partition}", check=False)
         run("bash", CLUSTER, "stop", folder)
 
 
@@ -192,3 +195,40 @@ def test_a_request_that_no_node_can_meet_names_the_key(cluster, tmp_path):
     assert (
         "asks for 90,000 MB, and the largest node has 70,000. Set resources.memory_mb" in output()
     )
+
+
+def test_a_preemptible_job_joins_an_elastic_one_which_outlives_it(cluster, tmp_path, monkeypatch):
+    own = EXPERIMENT | {"task": f"{ROOT}/tests/support/mortal_task.py:Mortal", "steps": 400}
+    local = sharded_study(tmp_path / "local", ROWS, {"e": own})
+    study = sharded_study(tmp_path, ROWS, {"e": own | {"elastic": True}})
+    snakemake(study.files[0], "audit_rows")
+    (tmp_path / "held").touch()
+    monkeypatch.setenv("FAULTS", "held,0,loss,1")
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+
+    def train_until(text):
+        """Rank 0 makes a step only for a ticket, so the run cannot end before the test does."""
+
+        def is_logged():
+            (tmp_path / "ticket").touch()
+            time.sleep(0.5)
+            return re.search(text, study.layout.training_log("e", "default").read_text(), re.S)
+
+        wait_until(is_logged, 150)
+
+    with submitted(study, *SLURM) as (job, output):
+        wait_until((tmp_path / "wants").exists, 400)
+        other_node = "n1" if jobs_of("train_e")[0]["NodeList"] == "n2" else "n2"
+        sbatch = ["sbatch", f"--nodelist={other_node}", "--cpus-per-task=8", "--mem=4G"]
+        join = f"{sys.executable} -m everyrank join {study.files[0]} e"
+        run(*sbatch, "--partition=spot", f"--wrap={join}", cwd=tmp_path)
+        train_until(r"joined.*resuming from.*step/s|joined.*s/step")
+        run(*sbatch, "--partition=main", "--wrap=sleep 1", cwd=tmp_path)
+        train_until(" left")
+        (tmp_path / "held").unlink()
+        assert job.wait(400) == 0, output()
+    assert "JobState=PREEMPTED" in run("scontrol", "show", "job").stdout
+    monkeypatch.delenv("FAULTS")
+    result = result_of(study, "e")
+    assert [restart["ranks"] for restart in result["restarts"]] == [2, 1]
+    assert result["weights_sha256"] == train_here(local)["weights_sha256"]

@@ -25,6 +25,8 @@ def _of_known_blocks(styles: dict[str, str]) -> dict[str, str]:
     unknown = [p for p, name in styles.items() if not (_style(name) or name in _OF_A_WHOLE_HEAD)]
     # Such a style is given to one of a block's layers, or to the block itself.
     whole = {p if styles[p] in _OF_A_BLOCK else p.rpartition(".")[0] for p in unknown}
+    ends = [p.rpartition(".")[0] for p, name in styles.items() if name == "rowwise"]
+    whole |= {block for block in ends if ends.count(block) > 1 and block.endswith("attn")}
     return {
         pattern: name
         for pattern, name in styles.items()
