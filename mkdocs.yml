@@ -28,24 +28,27 @@ nav:
       - how-to/text-and-chats.md
       - how-to/mixtures.md
       - how-to/custom-task.md
+      - how-to/notebooks.md
       - how-to/own-loop.md
       - how-to/optimization.md
+      - how-to/sweeps.md
       - how-to/evaluation.md
       - how-to/image-models.md
       - how-to/language-models.md
-      - how-to/grpo.md
+      - how-to/post-training.md
       - how-to/piano.md
       - how-to/accompaniment.md
       - how-to/inference.md
       - how-to/reproducing.md
-      - how-to/portable.md
-      - how-to/tensor-parallel.md
-      - how-to/sharded-weights.md
       - how-to/clusters.md
+      - how-to/elastic.md
+      - how-to/sharded-weights.md
+      - how-to/tensor-parallel.md
       - how-to/own-workflow.md
       - how-to/extending.md
   - Reference:
       - reference/study-file.md
+      - reference/sources.md
       - reference/commands.md
       - reference/outputs.md
       - reference/findings.md

@@ -1,4 +1,4 @@
-# A GAN on 5,000 digits, in about a minute on two cores. The report shows what it draws.
+# A GAN on 5,000 digits, in about two minutes on two cores. The report shows what it draws.
 results: results/gan
 
 datasets:
