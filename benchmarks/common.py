@@ -1,14 +1,11 @@
 """What the benchmarks share: a study on disk, and the scripts that run it."""
 
-import atexit
 import json
 import shlex
-import shutil
 import subprocess
 import sys
 import tempfile
 import time
-from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -62,16 +59,6 @@ def usage_of(arguments: list, environment: dict[str, str] | None = None) -> Usag
             raise SystemExit(f"failed: {arguments}")
         output.seek(0)
         return Usage(time.perf_counter() - started, peak / 1e6, output.read())
-
-
-@cache
-def released_checkout(commit: str) -> Path:
-    """Unpack a commit of this clone until the benchmark ends. Put its `src` on PYTHONPATH."""
-    folder = Path(tempfile.mkdtemp(prefix=f"everyrank-{commit}-"))
-    atexit.register(shutil.rmtree, folder)
-    output_of(["git", "archive", f"--output={folder / 'release.tar'}", commit], SCRIPTS.parent)
-    output_of(["tar", "--extract", "--file=release.tar"], folder)
-    return folder
 
 
 def run(script: str, *arguments: object, ranks: int | None = None) -> None:

@@ -5,14 +5,14 @@ import shutil
 import sys
 import time
 from argparse import Namespace
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from common import SCRIPTS, output_of, released_checkout, write_study
+from common import SCRIPTS, output_of, write_study
 
 from suites import PEERS, Race, Rival
 from suites.table import write_table
 
-_RELEASE = "4554455"
 _ROWS, _EPOCHS, _RUNS = 1000, 2, 12
 _TASK = """
 from torch import nn
@@ -36,6 +36,10 @@ def _a_minute(folder: Path, *command: object) -> float:
     return 60 / (time.perf_counter() - started)
 
 
+def _plain_script(rows: dict, number: int) -> list:
+    return [sys.executable, PEERS / "plain_script.py", rows["source"], _EPOCHS, f"{number}.pt"]
+
+
 def _edit_race(folder: Path, rows: dict) -> Race:
     folder.mkdir()
     mine = {"task": "mine.py:Mine", "dataset": "rows", "epochs": _EPOCHS}
@@ -49,8 +53,7 @@ def _edit_race(folder: Path, rows: dict) -> Race:
         return _a_minute(folder, sys.executable, "-m", "everyrank", "run", study, "e")
 
     after_an_edit()  # This shards the data.
-    script = [sys.executable, PEERS / "plain_script.py", rows["source"], _EPOCHS, "weights.pt"]
-    plain = Rival("a plain PyTorch script", lambda: _a_minute(folder, *script))
+    plain = Rival("a plain PyTorch script", lambda: _a_minute(folder, *_plain_script(rows, 0)))
     return Race("`everyrank run` after an edit", "runs/min", after_an_edit, [plain])
 
 
@@ -60,15 +63,22 @@ def _sweep_race(folder: Path, rows: dict) -> Race:
     study = write_study(folder, {"rows": rows}, {"e": mlp | {"sweep": {"seed": [*range(_RUNS)]}}})
     snakemake = [Path(sys.executable).with_name("snakemake"), "--cores", 2, "--configfile", study]
 
-    def runs_a_minute(checkout: Path) -> float:
+    def pipeline() -> float:
         for earlier in ("results", ".snakemake"):
             shutil.rmtree(folder / earlier, ignore_errors=True)
-        command = ["env", f"PYTHONPATH={checkout}/src", *snakemake, "-s", checkout / "Snakefile"]
-        return _RUNS * _a_minute(folder, *command)
+        return _RUNS * _a_minute(folder, *snakemake, "-s", SCRIPTS.parent / "Snakefile")
 
-    release = Rival(f"release `{_RELEASE}`", lambda: runs_a_minute(released_checkout(_RELEASE)))
-    work = f"A sweep of {_RUNS} tiny MLPs"
-    return Race(work, "runs/min", lambda: runs_a_minute(SCRIPTS.parent), [release])
+    def one_script(number: int) -> None:
+        _a_minute(folder, "env", "OMP_NUM_THREADS=1", *_plain_script(rows, number))
+
+    def scripts() -> float:
+        started = time.perf_counter()
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(one_script, range(_RUNS)))
+        return _RUNS * 60 / (time.perf_counter() - started)
+
+    plain = Rival("plain scripts, two at a time", scripts)
+    return Race(f"A sweep of {_RUNS} tiny MLPs", "runs/min", pipeline, [plain])
 
 
 def races(folder: Path, options: Namespace) -> list[Race]:

@@ -178,7 +178,7 @@ def test_tensor_parallel_ranks_give_the_hash_of_one(tmp_path, tiny):
         assert alone["evaluations"] == split["evaluations"]
 
 
-@pytest.mark.parametrize("family", ["minicpm5_moe", "granite_swa", "doge"])
+@pytest.mark.parametrize("family", ["minicpm5_moe", "granite_swa"])
 def test_a_plan_for_a_part_of_the_layers_changes_no_logit(family):
     sizes = GATED | EXPERTS | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 4}
     config = AutoConfig.for_model(family, **sizes | keys_from(byte_tokenizer()))
@@ -186,6 +186,11 @@ def test_a_plan_for_a_part_of_the_layers_changes_no_logit(family):
     expected = logits(model)
     assert slice_model(model, plan_of(config, 2), Slicing(2, None), None)
     torch.testing.assert_close(logits(model), expected)
+
+
+def test_a_plan_that_splits_no_block_whole_is_refused():
+    with pytest.raises(StudyError, match="no tensor-parallel plan for doge"):
+        plan_of(AutoConfig.for_model("doge"), 2)
 
 
 @pytest.mark.parametrize(

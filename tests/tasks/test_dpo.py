@@ -133,7 +133,7 @@ def test_the_reference_is_the_tuned_model_also_after_a_kill(lab, name):
     result = train_here(lab, name)
     assert steps_of(lab, name)[0]["loss"] == pytest.approx(math.log(2))
     assert steps_of(lab, name)[-1]["margin"] != 0
-    assert result["metrics"]["baseline_test_accuracy"] == 0.5
+    assert result["metrics"]["baseline_accuracy"] == 0.5
     assert all(check["passed"] for check in result["checks"])
     with killed_after(2):
         train_here(lab, f"{name}_killed")

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from everyrank.core.tensors import as_real
 
-PARTS = ("inputs", "gradient", "weights")
 _WORDS = {1: torch.int8, 2: torch.int16}
 _ENTRIES_AT_ONCE = 1 << 26
 
