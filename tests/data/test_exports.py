@@ -296,6 +296,20 @@ def test_deep_images_are_scaled_by_the_range_of_the_training_split(tmp_path):
     assert record["pixel_range"] == [0, 1000]
 
 
+def test_nor_does_an_image_that_falls_into_the_test_split_by_chance_widen_that_range(tmp_path):
+    (folder := tmp_path / "s" / "a").mkdir(parents=True)
+    for top in range(1000, 2000, 100):
+        Image.fromarray(np.uint16([[0, 500, top // 2, top]])).save(folder / f"{top}.png")
+    tops = set()
+    for seed in range(6):
+        split = {"train": 0.5, "test": 0.5, "seed": seed}
+        record, splits = shard(tmp_path, kind="images", source=tmp_path / "s", split=split)
+        tops.add(top := max(int(sample["source"][2:-4]) for sample in splits["train"]))
+        assert record["pixel_range"] == [0, top]
+        assert {sample["image"][0, 1, 0] for sample in splits["train"]} == {500 * 256 // (top + 1)}
+    assert len(tops) > 1
+
+
 def test_two_currencies_in_a_column_are_refused_and_a_recurring_id_is_amber(tmp_path):
     (path := tmp_path / "a.csv").write_text("price,label\n$1,a\n€2,b\n")
     with pytest.raises(DataError, match=r"has amounts in \$ and in €"):

@@ -50,10 +50,10 @@ def png(width, height, bits, colour_type, rows):
         ("tif", (RAMP * 10 - 1024).astype(np.int32)),
     ],
 )
-def test_deep_pictures_are_scaled_by_the_range_of_all(tmp_path, suffix, values):
+def test_deep_pictures_are_scaled_by_their_common_range(tmp_path, suffix, values):
     save(tmp_path, f"dark/a.{suffix}", values[:8])
     save(tmp_path, f"light/a.{suffix}", values[8:])
-    record, samples = read(tmp_path)
+    record, samples = read(tmp_path, split={"train": 1})
     np.testing.assert_array_equal(np.vstack([s["image"][..., 0] for s in samples]), RAMP)
     assert record["pixel_range"] == [values.min(), values.max()]
 

@@ -69,7 +69,7 @@ def test_bare_bytes_of_16_bits_are_scaled_and_split_by_a_column(tmp_path):
     images = [png(np.full((4, 4), 1000 * n, np.uint16)) for n in range(12)]
     path = write(tmp_path / "a.parquet", scan=images, target=[10, 9] * 6, who=list("abcd" * 3))
     record, splits = shard(tmp_path, kind="images", source=path, split={"group_by": "who"})
-    assert (record["info"]["classes"], record["pixel_range"]) == (["9", "10"], [0, 11_000])
+    assert (record["info"]["classes"], record["pixel_range"]) == (["9", "10"], [0, 10_000])
     assert in_source_order(splits)[-1]["image"].min() == 255
     assert [s["__group__"] for s in splits["test"]] == [splits["test"][0]["__group__"]] * 3
 

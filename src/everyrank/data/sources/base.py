@@ -167,6 +167,10 @@ class Reader(ABC):
         """What to read of the source, if the dataset `is_read_in_parts`."""
         self.seen: dict[str, Counter[str]] = defaultdict(Counter)
         """Counts by topic, to make `info` and findings from. Those of parts are added up."""
+        self.must_read_again: Callable[[set[str]], bool] | None = None
+        """Given the origins of the training samples, whether held-out ones have shaped them."""
+        self.training: set[str] | None = None
+        """Those origins, in the second reading."""
 
     def map(self, function: Callable[[T], R], inputs: Iterable[T], batch: int = 8) -> Iterator[R]:
         """Like the built-in `map`, on all cores. What `function` changes in place is lost."""

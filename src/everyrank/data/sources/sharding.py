@@ -12,11 +12,12 @@ from everyrank.data.shards.manifest import (
 )
 from everyrank.data.shards.zstd import size_and_xxh128
 from everyrank.data.sources import labels
-from everyrank.data.sources.base import reader_of
+from everyrank.data.sources.base import Origin, reader_of
 from everyrank.data.sources.parts import Part, finished_parts, parts_folder
 from everyrank.data.sources.reading import read_part, read_source
 from everyrank.data.sources.settings import ALL, DatasetKind
 from everyrank.data.sources.split_writing import SplitWriter
+from everyrank.data.sources.splits import TRAIN
 from everyrank.utils.errors import DataError, bullets
 from everyrank.utils.findings import collecting
 from everyrank.utils.progress import echo
@@ -29,6 +30,10 @@ from everyrank.utils.storage import (
 )
 
 
+class _ReadAgain(Exception):
+    """Holds the origins of the training samples."""
+
+
 def write_dataset(dataset: DatasetKind, folder: Path, digest: str = "", cores: int = 1) -> Record:
     """Shard a source into `folder`. What is there stays until its replacement is complete.
 
@@ -38,8 +43,21 @@ def write_dataset(dataset: DatasetKind, folder: Path, digest: str = "", cores: i
     if not (folder / DATASET).exists() and any(p.name != MANIFEST for p in folder.glob("*")):
         raise DataError(f"{folder}: holds files that everyrank did not write. Move them away.")
     _compare_with_audit(dataset, folder / MANIFEST)
+    try:
+        record = _read_and_write(dataset, folder, digest, cores)
+    except _ReadAgain as again:
+        echo(f"{folder.name}: reading again, now that the training split is known")
+        record = _read_and_write(dataset, folder, digest, cores, *again.args)
+    remove_folder(parts_folder(folder))
+    _announce(folder.name, record)
+    return record
+
+
+def _read_and_write(
+    dataset: DatasetKind, folder: Path, digest: str, cores: int, training: set[str] | None = None
+) -> Record:
     reader = reader_of(dataset)
-    reader.cores = cores
+    reader.cores, reader.training = cores, training
     with (
         scratch_folder(folder.with_name(f".{folder.name}.scratch")) as scratch,
         replacing_folder(folder) as fresh,
@@ -47,6 +65,12 @@ def write_dataset(dataset: DatasetKind, folder: Path, digest: str = "", cores: i
         read_source(reader, scratch, folder.name, parts=finished_parts(folder, digest)) as reading,
     ):
         assignments = reading.divide()
+        if reader.must_read_again and training is None and not dataset.split.folds:
+            rows, files = reading.buffer.origins.rows, reading.buffer.origins.files
+            places = rows[assignments[0] == TRAIN].tolist()
+            training = {str(Origin(files[n], row, is_whole_file=w)) for n, row, w in places}
+            if reader.must_read_again(training):
+                raise _ReadAgain(training)
         shared = {
             "digest": digest,
             "settings": dataset.model_dump(mode="json", exclude={"jobs"}),
@@ -67,8 +91,6 @@ def write_dataset(dataset: DatasetKind, folder: Path, digest: str = "", cores: i
         reading.buffer.origins.write(fresh)
         reading.splitter.hashes.write(fresh)
         write_record(fresh / DATASET, "dataset", record)
-    remove_folder(parts_folder(folder))
-    _announce(folder.name, record)
     return record
 
 

@@ -130,10 +130,13 @@ def _scale_as_trained(reader: Reader, record: Record, ranges: list[depth.Range])
 
 
 def _scale(reader: Reader, infos: dict[str, ImageInfo], splits: Splits) -> depth.Range | None:
-    ranges, record = (
-        [info.range for info in infos.values() if info.range],
-        reader.trained_on,
-    )
+    deep = {name: info.range for name, info in infos.items() if info.range}
+    ranges, record = list(deep.values()), reader.trained_on
+
+    def range_of(training: set[str]) -> depth.Range:
+        own = [found for name, found in deep.items() if name in training]
+        return depth.common_range(own or ranges, reader.dataset.pixel_range)
+
     if record and "pixel_range" in record and (plain := len(infos) - len(ranges)):
         PIXEL_RANGE.report(
             f"{plain:,} images are of 8 bits, and are taken as they are. The run scaled its "
@@ -144,9 +147,8 @@ def _scale(reader: Reader, infos: dict[str, ImageInfo], splits: Splits) -> depth
     if record:
         scale = _scale_as_trained(reader, record, ranges)
     else:
-        training = (info for name, info in infos.items() if splits[name] in (None, "train"))
-        own = [info.range for info in training if info.range]
-        scale = depth.common_range(own or ranges, reader.dataset.pixel_range)
+        scale = range_of(reader.training or {n for n in deep if splits[n] in (None, "train")})
+        reader.must_read_again = lambda training: range_of(training) != scale
     reader.facts["pixel_range"] = [scale.low, scale.high]
     reader.facts["pixel_range_of_integers"] = scale.of_integers
     span = f"{scale.low:g} to {scale.high:g}"
