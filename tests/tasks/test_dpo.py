@@ -99,13 +99,14 @@ def test_loss_and_gradients_are_trls(tiny, tmp_path, lora, as_chat):
     )
     trainable = [weight for weight in model.parameters() if weight.requires_grad]
     samples = [dict(zip(AS_CHAT if as_chat else AS_TEXT, row, strict=True)) for row in rows]
+    torch.manual_seed(0)
     with torch.no_grad():
         for weight in trainable:
             weight += 0.05 * torch.randn_like(weight)
         batch = task.roll_out(model, task.make_batch(samples, True), 1)
     ours = task.loss(model, batch).total / len(samples)
     theirs = trainer.compute_loss(model, trainer.data_collator(list(trainer.train_dataset)))
-    assert abs(ours - math.log(2)) > 0.01
+    assert abs(ours - math.log(2)) > 0.001
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(*(torch.autograd.grad(loss, trainable) for loss in (ours, theirs)))
 

@@ -91,7 +91,9 @@ def test_a_rank_that_fails_or_is_killed_costs_no_other(offered):
     status, output = ending(start(offered, "1 / 0")[0])
     assert (status, "ZeroDivisionError" in output) == (1, True)
     killed = start(offered, "os.kill(os.getpid(), signal.SIGKILL)")[0]
-    assert ending(killed) == (137, "error: the job was killed by SIGKILL\n")
+    status, output = ending(killed)
+    assert (status, output.count("the ranks start again")) == (137, 2)
+    assert "error: rank 0 was killed by SIGKILL" in output
     assert ending(start(offered, "print('done')")[0]) == (0, "done\n")
     other.terminate()
     assert ending(other)[0] == 7

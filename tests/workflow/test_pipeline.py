@@ -321,7 +321,7 @@ def test_failed_checks_still_give_a_report_and_fail_the_pipeline(tmp_path):
     assert load_tables(tmp_path / "results")["checks"].query("not passed")["check"].tolist() == [
         "parity"
     ]
-    assert "1 of 6 checks failed" in (tmp_path / "results/report.html").read_text()
+    assert "1 of 7 checks failed" in (tmp_path / "results/report.html").read_text()
 
 
 def test_a_ranks_own_error_reaches_the_terminal_and_the_tables_mark_the_run(tmp_path):
@@ -352,8 +352,8 @@ def test_one_world_size_twice_is_not_counted_as_the_same_bits(study, monkeypatch
     )
     results = StudyResults.gather(load_study(study))
     assert [c["applies"] for c in results.checks() if c["check"] == "same_bits"] == [False]
-    assert "15 of 15 checks passed; 2 more had nothing" in before
-    assert "14 of 14 checks passed; 3 more had nothing" in closing_lines(results)
+    assert "16 of 16 checks passed; 2 more had nothing" in before
+    assert "15 of 15 checks passed; 3 more had nothing" in closing_lines(results)
 
 
 @pytest.mark.long

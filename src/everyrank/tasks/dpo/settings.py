@@ -20,6 +20,7 @@ class DpoModel(LanguageModel):
 class Dpo(PostTraining):
     implementation = "everyrank.tasks.dpo.task:DpoTask"
     panels = "everyrank.tasks.language.panels:panels"
+    trials = "everyrank.tasks.language.trials:dpo"
     memory_keys = ("model.lora: true", "lower model.max_seq_len")
     dataset_kind = "preferences"
 

@@ -84,7 +84,8 @@ class GrpoModel(LanguageModel):
 class Grpo(PostTraining):
     implementation = "everyrank.tasks.grpo.task:GrpoTask"
     panels = "everyrank.tasks.language.panels:panels"
-    trials = "everyrank.tasks.grpo.trials:trials"
+    results_version = 2
+    trials = "everyrank.tasks.language.trials:grpo"
     memory_keys = ("model.completions_per_pass: 2", "lower model.max_new_tokens")
     dataset_kind = "prompts"
 

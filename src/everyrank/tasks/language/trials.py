@@ -1,4 +1,4 @@
-"""A tiny Qwen3 with random weights, for `everyrank doctor`."""
+"""Post-training of a tiny Qwen3 with random weights, for `everyrank doctor`."""
 
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Con
 from transformers.utils import logging
 
 
-def trials(folder: Path, device: str) -> tuple[dict[str, Any], dict[str, Any]]:
+def _save_model(folder: Path) -> None:
     logging.disable_progress_bar()
     letters = ["<unk>", "<end>", *"0123456789Whatis +?\n"]
     inner = Tokenizer(models.BPE({t: n for n, t in enumerate(letters)}, [], unk_token="<unk>"))
@@ -21,11 +21,21 @@ def trials(folder: Path, device: str) -> tuple[dict[str, Any], dict[str, Any]]:
     config = Qwen3Config(vocab_size=len(letters), **sizes)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
 
+
+def dpo(folder: Path, device: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    _save_model(folder)
+    sizes = {"global_batch": 4, "micro_batch": 2, "max_test_samples": 2}
+    trial = {"task": "dpo", "precision": "auto", "model": {"name": str(folder)}} | sizes
+    return {"kind": "preferences", "source": "sum-preferences"}, {"dpo": trial}
+
+
+def grpo(folder: Path, device: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    _save_model(folder)
     # Random weights get no sum right, but their answers differ in length.
     model = {"name": str(folder), "group_size": 4, "completions_per_pass": 2, "kl": 0.1}
     model |= {"max_new_tokens": 8, "rewards": {"accuracy": 1, "length": 1}}
-    grpo = {"task": "grpo", "global_batch": 4, "micro_batch": 2, "max_test_samples": 2}
-    experiments = {"grpo": grpo | {"precision": "auto", "model": model}}
+    trial = {"task": "grpo", "global_batch": 4, "micro_batch": 2, "max_test_samples": 2}
+    experiments = {"grpo": trial | {"precision": "auto", "model": model}}
     for sampler in ("plain", "cuda_graph") if device == "cuda" else ():
         changed = model | {"sampler": sampler}
         experiments[f"grpo_{sampler}"] = experiments["grpo"] | {"model": changed}
