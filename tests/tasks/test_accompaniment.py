@@ -156,6 +156,30 @@ def test_the_generator_refuses_a_note_off_the_grid_or_the_keyboard(lab, note):
         next(player.accompany(lab.run("duet").folder, [[note]]))
 
 
+def played_by(monkeypatch, logits, **sampling):
+    """Return the notes of a model whose logits, with and without the melody, never change."""
+    monkeypatch.setattr(player._Decoder, "_logits", lambda _: logits.clone())
+    beats = player.play(task_with().build_model(), [[]] * 300, Sampling(**sampling), 0)
+    return [note for beat in beats for note in beat]
+
+
+def test_temperature_and_top_p_leave_the_rhythm_as_the_model_has_it(monkeypatch):
+    logits = torch.full((2, len(tokens.VOCABULARY)), -30.0)
+    logits[:, [tokens.POSITION, tokens.PITCH, tokens.DURATION]] = 0
+    logits[:, tokens.BEAT] = -1.1  # A quarter of the beats are silent.
+    notes = played_by(monkeypatch, logits, temperature=0.2, top_p=0.5)
+    assert len(notes) == pytest.approx(225, abs=25)
+
+
+def test_guidance_favours_the_pitch_that_the_melody_made_likelier(monkeypatch):
+    logits = torch.full((2, len(tokens.VOCABULARY)), -30.0)
+    logits[:, tokens.BEAT] = -10
+    logits[:, [tokens.POSITION, tokens.PITCH, tokens.PITCH + 1, tokens.DURATION]] = 0
+    logits[1, tokens.PITCH + 1] = -5
+    plain, guided = ({n.pitch for n in played_by(monkeypatch, logits, guidance=g)} for g in (0, 1))
+    assert (plain, guided) == ({21, 22}, {22})
+
+
 def test_consonance_equals_a_count_of_every_pair_in_every_frame():
     melody, other = ([Note(s / 20, n / 20, p, 1) for s, n, p, _ in random_part(k)] for k in (1, 2))
     intervals = [

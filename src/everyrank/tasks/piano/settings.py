@@ -42,9 +42,9 @@ class Sampling(Settings):
     """How an accompaniment is drawn, in evaluations and by `everyrank accompany` alike."""
 
     temperature: Positive = 0.8
-    """Lower is more predictable."""
+    """Lower makes the pitches more predictable."""
     top_p: Share = 0.9
-    """Draw from the likeliest tokens that together have this probability."""
+    """Draw from the likeliest pitches that together have this probability."""
     guidance: NonNegative = 1.0
     """Adds this many times the change that the melody makes to the logits of the pitches."""
 

@@ -73,15 +73,18 @@ class _Decoder:
         return run_with_cache(self._model, self._cache, **given).logits[:, -1].float().cpu()
 
     def _choose(self, logits: Tensor, choices: list[int]) -> int:
-        odds = self._nucleus(None, logits[None, choices] / self._temperature).softmax(-1)
+        odds = logits[choices].softmax(-1)
         return choices[int(torch.multinomial(odds, 1, generator=self._generator))]
 
     def draw(self, *allowed: Iterable[int]) -> int:
+        """Only a pitch is drawn with the settings. A sharpened rhythm grows denser by the bar."""
         logits, choices = self._logits(), list(itertools.chain(*allowed))
         token = self._choose(logits[0], choices)
-        if self._guidance and token in _PITCHES:  # Only which pitch, so the density stays.
-            guided = logits[0] + self._guidance * (logits[0] - logits[1])
-            token = self._choose(guided, [choice for choice in choices if choice in _PITCHES])
+        if token in _PITCHES:
+            pitches = [choice for choice in choices if choice in _PITCHES]
+            guided = logits[0] + self._guidance * (logits[0] - logits[-1])
+            guided[pitches] = self._nucleus(None, guided[None, pitches] / self._temperature)[0]
+            token = self._choose(guided, pitches)
         self.feed(token)
         return token
 
