@@ -72,7 +72,11 @@ def test_validation_picks_the_winner_and_a_diverged_trial_is_a_result(tmp_path):
     assert f"optimizer.lr={runs['validation_loss'].idxmin()} is best" in closing_lines(gathered)
     assert tables["findings"].set_index("code").loc["diverged", "level"] == "note"
     assert "1 of the 3 runs diverged" in study.layout.report.read_text()
-    assert (study.layout.plots / "experiments/e/search_over_optimizer_lr.svg").exists()
+    best = runs.loc[runs["validation_loss"].idxmin(), "run"]
+    assert f"this shows e/{best}" in study.layout.report.read_text()
+    plot = (study.layout.plots / "experiments/e/search_over_optimizer_lr.svg").read_text()
+    assert "1e+" in plot
+    assert "mathdefault" not in plot
 
     given["optimizer"]["lr"] = 1e30
     with pytest.raises(Diverged):

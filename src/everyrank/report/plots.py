@@ -101,6 +101,10 @@ def trials(key: str, values: list[Any], scores: list[float], metric: str, winner
         axes.plot(lost, [1] * len(lost), "x", color="0.4", **top)
     if 0 < 30 * np.nanmin(scores) < np.nanmax(scores):
         axes.set_yscale("log")
+    for axis in (axes.xaxis, axes.yaxis):
+        if axis.get_scale() == "log":  # Its own labels are formulas, which our figures leave raw.
+            axis.set_major_formatter("{x:g}")
+            axis.set_minor_formatter("")
     axes.set(xlabel=key, ylabel=metric)
     figure.legend(frameon=False, loc="outside upper center", ncols=2)
     return figure

@@ -172,12 +172,12 @@ def _restarts(results: StudyResults, name: str) -> pd.DataFrame:
     )
 
 
-def _details(results: StudyResults, own: Tables, name: str) -> Record | None:
-    """These show the finished run with the most ranks."""
+def _details(results: StudyResults, own: Tables, name: str, winners: set[str]) -> Record | None:
+    """These show the finished run with the most ranks, among the winners if there are any."""
     finished = [(run, result) for run, result in results.finished if run.experiment == name]
     if not finished:
         return None
-    run, result = max(finished, key=lambda pair: pair[1]["world_size"])
+    run, result = max(finished, key=lambda pair: (pair[0].name in winners, pair[1]["world_size"]))
     folds = [
         other.folder
         for other, _ in finished
@@ -211,6 +211,8 @@ def experiment_section(
     own = {key: t[t["experiment"] == name] for key, t in tables.items() if "experiment" in t}
     groups, answer = groups_of(results, name), conclusions.answer(comparison) if comparison else ""
     described, search = methods(results, name, comparison), _search(comparison)
+    choices = comparison.choices if comparison else ()
+    winners = {run.name for choice in choices for run in choice.group.runs}
     comparison = comparison if comparison and comparison.has_variants else None
     coloured = _coloured(groups, comparison)
     grey = [] if comparison else [group for group in groups if group.label not in coloured]
@@ -235,7 +237,7 @@ def experiment_section(
         "has_grey_curves": bool(grey),
         "runs": _runs(own["runs"], _paired_scores(groups)),
         "restarts": _restarts(results, name),
-        "details": _details(results, own, name),
+        "details": _details(results, own, name, winners),
         "methods": described,
         "command": command_to_reproduce(results.study, name),
     }
