@@ -45,6 +45,10 @@ class GradientSum:
         self.is_scattered = is_shared and on_cpu and micro_batches <= group_size(group)
         """Then every rank has to `collect` exactly once in a step."""
 
+        if self.is_scattered:  # Nothing overlaps the backward pass, and a bucket costs two waits.
+            floats = [p for share in shares for p in share if not holds_float64(p)]
+            shares = [floats] * bool(floats) + [s for s in shares if holds_float64(s[0])]
+
         def bucket_of(share: list[nn.Parameter]) -> Bucket:
             if group and self.is_scattered and not holds_float64(share[0]):
                 return ScatteredBucket(share, micro_batches, group, waiting)
