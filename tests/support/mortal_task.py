@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from everyrank import Task
+from everyrank import RolloutTask, Task
 
 
 class Mortal(Task):
@@ -40,6 +40,8 @@ class Mortal(Task):
                 time.sleep(0.02)
             elif what == "held":
                 self._wait_for_a_ticket()
+            elif what == "cut_off":
+                raise torch.distributed.DistNetworkError("no route to the leader")
             elif what == "always":
                 os.kill(os.getpid(), signal.SIGKILL)
             elif what != "off" and not Path(fault).exists():
@@ -77,3 +79,8 @@ def _once(what):
 
 class MortalInPhases(Mortal):
     phases = {"first": ["0.*", "1.*"], "second": ["1.*", "3.*"]}
+
+
+class SamplesInPhases(MortalInPhases, RolloutTask):
+    def roll_out(self, model, batch, step):
+        return batch | {"features": batch["features"] + model(batch["features"])[:, :1]}

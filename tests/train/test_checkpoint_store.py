@@ -49,6 +49,13 @@ def test_a_damaged_or_unfinished_copy_is_passed_over(tmp_path):
     assert len(list(store.glob("e/default/*"))) <= 2
 
 
+def test_a_checkpoint_without_its_log_is_resumed_and_copied(tmp_path):
+    study = study_of(tmp_path / "run", tmp_path / "store")
+    stopped_at(study, 4)
+    next(study.run("e").folder.glob("checkpoints/history-*")).unlink()
+    assert train_here(study)["resumed_from_step"] == 4
+
+
 def test_a_forced_rerun_does_not_take_the_copies(tmp_path):
     study = study_of(tmp_path / "old", tmp_path / "store")
     train_here(study)

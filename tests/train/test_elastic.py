@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -128,6 +129,25 @@ def test_a_rank_that_computes_wrongly_is_named_and_the_run_resumes_before_it(tmp
     assert "in 4 of the steps" in checks_of(result)["cross_check"]["detail"]
 
 
+def test_a_new_machine_that_computes_wrongly_leaves_the_checked_copy_in_the_store(tmp_path):
+    sizes = {"cross_check_every": 8, "checkpoint_every": 2, "keep_checkpoints": 1}
+    study = new_study(tmp_path, world_size=2, checkpoint_store=str(tmp_path / "copies"), **sizes)
+    train(study, 2, "raise,0,loss,12", check=False)
+    shutil.rmtree(study.run("e").folder)
+    output = train(study, 2, "off,1,loss,1", check=False).stdout
+    assert "resumes from the store's last checked copy" in output
+    assert train_here(study)["resumed_from_step"] == 8
+    assert (
+        result_of(study, "e")["weights_sha256"] == train_here(study, "unbroken")["weights_sha256"]
+    )
+
+
+def test_a_task_that_samples_and_has_phases_passes_the_cross_check(tmp_path):
+    study = new_study(tmp_path, task=f"{TASKS}:SamplesInPhases", world_size=2, steps=3)
+    train(study, 2)
+    assert checks_of(assert_unbroken(study))["cross_check"]["passed"]
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_slow_rank_gets_fewer_micro_batches(tmp_path, workers):
     study = new_study(tmp_path, world_size=2, global_batch=12, workers=workers, steps=60)
@@ -209,6 +229,27 @@ def test_machines_join_and_leave_and_unfit_ones_are_refused(tmp_path, start):
     assert causes == ["2 ranks joined", "2 ranks left", "1 rank joined"]
     assert load_tables(study.layout.root)["runs"]["restarts"].max() == 3
     assert "Ranks that came and went" in study.layout.report.read_text()
+
+
+def test_a_joiner_that_cannot_reach_the_others_says_why_and_leaves(tmp_path, start):
+    (tmp_path / "task.py").write_text(TASKS.read_text())
+    study = new_study(tmp_path, task=f"{tmp_path}/task.py:Mortal", elastic=True)
+    path, held = study.files[0], tmp_path / "held"
+    held.touch()
+    (tmp_path / "temporary").mkdir()
+    pipeline = ["env", f"TMPDIR={tmp_path}/temporary", *snakemake_command(path)]
+    job = start("job", *pipeline, faults="held,0,loss,1")
+    wait_until((tmp_path / "wants").exists)
+    join = [sys.executable, "-m", "everyrank", "join", path, "e"]
+    joiner = start("joiner", *join, faults="cut_off,1,loss,1")
+    wait_until(lambda: list(tmp_path.glob("temporary/everyrank-job-*/stop")))
+    held.unlink()
+    assert joiner.wait(200)
+    said = (tmp_path / "joiner").read_text()
+    assert "no route to the leader" in said
+    assert "3 starts in a row have not got past" in said
+    assert job.wait(200) == 0
+    assert_unbroken(study)
 
 
 def test_a_short_soak():

@@ -243,6 +243,9 @@ class _Training:
                 origin = self.origin | {"digest": self._inputs.provenance.digest}
                 given = (loop, run.folder, origin, error)
                 return ranks.on_rank_zero(lambda: results.publish_diverged(*given))
+            # Ranks that stop to let others join upload the checkpoint when they start again.
+            is_paused = not has_ended and notes and notes.wants_stop() and not terminated.is_set()
+            ranks.on_rank_zero(lambda: None if is_paused else self._store.wait_for_uploads())
             portable.confirm(run.settings)  # The task's code may have undone a pin.
             if loop.history.step == self._job.stop_after:
                 if self._job.trace and ranks.is_rank_zero:

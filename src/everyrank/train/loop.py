@@ -100,7 +100,6 @@ class Loop:
             with closing(loader):
                 self._train(loader, track, writer, wants_stop)
             writer.wait()
-            ranks.on_rank_zero(writer.store.wait_for_uploads)
         except WrongArithmetic as error:
             writer.wait()
             advice = ranks.on_rank_zero(

@@ -17,7 +17,7 @@ from everyrank.data.mixtures import parts_of
 from everyrank.strategies.base import Strategy
 from everyrank.tasks.base import each_phase, pass_name
 from everyrank.tasks.embedding import EmbeddingTask
-from everyrank.tasks.specialized import ScheduledTask
+from everyrank.tasks.specialized import ScheduledTask, generates
 from everyrank.train.batches import BatchSampler, to_device
 from everyrank.train.checks.in_step import StepChecks
 from everyrank.train.history import History
@@ -94,7 +94,8 @@ class TrainStep:
 
         for phase in each_phase(task, first=len(history.phases)):
             totals = self._sum_gradients(step, local, count, loader, wants_stop)
-            self._checks.cross_check(step.number, local, compute_again)
+            if not (history.phases and generates(task)):  # New weights would sample otherwise.
+                self._checks.cross_check(step.number, local, compute_again)
             numbers = self._measure(step, totals, local, count)
             gradient_bits = bit_sum(self._strategy.local_gradients_once())
             is_last = len(history.phases) + 1 >= len(task.phases)

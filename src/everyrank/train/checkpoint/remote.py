@@ -45,7 +45,7 @@ class RemoteCheckpoints:
         self._address, self._label, self._tag = address, label, tag
         self._local, self._patience = local, patience
         self._changed = threading.Condition()
-        self._waiting: tuple[Path, set[str]] | None = None
+        self._waiting: tuple[Path, set[str], int] | None = None
         self._is_busy = self._is_closing = False
         self._error: str | None = None
         self._thread = threading.Thread(target=self._upload_all, daemon=True)
@@ -95,17 +95,19 @@ class RemoteCheckpoints:
         return True
 
     def copy(self, checkpoint: Path, kept: list[Path]) -> None:
-        """Upload it soon. Older ones go from the store too, unless they are among `kept`."""
+        """Upload it soon. Of older ones, the store keeps `kept` and the last that was checked."""
         staged = self._local / f".upload-{checkpoint.name}"
         for path in checkpoint.iterdir():  # Links, since the checkpoint may be deleted meanwhile.
             hard_link(path, staged / path.name)
         record = read_record(checkpoint / CHECKPOINT, "checkpoint")["content"]
-        (staged / _LOG).write_bytes(files.logged(checkpoint, record))
+        if files.has_its_log(checkpoint, record):
+            (staged / _LOG).write_bytes(files.logged(checkpoint, record))
+        checked = record["history"].get("checked_step") or 0
         with self._changed:
             if self._waiting and self._waiting[0] != staged:
                 remove_folder(self._waiting[0])
                 STORE_BEHIND.report(f"{self._address} is behind, so it gets only some checkpoints.")
-            self._waiting = (staged, {path.name for path in kept})
+            self._waiting = (staged, {path.name for path in kept}, checked)
             self._changed.notify_all()
         if self._thread.ident is None:
             self._thread.start()
@@ -115,10 +117,10 @@ class RemoteCheckpoints:
             with self._changed:
                 self._changed.wait_for(lambda: self._waiting)
                 assert self._waiting
-                (staged, kept), self._waiting = self._waiting, None
+                (staged, kept, checked), self._waiting = self._waiting, None
                 self._is_busy, is_last_try = True, self._is_closing
             try:
-                self._upload(staged, kept)
+                self._upload(staged, kept, checked)
                 self._error = None
             except Exception as error:  # Each store's library has errors of its own.
                 self._error = reason(error)
@@ -128,13 +130,13 @@ class RemoteCheckpoints:
                     self._changed.wait_for(
                         lambda: self._waiting or self._is_closing, _SECONDS_BETWEEN_TRIES
                     )
-                    self._waiting = self._waiting or (staged, kept)
+                    self._waiting = self._waiting or (staged, kept, checked)
                 if not self._waiting or self._waiting[0] != staged:
                     remove_folder(staged)
                 self._is_busy = False
                 self._changed.notify_all()
 
-    def _upload(self, staged: Path, kept: set[str]) -> None:
+    def _upload(self, staged: Path, kept: set[str], checked: int) -> None:
         (store, root), name = self._open(), staged.name.removeprefix(".upload-")
         store.makedirs(f"{root}/{name}", exist_ok=True)
         for path in sorted(staged.iterdir(), key=lambda path: path.name == CHECKPOINT):
@@ -145,6 +147,8 @@ class RemoteCheckpoints:
                     checksum.update(block)
             if checksum.hexdigest() != sha256_of(path):
                 raise DataError(f"{path.name} came back changed")
+        # A machine that began with an empty disk does not have that one itself.
+        kept = kept.union([n for n in self._names() if files.step_of(Path(n)) <= checked][-1:])
         self._remove(lambda other: other < name and other not in kept)
 
     def _remove(self, is_unwanted: Callable[[str], bool]) -> None:

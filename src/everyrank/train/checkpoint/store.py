@@ -200,7 +200,8 @@ class CheckpointStore:
                 remove_folder(self._unchecked / path.name)
                 path.rename(self._unchecked / path.name)
         newest = self._newest(checkpoints.verify)
-        start = f"{newest}, the last checkpoint that was checked" if newest else "step 0"
+        start = "the store's last checked copy, if any" if self._remote and step else "step 0"
+        start = f"{newest}, the last checkpoint that was checked" if newest else start
         found = f"The same command resumes from {start}. Later ones are now in {self._unchecked}."
         return found + (self._remote.remove_after(step) if self._remote else "")
 

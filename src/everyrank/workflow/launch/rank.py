@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
-from everyrank.utils.errors import CAN_GO_ON, EveryrankError, Interrupted
+from everyrank.utils.errors import CAN_GO_ON, EveryrankError, Interrupted, describe
 from everyrank.utils.installation import is_users_file
 
 
@@ -113,7 +113,9 @@ def run_as_rank(work: Callable[[], object]) -> NoReturn:
 
         if is_lost_peer(error):
             status = CAN_GO_ON
-            sys.stderr.write(f"{who}stopping, because another rank has gone\n")
+            # A wrong interface or a full /dev/shm looks the same, but for its words.
+            cause = "" if " by peer" in str(error) else f" or cannot be reached: {describe(error)}"
+            sys.stderr.write(f"{who}stopping, because another rank has gone{cause}\n")
         else:
             sys.stderr.write(f"error: {who}{user_traceback(error)}")
     sys.stdout.flush()

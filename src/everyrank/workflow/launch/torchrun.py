@@ -42,8 +42,9 @@ def _run_until_done(given: Namespace, handler: Leader | Follower, notes: JobNote
             cause = restarts.killed(*dead[0][1:]) if is_here else "a rank was lost or stopped"
         if isinstance(handler, Leader):
             handler.cause = cause if is_here else None
-        # Whatever happens to ranks that have joined must not end the job.
-        if is_here or (isinstance(handler, Leader) and not handler.has_joiners):
+        # A joiner must not end the job. If it is what keeps failing, its own limit makes it leave.
+        is_alone = isinstance(handler, Leader) and not handler.has_joiners
+        if is_here or is_alone or JOINS in os.environ:
             limit.count(cause)
 
 
