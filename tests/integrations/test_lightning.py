@@ -93,3 +93,40 @@ def test_what_would_be_skipped_is_refused_by_name(tmp_path, given, fault):
     pytest.importorskip("lightning")
     with pytest.raises(StudyError, match=fault):
         train_here(sharded_study(tmp_path, {"pairs": POINTS}, {"e": given}))
+
+
+def test_any_metric_of_torchmetrics_is_that_of_the_whole_split():
+    metrics = pytest.importorskip("torchmetrics")
+    from everyrank.tasks.lightning.logging import Logged, merged, metric_name
+
+    class Own(metrics.Metric):
+        def __init__(self):
+            super().__init__()
+            self.add_state("worst", torch.tensor(0.0), "max")
+
+        def update(self, found, wanted):
+            self.worst = self.worst.max((found - wanted).abs().max())
+
+        def compute(self):
+            return self.worst
+
+    torch.manual_seed(0)
+    batches = [(torch.rand(rows), torch.rand(rows)) for rows in (8, 8, 3)]
+    for make in (
+        Own,
+        metrics.PearsonCorrCoef,
+        metrics.SpearmanCorrCoef,
+        metrics.R2Score,
+        lambda: metrics.image.PeakSignalNoiseRatio(data_range=1.0),
+        lambda: 2 * metrics.MeanAbsoluteError(),
+    ):
+        whole, metric, copies, states = make(), make(), {}, []
+        for batch in batches:
+            whole.update(*batch)
+            log = Logged(metric, len(batch[0]))
+            metric(*batch)
+            log("x/val", metric)
+            states += log.for_evaluation(copies)["x"]
+        for _ in range(2):
+            torch.testing.assert_close(merged(copies["x"], states), whole.compute())
+    assert [metric_name(name) for name in ("Loss/val", "val_acc")] == ["loss", "accuracy"]

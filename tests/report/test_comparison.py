@@ -267,3 +267,18 @@ def test_the_latex_compiles(tmp_path):
         f"{PaperTable(both).latex()}\n{PaperTable(both, True).latex()}\\end{{document}}"
     )
     assert "Output written" in run("pdflatex", "-halt-on-error", "paper.tex", cwd=tmp_path).stdout
+
+
+@pytest.mark.parametrize("name", ["auroc", "f1_score", "psnr", "sharpness"])
+def test_a_sweep_has_a_winner_or_says_why_not(tmp_path, name):
+    def scores(run):
+        return {f"validation_{name}": run.settings.optimizer.lr}
+
+    comparison = compare(tmp_path, ["base"], {"optimizer.lr": [0.1, 0.2]}, scores)
+    if name == "sharpness":
+        assert "best_by and best_is" in comparison.caveats[0].in_full
+    else:
+        assert (comparison.choices[0].group.swept, comparison.caveats) == (
+            {"optimizer.lr": 0.2},
+            [],
+        )

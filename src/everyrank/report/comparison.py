@@ -4,7 +4,15 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from everyrank.report import metrics
-from everyrank.report.groups import Choice, choose, groups_of, repeat_of, scores_of, settings_text
+from everyrank.report.groups import (
+    Choice,
+    choose,
+    groups_of,
+    metric_to_choose_by,
+    repeat_of,
+    scores_of,
+    settings_text,
+)
 from everyrank.report.significance import holm
 from everyrank.report.study_results import StudyResults
 from everyrank.study.choosing import sweep_chooses
@@ -16,6 +24,13 @@ class Caveat:
     brief: str
     """For the foot of a table in a paper."""
     in_full: str
+
+
+NO_WINNER = Caveat(
+    "No score chose among the settings.",
+    "no validation score says by its name which way is better, so its first setting stands for "
+    "the sweep. Name a score with best_by and best_is",
+)
 
 
 @dataclass(frozen=True)
@@ -82,6 +97,10 @@ def _rows(experiment: str, choices: list[Choice], metric: str) -> list[Record]:
 def _caveats(results: StudyResults, experiment: str, choices: list[Choice]) -> list[Caveat]:
     found, runs = [], results.study.runs_of(experiment)
     finished = [(run, results.runs[run.label]) for run in runs if run.label in results.runs]
+    ready = [group for choice in choices for group in choice.among if group.finished]
+    has_scores = any(name.startswith("validation_") for name in scores_of(ready))
+    if sweep_chooses(runs) and has_scores and not metric_to_choose_by(ready):
+        found.append(NO_WINNER)
     data = defaultdict(set)
     for run, result in finished:
         data[repeat_of(run)[1:]].add(

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from everyrank.data.sources.causes import abridged
-from everyrank.report.comparison import Comparison
+from everyrank.report.comparison import NO_WINNER, Comparison
 from everyrank.report.study_results import StudyResults
 from everyrank.utils.findings import Finding
 from everyrank.utils.findings.training import COMPARISON
@@ -17,7 +17,7 @@ def all_findings(results: StudyResults, comparisons: dict[str, Comparison]) -> S
         (name, COMPARISON.finding(caveat.in_full, results.study.runs_of(name)[0].settings.allow))
         for name, comparison in comparisons.items()
         for caveat in comparison.caveats
-        if comparison.has_variants
+        if comparison.has_variants or caveat is NO_WINNER
     ]
     winners = (choice.group for found in comparisons.values() for choice in found.choices)
     losers = {run.label for run in results.study.runs if run.searched}

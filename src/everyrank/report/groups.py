@@ -151,12 +151,15 @@ def named_by_experiment(groups: list[Group]) -> str | None:
     return next((name for name in choices if all(g.values(name) for g in groups)), None)
 
 
+def metric_to_choose_by(groups: list[Group]) -> str | None:
+    return named_by_experiment(groups) or metrics.to_choose_by(scores_of(groups), "validation")
+
+
 def choose(groups: list[Group]) -> Choice:
     # A group with fewer finished runs could win by luck, or because its bad ones crashed.
     most = max(len(group.finished) for group in groups)
     ready = [group for group in groups if len(group.finished) == most]
-    names = scores_of(ready)
-    metric = named_by_experiment(ready) or metrics.to_choose_by(names, "validation")
+    metric = metric_to_choose_by(ready)
     if metric is None or len(ready) == 1:
         return Choice(ready[0], groups, None)
     # Runs that differ in world size alone have one result, so nothing is chosen among them.

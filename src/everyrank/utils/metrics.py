@@ -6,7 +6,7 @@ from typing import Any
 _LOWER = {"loss", "perplexity", "error", "rmse", "mse", "mae", "nll", "wer", "cer", "fid"}
 _LOWER |= {"jsd"}
 _HIGHER = {"accuracy", "r2", "reward", "f1", "auc", "precision", "recall", "iou", "dice", "bleu"}
-_HIGHER |= {"miou", "consonance"}
+_HIGHER |= {"miou", "consonance", "acc", "acc1", "acc5", "auroc", "psnr", "ssim", "mcc", "map"}
 # The names of scikit-learn's scorers that end in another word. Higher is better for every one.
 _SCORER = re.compile(
     r"(^|_)((f1|precision|recall|jaccard)_(macro|micro|weighted|samples)|jaccard|"
@@ -21,7 +21,7 @@ _OF_REGRESSION = re.compile(
 
 def direction(metric: str) -> int:
     """Return 1 if higher is better, -1 if lower is, and 0 if the name does not say."""
-    word = metric.rpartition("_")[2].lower()
+    word = metric.removesuffix("_score").rpartition("_")[2].lower()
     return 1 if _SCORER.search(metric) else (word in _HIGHER) - (word in _LOWER)
 
 

@@ -16,7 +16,8 @@ UNFIT_LABELS = Code(
     "unfit_labels",
     "warning",
     "The classes look wrong: there is only one, one is spelt in two ways, marks a missing label "
-    "or lists several others, or a held-out class does not occur in training.",
+    "or lists several others, or a held-out class does not occur in training. It stops a "
+    "classifier.",
     is_guess=True,
 )
 OWN_SPLIT = Code(

@@ -68,7 +68,8 @@ NO_BEST = Code(
 COMPARISON = Code(
     "comparison",
     "warning",
-    "The runs of a comparison differ in their data, or some lack a result or a metric.",
+    "The runs of a comparison differ in their data, some lack a result or a metric, or no score "
+    "can choose among them.",
     is_guess=True,
 )
 UNMATCHABLE_ANSWERS = Code(
