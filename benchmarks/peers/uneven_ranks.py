@@ -1,7 +1,7 @@
 """An MLP with `Steps` or with DDP: uneven_ranks.py DEVICE steps|ddp ROWS PASSES SLOWNESS.
 
-Each rank has PASSES micro-batches of ROWS rows a step, if all get equally many. After each pass
-the last rank sleeps, so that it takes SLOWNESS times as long.
+Each rank has PASSES micro-batches of ROWS rows a step, if all get equally many. The last rank
+sleeps beside each pass, so that it takes SLOWNESS times as long.
 """
 
 import os
@@ -11,7 +11,7 @@ from contextlib import nullcontext
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
 from everyrank import Steps
 
@@ -37,26 +37,19 @@ def main(device: str, way: str, rows: int, passes: int, slowness: int) -> None:
         model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
         steps = [data.split(rows)[rank::ranks]] * count
 
-    def forward_and_backward(batch: Tensor) -> None:
-        ((model(batch) - batch).square().sum() / in_a_step).backward()
-
-    # DDP's last pass includes its wait for the others, so a pass is timed before, without that.
-    with model.no_sync() if way == "ddp" else nullcontext():
-        seconds = []
-        for _ in range(3):
-            began = time.perf_counter()
-            forward_and_backward(data[:rows].to(device))
-            next(model.parameters()).grad.sum().item()  # Waits for a GPU.
-            seconds.append(time.perf_counter() - began)
-    optimizer.zero_grad()
-    pause = min(seconds) * (slowness - 1) * (rank == ranks - 1)
+    pause = 0.0
     for number, step in enumerate(steps):
         if number == _UNTIMED_STEPS:
             started = time.perf_counter()
         for index, batch in enumerate(step):
             time.sleep(pause)
+            began, batch = time.perf_counter(), batch.to(device)
             with model.no_sync() if way == "ddp" and index < passes - 1 else nullcontext():
-                forward_and_backward(batch.to(device))
+                (loss := (model(batch) - batch).square().sum() / in_a_step).backward()
+            # A step's last pass includes the exchange, so its first one sets the pause.
+            if index == 0 and rank == ranks - 1 and slowness > 1:
+                loss.item()  # Waits for a GPU.
+                pause = (time.perf_counter() - began) * (slowness - 1)
         optimizer.step()
         optimizer.zero_grad()
         next(model.parameters()).sum().item()
