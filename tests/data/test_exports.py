@@ -17,6 +17,7 @@ from PIL import Image
 from scipy.sparse import csc_array
 
 from everyrank.data.sources.base import Item
+from everyrank.data.sources.named_splits import splits_of_files
 from everyrank.data.sources.sample_buffer import _row
 from everyrank.report import plots
 from everyrank.utils.errors import DataError
@@ -171,6 +172,72 @@ def test_an_id_or_a_copy_of_the_label_is_refused_with_the_key_to_add(tmp_path, n
         with pytest.raises(DataError, match=rf"(?i){fault}.*ignore: \[{name}\]"):
             shard(tmp_path, **table)
     assert shard(tmp_path, **table, ignore=[name] * bool(fault))[0]["findings"] == []
+
+
+@pytest.mark.parametrize("form", ["with a repeated row", "split afterwards"])
+def test_a_row_counter_is_refused_in_any_form(tmp_path, form):
+    (source := tmp_path / "s").mkdir()
+    rows = pd.DataFrame({"x": np.random.RandomState(0).rand(200), "n": range(200)})
+    rows = rows.assign(label=rows["n"] // 100).sample(frac=1, random_state=0)
+    files = {"train": rows[:120], "test": rows[120:]}
+    for name, own in (files if "split" in form else {"a": pd.concat([rows, rows[:1]])}).items():
+        own.to_csv(source / f"{name}.csv", index=False)
+    with pytest.raises(DataError, match="'n' is an id"):
+        shard(tmp_path, kind="table", source=source)
+
+
+def test_a_rounded_label_is_a_copy_and_a_close_measurement_is_not(tmp_path):
+    label, noise = np.random.RandomState(0).normal(50, 10, (2, 100))
+    columns = {"rounded": label.round(1), "near": (label + noise / 200).round(2), "label": label}
+    pd.DataFrame(columns).to_csv(tmp_path / "a.csv", index=False)
+    with pytest.raises(DataError, match=r"another name.*ignore: \[rounded\]"):
+        shard(tmp_path, kind="table", source=tmp_path / "a.csv", label_type="number")
+
+
+def test_whole_dollars_need_no_decimal_setting(tmp_path):
+    (tmp_path / "a.csv").write_text('price,label\n"$780,000",a\n"$95,500",b\n')
+    samples = in_source_order(shard(tmp_path, kind="table", source=tmp_path / "a.csv")[1])
+    assert [sample["features"][0] for sample in samples] == [780_000, 95_500]
+
+
+@pytest.mark.parametrize("title", ["", "Text, first batch\n\n", "Text, first batch, 2024\n"])
+def test_markdown_is_no_comment_and_a_title_no_header(tmp_path, title):
+    texts = ["# One\n\nwords", "# Two", "more", "text"]
+    rows = "".join(f'"{text}",{"web" * text.isalpha()}\n' for text in texts)
+    (tmp_path / "a.csv").write_text(f"{title}text,source\n# a comment\n{rows}")
+    samples = in_source_order(shard(tmp_path, kind="text", source=tmp_path / "a.csv")[1])
+    assert [sample["text"] for sample in samples] == texts
+
+
+@pytest.mark.parametrize(
+    ("names", "held_out"),
+    [
+        (["survey", "blood_test_results"], None),
+        (["alice", "dev_patel"], None),
+        (["reviews", "test_reviews"], "test"),
+        (["data", "final_test"], "test"),
+        (["data", "test_set"], "test"),
+        (["train", "dev_matched"], "validation"),
+    ],
+)
+def test_a_stray_word_in_a_files_name_is_no_split(names, held_out):
+    assert splits_of_files([f"{name}.csv" for name in names])[f"{names[1]}.csv"] == held_out
+
+
+def test_nor_is_the_name_of_one_document_among_many(tmp_path):
+    (source := tmp_path / "s").mkdir()
+    for name in [*range(20), "development"]:
+        (source / f"{name}.md").write_text(f"{name} begins\n\n{name} ends")
+    record, _ = shard(tmp_path, kind="text", source=source, sample_per="paragraph")
+    assert list(record["splits"]) == ["train", "test"]
+
+
+def test_two_files_of_one_name_have_to_be_copies(tmp_path):
+    (source := tmp_path / "s").mkdir()
+    frame_of().to_csv(source / "a.csv", index=False)
+    frame_of(5).to_json(source / "a.jsonl", orient="records", lines=True)
+    with pytest.raises(DataError, match=r"a\.jsonl and a\.csv have one name, but not equally many"):
+        shard(tmp_path, kind="text", source=source)
 
 
 def test_blank_documents_are_counted_and_half_an_emoji_is_replaced(tmp_path):

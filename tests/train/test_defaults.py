@@ -10,6 +10,7 @@ import torch
 from helpers import codes_in, messages_of, shard, sharded_study, train_here
 from lm_lab import lm_model
 from sklearn import metrics as reference
+from sklearn.datasets import load_wine
 from sklearn.dummy import DummyClassifier, DummyRegressor
 
 from everyrank import EveryrankError, ShardDataset, load_model, load_tables
@@ -117,6 +118,57 @@ def test_repeated_rows_stay_together_and_coarse_rows_stay_apart(tmp_path):
     files = {"train": coarse[:800], "test": coarse[800:]}
     record, _ = shard(tmp_path / "coarse", **table(tmp_path / "coarse/s", **files))
     assert (record["splits"], record["findings"]) == ({"train": 800, "test": 200}, [])
+
+
+def people(count, seed):
+    dice, ranges = np.random.RandomState(seed), {"age": 50, "sex": 2, "bmi": 17, "kids": 2}
+    return pd.DataFrame(
+        {n: dice.randint(top, size=count) for n, top in (ranges | {"label": 2}).items()}
+    )
+
+
+def test_copies_are_found_where_chance_explains_many_equal_rows(tmp_path):
+    rows = people(2000, 0)
+    for name, test, is_copy in (("copied", rows[-400:], True), ("others", people(400, 1), False)):
+        record, _ = shard(tmp_path / name, **table(tmp_path / name / "s", train=rows, test=test))
+        assert (record["dropped"] >= 400, bool(record["findings"])) == (is_copy, is_copy)
+    _, splits = shard(tmp_path, **table(tmp_path / "s", all=pd.concat([rows[:1000]] * 4)))
+    train, test = ({s["features"].tobytes() for s in splits[name]} for name in ("train", "test"))
+    assert train.isdisjoint(test)
+
+
+@pytest.mark.parametrize(("columns", "levels"), [(8, 2), (5, 5), (2, 12)])
+@pytest.mark.parametrize("form", ["one-hot", "also as another code"])
+def test_columns_that_say_one_thing_make_no_copies(tmp_path, columns, levels, form):
+    dice = np.random.RandomState(columns)
+    rows = pd.DataFrame(dice.randint(levels, size=(1500, columns))).add_prefix("q")
+    if form == "one-hot":
+        rows = pd.get_dummies(rows.astype(str), dtype=int)
+    else:
+        rows = rows.join((100 - 7 * rows).add_suffix("_code"))
+    rows["label"] = dice.randint(2, size=1500)
+    record, _ = shard(tmp_path, **table(tmp_path / "s", train=rows[:1000], test=rows[1000:]))
+    assert (record["splits"], record["findings"]) == ({"train": 1000, "test": 500}, [])
+
+
+def test_a_sources_only_held_out_part_does_not_choose(tmp_path):
+    rows, hashes = rows_of(150), []
+    for name, held_out in (("true", rows[120:]), ("other", rows[120:].assign(label=[0, 1] * 15))):
+        dataset = table(tmp_path / name / "source", train=rows[:120], val=held_out)
+        stops = MLP | {"early_stopping": {"patience": 2}, "evaluate_every": 2}
+        study = sharded_study(tmp_path / name, {"d": dataset}, {"e": stops, "plain": MLP})
+        result = train_here(study)
+        assert [result["metrics"][f"{n}_samples"] for n in ("validation", "test")] == [12, 30]
+        hashes.append(result["weights_sha256"])
+    assert hashes[0] == hashes[1]
+    assert train_here(study, "plain")["metrics"]["validation_samples"] == 30
+
+
+def test_mlp_learns_a_small_table_with_its_defaults(tmp_path):
+    wine = load_wine(as_frame=True).frame.rename(columns={"target": "label"})
+    experiments = {"e": {"task": "mlp", "dataset": "d"}}
+    study = sharded_study(tmp_path, {"d": table(tmp_path / "s", all=wine)}, experiments)
+    assert train_here(study)["metrics"]["test_accuracy"] > 0.9
 
 
 def test_training_copies_of_published_test_rows_are_dropped_and_counted(tmp_path):

@@ -74,7 +74,7 @@ def fold_folder(dataset_folder: Path, fold: int | None) -> Path:
 def with_validation(folder: Path) -> Path:
     """Return the folder of a dataset or a fold as a run that chooses sees it.
 
-    That is its own if it has a validation split, or too few samples to cut one from.
+    That is its own if it has validation and test splits, or too few samples to cut one from.
     """
     return folder / WITH_VALIDATION if (folder / WITH_VALIDATION).is_dir() else folder
 

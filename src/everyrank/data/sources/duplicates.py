@@ -23,7 +23,9 @@ _FILE = "hashes.npz"
 _MOST_VALUES = 1 << 20
 _MOST_COARSE_VALUES = 100
 _ROWS_THAT_TELL_A_FILE = 32
+_ROWS_FOR_A_VALUE = 5
 _NEGLIGIBLE = 1e-12
+_MARGIN = 3  # Columns that go together repeat more often than independent ones.
 
 
 def occur_in(values: Hashes, others: Hashes) -> Mask:
@@ -77,26 +79,50 @@ def _columns(samples: Iterable[Sample]) -> Iterator[np.ndarray]:
     yield from map(np.array, zip(*rows, strict=True))
 
 
+def _with_one_hots_joined(columns: Iterable[np.ndarray]) -> list[np.ndarray]:
+    """Make one column of neighbouring flags that are never set together."""
+    joined: list[np.ndarray] = []
+    follows_flag = False
+    for column in columns:
+        is_flag = set(np.unique(column).tolist()) <= {0, 1}
+        if is_flag and follows_flag and not column[joined[-1] != 0].any():
+            joined[-1] = joined[-1] + column * (joined[-1].max() + 1.0)
+        else:
+            joined.append(column)
+        follows_flag = is_flag
+    return joined
+
+
+def _is_fine(column: np.ndarray) -> bool:
+    if column.dtype.kind != "f" or len(values := np.unique(column)) <= _MOST_COARSE_VALUES:
+        return False
+    return bool(np.isclose(values, values.round(3), rtol=2e-7, atol=0).mean() < 0.5)
+
+
 def chance_of_equal(samples: Iterable[Sample]) -> float:
     """Return how likely two rows would be equal if their columns were drawn independently.
 
     It is 0 for pictures, texts and all else that is no row, and for fine measurements.
     """
-    chances = []
-    for column in _columns(samples):
-        values, counts = np.unique(column, return_counts=True)
-        if values.dtype.kind == "f" and len(values) > _MOST_COARSE_VALUES:
-            is_round = np.isclose(values, values.round(3), rtol=2e-7, atol=0)
-            if is_round.mean() < 0.5:
-                return 0.0
-        chances.append((counts * (counts - 1)).sum() / max(1, len(column) * (len(column) - 1)))
-    chance = float(math.prod(chances)) if chances else 0.0
-    return chance if chance > _NEGLIGIBLE else 0.0
+    columns = _with_one_hots_joined(_columns(samples))
+    if not columns or any(map(_is_fine, columns)):
+        return 0.0
+    codes = np.array([np.unique(column, return_inverse=True)[1] for column in columns])
+    rest, rows = codes[np.argsort(-codes.max(1), kind="stable")], codes.shape[1]
+    distinct_rows, chance = len({row.tobytes() for row in codes.T}), 1.0
+    while len(rest) and chance > _NEGLIGIBLE:
+        column, rest = rest[0], rest[1:]
+        _, first, counts = np.unique(column, return_index=True, return_counts=True)
+        chance *= (counts * (counts - 1)).sum() / max(1, rows * (rows - 1))
+        if _ROWS_FOR_A_VALUE * len(counts) <= distinct_rows:
+            # What follows from a coarse column, as a name from its code, tells no rows apart.
+            rest = rest[(rest != rest[:, first[column]]).any(1)]
+    return float(chance) if chance > _NEGLIGIBLE else 0.0
 
 
-def _is_beyond_chance(found: int, expected: float) -> bool:
-    # Columns that go together repeat more often than independent ones, hence the factor.
-    return found > 3 * expected + 4 * math.sqrt(expected)
+def _is_beyond_chance(found: int, most: float, samples: int) -> bool:
+    """`most` of the samples would repeat at `_MARGIN` times the chance."""
+    return found > most + 4 * math.sqrt(most * (1 - most / max(1, samples)))
 
 
 def repeats_in(values: Hashes) -> int:
@@ -106,8 +132,9 @@ def repeats_in(values: Hashes) -> int:
 
 def are_copies(repeats: int, samples: int, chance: float) -> bool:
     """Whether so many repeated contents are more than chance explains."""
-    distinct_by_chance = -math.expm1(-samples * chance) / chance if chance else samples
-    return _is_beyond_chance(repeats, max(0.0, samples - distinct_by_chance))
+    chance *= _MARGIN
+    distinct = -math.expm1(-samples * chance) / chance if chance else samples
+    return _is_beyond_chance(repeats, max(0.0, samples - distinct), samples)
 
 
 @dataclass(frozen=True)
@@ -144,8 +171,9 @@ class SampleHashes:
     def _repeat(self, others: "SampleHashes") -> bool:
         """Whether more of these samples have a content of the others than chance explains."""
         contents = self.contents[~occur_in(self.identities, others.identities)]
-        expected = -math.expm1(-len(others) * others.chance) * len(contents)
-        return _is_beyond_chance(int(occur_in(contents, others.contents).sum()), expected)
+        most = -math.expm1(-len(others) * others.chance * _MARGIN) * len(contents)
+        found = int(occur_in(contents, others.contents).sum())
+        return _is_beyond_chance(found, most, len(contents))
 
     def _match(self, others: "SampleHashes", by_content: bool) -> Mask:
         same = occur_in(self.identities, others.identities)

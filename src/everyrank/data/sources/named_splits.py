@@ -26,6 +26,7 @@ _WORDS = {
     "testing": "test",
 }
 _WORD = re.compile(rf"(?<![a-z])({'|'.join(_WORDS)})(?=set|data|[^a-z]|$)")
+_FILLERS = ("", "set", "data", "dataset", "split")
 _HUMP = re.compile(r"(?<=[a-z])(?=[A-Z][a-z])")
 # As in train2017, train-003 and the Hugging Face Hub's train-00000-of-00002-a09b74b3ef9c3b56.
 _NUMBERING = re.compile(r"[-_. ]?\d+(-of-\d+(-[0-9a-f]+)?)?")
@@ -62,7 +63,9 @@ def split_mentioned(name: str) -> str | None:
 class NamedSplits:
     """A name such as `seg_train` counts only beside its like, `seg_test`. `test_tubes` does not.
 
-    With `by_file_name`, the names of files count too, and need not be alike.
+    With `by_file_name`, the names of files count too. They need not be alike, but a held-out
+    split's word has to stand out: `final_test` and `test_reviews` beside `reviews` count, and
+    `blood_test_results` does not.
     """
 
     def __init__(self, names: Iterable[str], by_file_name: bool = False) -> None:
@@ -75,8 +78,12 @@ class NamedSplits:
         top = len(list(takewhile(lambda level: len(set(level)) == 1, levels)))
         alike: dict[tuple[int, str, str], dict[Place, str]] = defaultdict(dict)
         mentioned: dict[Place, set[str]] = defaultdict(set)
+        parts, stray = {part.lower() for _, part in places}, set[Place]()
         for depth, part in places:
             for before, split, after in _words_in(part):
+                rest = after.strip("-_. ")
+                if split != "train" and rest not in _FILLERS and (before or rest not in parts):
+                    stray.add((depth, part))
                 alike[depth, before, after][depth, part] = split
                 mentioned[depth, part].add(split)
         paired = [group for group in alike.values() if len(set(group.values())) > 1]
@@ -85,6 +92,8 @@ class NamedSplits:
         depths = {depth for group in paired for depth, _ in group}
         if by_file_name and not paired:
             depths = {depth for depth, _ in mentioned}
+            if {"train"} not in mentioned.values():
+                mentioned = {p: splits for p, splits in mentioned.items() if p not in stray}
         self.places = {
             (depth, part): min(splits)
             for (depth, part), splits in mentioned.items()

@@ -111,7 +111,7 @@ class DatasetKind(Settings):
     on_bad_file: Literal["fail", "skip"] = "fail"
     """`skip` leaves unreadable files out and lists them in the `rejected` table."""
     trust_labels: bool = False
-    """Let `cnn` and `mlp` train although the classes look wrong, as in open-set testing."""
+    """Let a classifier train although the classes look wrong, as in open-set testing."""
     positive: Annotated[str, BeforeValidator(str), _ANY_SCALAR] | None = None
     """Of two classes, the one that F1 is about; by default 1, true or yes, or else the rarer."""
     allow: Allow = ()

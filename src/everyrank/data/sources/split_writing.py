@@ -105,8 +105,7 @@ class SplitWriter:
         review.of_copies(reading.splitter, chosen, buffer.origins)
         review.of_splits(reading.splitter, chosen)
         review.uneven_fields(buffer.field_counts, len(buffer.rows))
-        if VALIDATION not in chosen:
-            self._write_with_validation(chosen, folder, manifests, record)
+        self._write_with_validation(chosen, folder, manifests, record)
         return record
 
     def _describe(self, chosen: Assignment, manifests: dict[str, Manifest], info: Record) -> Record:
@@ -143,7 +142,7 @@ class SplitWriter:
             return
         view, manifests, keys = folder / WITH_VALIDATION, {}, _keys_by_split(chosen)
         for name, own in _keys_by_split(cut).items():
-            source = "test" if name == "test" else "train"
+            source = SPLITS[chosen[own[0]]]
             positions = np.searchsorted(keys[source], own)
             content = stored[source].fingerprint.encode() + positions.astype("<i8").tobytes()
             manifests[name] = write_view(

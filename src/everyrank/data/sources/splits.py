@@ -218,7 +218,14 @@ class Splitter:
         return [self._without_copies(self._divide(chosen, self.split.shares, self._strata))]
 
     def for_choosing(self, chosen: Assignment, has_classes: bool) -> Assignment | None:
-        """Cut a validation split from the training split. None if it has too few samples."""
+        """Cut a validation split from the training split. None if it needs none or is too small.
+
+        A source's only held-out part gives the reported score, so it becomes the test split.
+        """
+        if VALIDATION in chosen:
+            if TEST in chosen or VALIDATION not in self.as_published:
+                return None
+            chosen = np.where(chosen == VALIDATION, np.uint8(TEST), chosen)
         split, among = self.split, chosen == TRAIN
         units = self._moments if split.order_by else self.units
         if (count := int(among.sum())) < FEWEST_TO_CUT or np.ptp(units[among]) == 0:

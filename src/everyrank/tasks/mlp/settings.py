@@ -24,7 +24,7 @@ class Mlp(Experiment):
     implementation = "everyrank.tasks.mlp.task:MlpTask"
     has_known_sizes = True
     dataset_kind = "table"
-    task_defaults = {"epochs": 20}
+    task_defaults = {"epochs": 20, "optimizer": {"lr": 0.01}}  # A small table has few steps.
 
     model: MlpModel = MlpModel()
 

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
+from itertools import islice
 from pathlib import Path, PurePosixPath
 
 from everyrank.data.sources.base import Reader
@@ -16,6 +17,7 @@ from everyrank.utils.compression import plain_name
 from everyrank.utils.errors import DataError
 from everyrank.utils.findings.reading import MISSING_PARTS, OTHER_FIELDS, SEVERAL_SUBSETS
 
+_COMPARED = 10_000
 _DELIMITED = (".csv", ".tsv")
 SUFFIXES = (*json_file.SUFFIXES, *_DELIMITED, *arrow.SUFFIXES, *workbook.SUFFIXES)
 # What Hugging Face, Kaggle and Excel keep beside the data.
@@ -89,13 +91,14 @@ def open_files(
     room = sum(path.stat().st_size for path in documents if path.exists())
     by_stem: dict[str, RecordFile] = {}
     for name in sorted(found, key=_rank):
-        if _stem(name) in by_stem:
-            continue
         file = open_file(reader, name, found[name], wanted, names, numbers_as_text)
         is_json = isinstance(file, json_file.JsonFile) and _suffix(name) == ".json"
         may_be_about_others = is_json and len(files) > 1 and not file.has_several_objects  # type: ignore[attr-defined]
         is_about_others = may_be_about_others or file.path.stat().st_size < room
-        if _has_any(file, wanted) or not is_about_others:
+        if first := by_stem.get(_stem(name)):
+            if _has_any(file, wanted) and _has_any(first, wanted):
+                _refuse_unlike(first, file)
+        elif _has_any(file, wanted) or not is_about_others:
             by_stem[_stem(name)] = file
     opened = {file.name: file for file in sorted(by_stem.values(), key=lambda file: file.name)}
     unfit = [file for file in opened.values() if file.columns and not _has_any(file, wanted)]
@@ -105,6 +108,16 @@ def open_files(
         OTHER_FIELDS.report(f"{lacking(file)}\nIf it is no data, move it out of the source.")
         del opened[file.name]
     return opened
+
+
+def _refuse_unlike(first: RecordFile, second: RecordFile) -> None:
+    """Only one is read of a file in two forms."""
+    counts = {sum(1 for _ in islice(file.records(), _COMPARED)) for file in (first, second)}
+    if len(counts) > 1:
+        raise DataError(
+            f"{first.path} and {second.path.name} have one name, but not equally many records. "
+            "Remove one if it is an old copy, or rename it to have both read."
+        )
 
 
 def _has_any(file: RecordFile, wanted: Collection[str]) -> bool:

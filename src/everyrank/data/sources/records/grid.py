@@ -29,20 +29,27 @@ def _filled(cells: list[str]) -> int:
     return sum(map(bool, map(str.strip, cells)))
 
 
+def _is_title(row: Row, later: Row, top: list[Row], width: int) -> bool:
+    """A title with a comma may hold a wanted name too, as in `Churn, by customer`."""
+    is_set_apart = later[0] > row[0] + 1 and not any(
+        _filled(cells) for line, cells in top if row[0] < line < later[0]
+    )
+    return is_set_apart or len(row[1]) != width == len(later[1])
+
+
 def find_header(top: list[Row], wanted: Collection[str]) -> Header:
     """The header is the first row with a wanted name, or else the first of the usual width."""
-    lone = None
-    for line, cells in top:
-        if count := names_any(cells, wanted):
-            header = Header(True, (_filled(cells) > 1, -line, count), line, cells)
-            if header.fit[0]:
-                return header
-            lone = lone or header  # It is a title if a wider one follows.
     wide = [row for row in top if _filled(row[1]) > 1]
     width = mode([len(cells) for _, cells in wide] or [1])
+    if named := [row for row in wide if names_any(row[1], wanted)]:
+        line, cells = named[bool(named[1:]) and _is_title(named[0], named[1], top, width)]
+        return Header(True, (True, -named[0][0], names_any(cells, wanted)), line, cells)
+    for line, cells in top:
+        if count := names_any(cells, wanted):
+            return Header(True, (False, -line, count), line, cells)
     usual = [row for row in wide if len(row[1]) == width]
     line, cells = next(iter(usual or [row for row in top if _filled(row[1])]), (0, []))
-    return lone or Header(False, (len(usual),), line, cells)
+    return Header(False, (len(usual),), line, cells)
 
 
 class Grid(RecordFile):
@@ -70,7 +77,7 @@ class Grid(RecordFile):
     def repeats_header(self, cells: Sequence[str]) -> bool:
         return self._has_header and list(map(folded, cells)) == self._folded
 
-    def rows(self, chunk: Any) -> Iterator[tuple[int, list[str] | BadFile]]:
+    def rows(self, chunk: Any, of_texts: bool = False) -> Iterator[tuple[int, list[str] | BadFile]]:
         """Pass over titles, empty rows, comments, and the headers of files that were joined."""
         width, start = len(self.columns), "".join(self._folded[:1]).partition(" ")[0]
         for line, cells in self._cut(chunk):
@@ -78,7 +85,8 @@ class Grid(RecordFile):
             if line <= self.header_line or not (first.strip() or _filled(cells)):
                 continue
             fits = len(cells) == width or (len(cells) > width and not _filled(cells[width:]))
-            if width > 1 and first.startswith("#") and _is_comment(cells, fits):
+            may_be_comment = width > 1 and not (fits and of_texts)  # Markdown starts with # too.
+            if may_be_comment and first.startswith("#") and _is_comment(cells, fits):
                 continue
             if not fits:
                 yield line, BadFile(f"has {len(cells)} cells where the header names {width}")
@@ -89,7 +97,7 @@ class Grid(RecordFile):
 
     def records(self, places: range = EVERY_RECORD, columns: Collection[str] = ()) -> Records:
         for chunk in self.chunks():
-            for line, row in self.rows(chunk):
+            for line, row in self.rows(chunk, of_texts=True):
                 is_bad = isinstance(row, BadFile)
                 yield line, row if is_bad else dict(zip(self.columns, row, strict=True))  # type: ignore[arg-type,misc]
 

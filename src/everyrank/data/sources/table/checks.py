@@ -16,6 +16,7 @@ from everyrank.utils.findings.reading import ID_COLUMN, LABEL_COPY, REPEATED_ID
 MOST_CLASSES = 1000
 _FEW_VALUES, _MOST_SCATTERED_CLASSES = 10, 20
 _FEWEST_ROWS, _FEWEST_IN_A_CLASS, _MOST_ROWS, _MOST_CELLS = 20, 5, 20_000, 1 << 22
+_BEYOND_CHANCE = 12  # n random numbers of a span all differ with the chance exp(-n * n / 2 / span).
 _ID = re.compile(
     r"(?i:(^|.*[\W_])(id|uid|uuid|guid)|id[\W_].*|index|idx|key|row|no\.?|nr\.?|#|unnamed: 0"
     r"|(user|customer|patient|passenger|row|record|sample|order|subject)[ _]?(id|no|nr|number))"
@@ -70,7 +71,7 @@ def _some_rows(
 
 
 def _is_copy(values: np.ndarray, labels: np.ndarray, are_classes: bool) -> bool:
-    """One value for each class; or the number itself, in another unit or as its logarithm."""
+    """One value for each class; or the number, also rounded, in another unit or as a logarithm."""
     x, y = values[present := ~np.isnan(values)], labels[present]
     if len(x) < max(_FEWEST_ROWS, len(values) / 2) or np.ptp(x) == 0 or np.ptp(y) == 0:
         return False
@@ -78,9 +79,14 @@ def _is_copy(values: np.ndarray, labels: np.ndarray, are_classes: bool) -> bool:
         counts = np.sort(np.unique(y, return_counts=True)[1])
         is_one_to_one = len(np.unique(x)) == len(counts) == len(np.unique(x + 1j * y))
         return bool(is_one_to_one and counts[-2] >= _FEWEST_IN_A_CLASS)
+    is_rounded = any(
+        np.allclose(x, x.round(digits), rtol=1e-6) and abs(x - y).max() < 0.501 * 0.1**digits
+        for digits in range(4)
+    )
+    closest = 1e-2 if is_rounded else 1e-6  # A day's opening price follows its close to 1e-4.
     with np.errstate(all="ignore"):
         pairs = [(x, y), *((f(a), b) for f in (np.log, np.log1p) for a, b in ((x, y), (y, x)))]
-        return any(abs(np.corrcoef(*pair)[0, 1]) > 1 - 1e-6 for pair in pairs)
+        return any(abs(np.corrcoef(*pair)[0, 1]) > 1 - closest for pair in pairs)
 
 
 def check_features(
@@ -92,16 +98,19 @@ def check_features(
         return
     largest = max(files, key=table.rows.__getitem__)  # Each file may count its rows anew.
     some, ids = _some_rows(table, [largest], columns), []
+    row_of = np.unique(np.nan_to_num(list(some.values())), axis=1, return_inverse=True)[1]
     for name in features:
         values = some[name][~np.isnan(some[name])]
         if len(values) < _FEWEST_ROWS or name in columns.dates or (values % 1).any():
             continue
         distinct, is_number = len(np.unique(values)), name in columns.numbers
-        is_dense = 0.9 <= (np.ptp(values) + 1) / table.rows[largest] < 1.5
         is_named = _ID.fullmatch(columns.table.as_written[name])
-        if (is_named and 2 * distinct > len(values)) or (
-            is_number and is_dense and distinct == len(values)
-        ):
+        span, rows = np.ptp(values) + 1, len(np.unique(row_of[~np.isnan(some[name])]))
+        in_file = table.rows[largest] * rows / len(values)
+        # Rows that were numbered before they were split leave gaps, and chance still none alike.
+        most = 1.5 * (table.rows.total() if rows**2 > _BEYOND_CHANCE * span else in_file)
+        counts_rows = is_number and distinct == rows and 0.9 * in_file <= span < most
+        if (is_named or counts_rows) and 2 * distinct > len(values):
             ids.append(name)
         elif is_named and is_number and distinct > 2:
             REPEATED_ID.report(

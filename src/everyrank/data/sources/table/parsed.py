@@ -2,6 +2,7 @@
 
 import itertools
 import pickle
+import re
 import tempfile
 import weakref
 from collections import Counter, defaultdict
@@ -18,6 +19,7 @@ from everyrank.data.sources.table.columns import Block, Columns
 from everyrank.utils.errors import DataError
 
 _FINEST_SHARE_OF_RANGE = 1e-4
+_DOLLARS_OR_POUNDS = re.compile(r"[-( ]*[$\xa3]")
 
 
 def _first_plain_number(columns: Columns) -> tuple[str | None, str]:
@@ -38,7 +40,8 @@ def _first_plain_number(columns: Columns) -> tuple[str | None, str]:
                     place = f"{table.path}, line {line}: {cell}"
                     if len(marks) == 1:
                         return marks[0], place
-                    doubtful = doubtful or place * ("," in cell or delimiter == ";")
+                    has_odd_comma = "," in cell and not _DOLLARS_OR_POUNDS.match(cell)
+                    doubtful = doubtful or place * (has_odd_comma or delimiter == ";")
     return None, doubtful
 
 

@@ -162,12 +162,13 @@ class TextReader(Reader):
 
     def _from_files(self, files: dict[str, Path], own: list[str]) -> Iterator[Item | Rejected]:
         splits = splits_of_files(files)
-        if self.dataset.sample_per != "file":
-            return self._cut_up(files, splits, own)
+        names, is_cut_up = list(map(plain_name, files)), self.dataset.sample_per != "file"
+        has_many = len(files) >= _FEW_FILES or not is_cut_up
         # Among many documents, one called test.txt is no split.
-        names = list(map(plain_name, files))
-        if not all(map(NamedSplits(names, True).of, names)):
+        if has_many and not all(map(NamedSplits(names, True).of, names)):
             splits = dict(zip(files, map(NamedSplits(names).of, names), strict=True))
+        if is_cut_up:
+            return self._cut_up(files, splits, own)
 
         def read(name: str) -> Item:
             text = plain.whole(files[name], self.texts, self.dataset.limits.member_bytes)
