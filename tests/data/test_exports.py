@@ -68,6 +68,7 @@ SAVED_AS = {
     "a.tsv": lambda frame, path: frame.to_csv(path, sep="\t", index=False, encoding="utf-16"),
     "a.csv.gz": lambda frame, path: frame.to_csv(path, index=False),
     "a.json": lambda frame, path: frame.to_json(path, orient="records", indent=2),
+    "columns.json": lambda frame, path: frame.to_json(path),
     "a.jsonl.xz": lambda frame, path: frame.to_json(path, orient="records", lines=True),
     "a.parquet": lambda frame, path: frame.to_parquet(path),
     "data-00000-of-00001.arrow": as_arrow,

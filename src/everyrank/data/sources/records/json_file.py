@@ -25,6 +25,7 @@ _TOO_DEEP = f"is nested more than {MOST_LEVELS} levels deep; flatten it"
 _FIRST_RECORDS, _LONGEST_TOKEN = 100, 16
 _BLANK = AROUND + " \t\n"
 _SPACE = re.compile(f"[{_BLANK}]*")
+_BY_COLUMNS = re.compile(r'\{\s*"[^"]*"\s*:\s*\{\s*"\d+"\s*:')
 _ESCAPED_HALF, _HALF = re.compile(r"\\u[dD][89a-fA-F]"), re.compile("[\ud800-\udfff]")
 
 
@@ -69,6 +70,7 @@ class JsonFile(RecordFile):
         start = next(filter(None, (b.lstrip(_BLANK) for b in reader.texts.blocks(path))), "")
         self.starts_as_json, self._is_array = start.startswith(("[", "{")), start.startswith("[")
         self.unit = "entry" if self._is_array or re.match(r'\{[ \t]*\n\s*"', start) else "line"
+        self._may_be_by_columns = bool(_BY_COLUMNS.match(start))
         self.mended: set[int] = set()
         """The records, of those read so far, in which half a character was replaced."""
 
@@ -86,7 +88,8 @@ class JsonFile(RecordFile):
         return len(self._first_keys) > 1
 
     def records(self, places: range = EVERY_RECORD, columns: Collection[str] = ()) -> Records:
-        for number, value, text in self._lines(places) if self.unit == "line" else self._entries():
+        objects = self._lines(places) if self.unit == "line" else self._entries()
+        for number, value, text in self._rows_of_columns() or objects:
             if not isinstance(value, dict | BadFile):
                 value = BadFile("is not a JSON object")
             elif _ESCAPED_HALF.search(text):
@@ -97,6 +100,18 @@ class JsonFile(RecordFile):
                 except RecursionError:
                     value = BadFile(_TOO_DEEP)
             yield number, value
+
+    def _rows_of_columns(self) -> Iterator[tuple[int, Any, str]] | None:
+        """pandas' `to_json` writes one object by default, with each column's cells by the index."""
+        if not self._may_be_by_columns:
+            return None
+        (_, table, text), *others = itertools.islice(self._entries(), 2)
+        index = next(iter(table.values())).keys()
+        if others or not all(isinstance(c, dict) and c.keys() == index for c in table.values()):
+            return None
+        self.unit, half = "row", "".join(_ESCAPED_HALF.findall(text)[:1])
+        rows = ({name: cells[key] for name, cells in table.items()} for key in index)
+        return ((number, row, half) for number, row in enumerate(rows, 1))
 
     def _lines(self, places: range) -> Iterator[tuple[int, Any, str]]:
         runs = self._reader.texts.lines(self.path, self._longest)
