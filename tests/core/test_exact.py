@@ -13,6 +13,7 @@ from torch import nn
 from everyrank.core import GradientSum, Ledger, StepPlan, buckets, fixed_point, rows
 from everyrank.core.fixed_point import FixedPointSum
 from everyrank.core.overlap import Overlap
+from everyrank.core.scattered import SumAtOnce
 from everyrank.utils.errors import TrainingError
 
 
@@ -160,3 +161,18 @@ def test_it_imports_nothing_of_the_pipeline():
     code = "from everyrank import Steps; import sys; print(*sys.modules)"
     loaded = set(run(sys.executable, "-c", code).stdout.split())
     assert not loaded & {"pydantic", "snakemake", "yaml", "safetensors", "zstandard", "pandas"}
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 16])
+@pytest.mark.parametrize("largest", [2.0**-38, 2.0**-17, 1.0, 200.0, 2.0**14, 1e38, math.nan])
+def test_a_sum_of_all_terms_at_once_has_the_bits_of_one_term_at_a_time(ranks, largest):
+    dice, size = torch.Generator().manual_seed(ranks), 70_000
+    terms = torch.randn(ranks, size, generator=dice).sign() * torch.rand(size, generator=dice) ** 9
+    terms *= torch.rand(ranks, size, generator=dice) * (1 if math.isnan(largest) else largest)
+    terms[:, :9] = torch.arange(-4, 5) * 2.0**-41  # Ties, and zeros of either sign.
+    terms[-1, -1] = -largest
+    sums = [kind([size], torch.device("cpu"), 40, ranks) for kind in (FixedPointSum, SumAtOnce)]
+    for fine in (False, True, False):
+        assert max(sums[0].add([term], fine) for term in terms) == sums[1].add(list(terms), fine)
+        one_by_one, at_once = (own.take(torch.float32)[0].view(torch.int32) for own in sums)
+        assert torch.equal(one_by_one, at_once)

@@ -45,6 +45,8 @@ def in_buckets(parameters: Sequence[nn.Parameter]) -> list[list[nn.Parameter]]:
 class Bucket:
     """Each rank adds up its own gradients, and the ranks then all-reduce their sums."""
 
+    sum_class = FixedPointSum
+
     def __init__(
         self, parameters: list[nn.Parameter], micro_batches: int, group: Group, waiting: CommTimer
     ) -> None:
@@ -62,7 +64,7 @@ class Bucket:
 
     def new_sum(self) -> FixedPointSum:
         device = self.parameters[0].device
-        return FixedPointSum(self._sizes(), device, _FRACTION_BITS, *self._sum_arguments)
+        return self.sum_class(self._sizes(), device, _FRACTION_BITS, *self._sum_arguments)
 
     @staticmethod
     def gradients_of(holders: Sequence[Tensor]) -> list[Tensor | None]:
