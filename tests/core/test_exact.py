@@ -58,8 +58,8 @@ def test_a_term_that_is_not_finite_spoils_the_sum(bad):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_a_sum_does_not_depend_on_how_its_tensors_are_cut(seed, monkeypatch):
-    fixed_point._scratch()  # It is kept, and later tests need its full size.
     monkeypatch.setattr(fixed_point, "_CHUNK", 64)
+    monkeypatch.setattr(fixed_point, "_BLOCK", 24)
     torch.manual_seed(seed)
     terms = torch.randn(5, 500) * 10 ** torch.empty(500).uniform_(-14, 2)
     terms[seed % 5, 77 * seed] = 10.0 ** (2 * seed)

@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from everyrank.core.distributed import (
@@ -31,19 +30,15 @@ _NOT_FINITE = _LEVELS.stop
 _COUNTED = range(_LEVELS.start, _NOT_FINITE + 1)
 # Kernels may round differently on memory that is not aligned as a new tensor's is.
 ALIGNMENT = 16
-# On a CPU, the operations on a chunk of this length find it in the cache.
-_CHUNK = 1 << 18
+# On a CPU, a chunk of floats stays in the cache, and so does a block of them once it is widened.
+_CHUNK, _BLOCK = 1 << 18, 1 << 15
 
 
-@cache
-def _scratch() -> NDArray[np.float64]:
-    """New memory for each chunk could cost more than all the arithmetic."""
-    return np.empty(2 * _CHUNK)
-
-
-def _as_fast_integers(integers: Tensor) -> Any:
-    """On a CPU, torch multiplies each term by 1, which is slow for 64-bit integers."""
-    return integers.numpy() if integers.is_cpu else integers
+def _fast(tensor: Tensor) -> Any:
+    """On a CPU, NumPy is quicker at extremes, and at adding 64-bit integers."""
+    if not tensor.is_cpu:
+        return tensor
+    return (tensor.float() if tensor.dtype.itemsize == 2 else tensor).detach().numpy()
 
 
 def _small_integers(values: Tensor, scale: Tensor) -> Tensor:
@@ -109,11 +104,14 @@ class FixedPointSum:
 
     def _chunks(self, tensors: Sequence[Tensor | None]) -> Iterator[Tensor]:
         """Yield the tensors laid end to end, as their sums are, a chunk at a time."""
-        parts, length = [], 0
+        parts, length = list[Tensor](), 0
         for tensor, size, room in zip(tensors, self._sizes, self._rooms, strict=True):
             flat = self._padding.new_zeros(size) if tensor is None else tensor.reshape(-1)
             pieces = flat.split(self._chunk) if size > self._chunk else (flat,)
             for piece in (*pieces, self._padding[: room - size]) if room > size else pieces:
+                if length and len(piece) == self._chunk:  # Joining it would copy it.
+                    yield torch.cat(parts)
+                    parts, length = [], 0
                 parts.append(piece)
                 length += len(piece)
                 if length >= self._chunk:
@@ -144,6 +142,8 @@ class FixedPointSum:
             if is_added:
                 constants = self._fused_scale, self._offset
                 ends = [_fused_add()(sums, values.detach(), *constants, not self._terms)]
+            elif values.is_cpu and not defer_overflow_check:
+                ends = [(floats := _fast(values)).min(), floats.max()]
             else:
                 ends = list(values.aminmax())
             if defer_overflow_check:
@@ -156,26 +156,30 @@ class FixedPointSum:
                     sums -= _small_integers(values, self._fused_scale) + self._offset_bits.item()
                 self._accumulate(sums, self._sort_into_levels(values.double(), place, fine))
             elif not is_added:
-                self._accumulate(sums, self._with_offset(values).view(torch.int64))
+                self._add_with_offset(sums, values)
             largest = max(largest, magnitude)
         self._terms += 1
         return largest
 
     def _accumulate(self, sums: Any, bits: Any) -> None:
-        sums, bits = _as_fast_integers(sums), _as_fast_integers(bits)
         if self._terms:
             sums += bits
         else:
             subtract: Any = torch.sub if isinstance(sums, Tensor) else np.subtract
             subtract(bits, self._offset_bits.item(), out=sums)
 
-    def _with_offset(self, values: Tensor) -> Tensor:
+    def _add_with_offset(self, sums: Tensor, values: Tensor) -> None:
         if not values.is_cpu:
-            return values + self._offset
-        # NumPy widens and adds in one pass, where torch takes two.
-        floats = values.detach().to(torch.promote_types(values.dtype, torch.float32)).numpy()
-        wide = _scratch()[: len(floats)]
-        return torch.from_numpy(np.add(floats, self._offset.item(), out=wide, dtype=np.float64))
+            self._accumulate(sums, (values + self._offset).view(torch.int64))
+            return
+        integers, floats, offset = _fast(sums), _fast(values), self._offset.item()
+        scratch = np.empty(min(_BLOCK, len(floats)))
+        for start in range(0, len(floats), _BLOCK):
+            block = floats[start : start + _BLOCK]
+            wide = scratch[: len(block)]
+            wide[:] = block
+            wide += offset
+            self._accumulate(integers[start : start + _BLOCK], wide.view(np.int64))
 
     def _sort_into_levels(self, values: Tensor, place: slice, fine: bool) -> Tensor:
         """Add the entries of other levels to their sums, and return the bits for level 0."""
@@ -201,7 +205,7 @@ class FixedPointSum:
         """Begin the all-reduce of level 0, once this rank has no more terms."""
         if self._wait is None:
             if self._terms > 1:  # The later terms have their offsets. Both wrap around alike.
-                sums = _as_fast_integers(self._flat)
+                sums = _fast(self._flat)
                 sums -= (self._offset_bits * (self._terms - 1)).item()
             elif not self._terms:
                 self._flat.zero_()
