@@ -26,8 +26,8 @@ RUNS = ("finished", "unfinished")
 
 
 def as_it_was(**settings):
-    """Those runs had no activation, and chose by their test loss."""
-    linear = {"model": {"activation": "none"}} | settings
+    """Those runs had no activation and a lower rate, and chose by their test loss."""
+    linear = {"model": {"activation": "none"}, "optimizer": {"lr": 0.001}} | settings
     study = load_study("study.yaml", overrides={"experiments": dict.fromkeys(RUNS, linear)})
     runs = {name: {"default": replace(study.run(name), chooses=False)} for name in RUNS}
     return replace(study, experiments=runs)

@@ -82,6 +82,7 @@ def lab(release, tmp_path_factory, tiny):
     # The changelog's settings for the old behaviour.
     as_then = {"piano": {"keep_best": False, "model": {"shuffle_rows": False}}}
     as_then["mlp"] = {"tensor_slices": None, "model": {"activation": "none"}}
+    as_then["mlp"]["optimizer"] = {"lr": 0.001}
     script = WHOLE_STUDY
     for then, now in RENAMED.items():
         script = script.replace(f"everyrank.{then} ", f"everyrank.{now} ")

@@ -17,7 +17,7 @@ from PIL import Image
 from scipy.sparse import csc_array
 
 from everyrank.data.sources.base import Item
-from everyrank.data.sources.named_splits import splits_of_files
+from everyrank.data.sources.named_splits import NamedSplits, splits_of_files
 from everyrank.data.sources.sample_buffer import _row
 from everyrank.report import plots
 from everyrank.utils.errors import DataError
@@ -203,7 +203,7 @@ def test_whole_dollars_need_no_decimal_setting(tmp_path):
 
 @pytest.mark.parametrize("title", ["", "Text, first batch\n\n", "Text, first batch, 2024\n"])
 def test_markdown_is_no_comment_and_a_title_no_header(tmp_path, title):
-    texts = ["# One\n\nwords", "# Two", "more", "text"]
+    texts = ["# One\n\nwords", "# Two", "more", "words"]
     rows = "".join(f'"{text}",{"web" * text.isalpha()}\n' for text in texts)
     (tmp_path / "a.csv").write_text(f"{title}text,source\n# a comment\n{rows}")
     samples = in_source_order(shard(tmp_path, kind="text", source=tmp_path / "a.csv")[1])
@@ -214,7 +214,7 @@ def test_markdown_is_no_comment_and_a_title_no_header(tmp_path, title):
     ("names", "held_out"),
     [
         (["survey", "blood_test_results"], None),
-        (["alice", "dev_patel"], None),
+        (["data", "test_v2"], "test"),
         (["reviews", "test_reviews"], "test"),
         (["data", "final_test"], "test"),
         (["data", "test_set"], "test"),
@@ -225,12 +225,28 @@ def test_a_stray_word_in_a_files_name_is_no_split(names, held_out):
     assert splits_of_files([f"{name}.csv" for name in names])[f"{names[1]}.csv"] == held_out
 
 
-def test_nor_is_the_name_of_one_document_among_many(tmp_path):
+def test_valid_beside_invalid_is_a_class():
+    assert NamedSplits(["valid/a.png", "invalid/b.png"]).of("valid/a.png") is None
+
+
+@pytest.mark.parametrize("end", [",\n", "\r\r\n"])
+@pytest.mark.parametrize("kinds", [["text", "link", "link"], ["link", "text", "text"]])
+def test_a_cell_that_is_a_columns_name_makes_no_header(tmp_path, end, kinds):
+    rows = "".join(f"{kind},words {n}{end}" for n, kind in enumerate(kinds))
+    (tmp_path / "a.csv").write_text(f"type,text{end.lstrip(',')}{rows}", newline="")
+    samples = in_source_order(shard(tmp_path, kind="text", source=tmp_path / "a.csv")[1])
+    assert [sample["text"] for sample in samples] == [f"words {n}" for n in range(3)]
+
+
+def test_the_name_of_one_document_among_many_is_no_split(tmp_path):
     (source := tmp_path / "s").mkdir()
     for name in [*range(20), "development"]:
         (source / f"{name}.md").write_text(f"{name} begins\n\n{name} ends")
     record, _ = shard(tmp_path, kind="text", source=source, sample_per="paragraph")
     assert list(record["splits"]) == ["train", "test"]
+    (source / "0.md").rename(source / "train.md")
+    record, _ = shard(tmp_path / "paired", kind="text", source=source, sample_per="paragraph")
+    assert record["splits"] == {"train": 40, "validation": 2}
 
 
 def test_two_files_of_one_name_have_to_be_copies(tmp_path):

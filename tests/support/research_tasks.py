@@ -67,6 +67,7 @@ class Translates(Task):
         from transformers import T5Config, T5ForConditionalGeneration
 
         sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+        sizes["dtype"] = "bfloat16"  # As after loading such a checkpoint and calling `float()`.
         return T5ForConditionalGeneration(T5Config(vocab_size=9, decoder_start_token_id=0, **sizes))
 
     def loss(self, model, batch):

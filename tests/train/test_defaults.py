@@ -15,6 +15,7 @@ from sklearn.dummy import DummyClassifier, DummyRegressor
 
 from everyrank import EveryrankError, ShardDataset, load_model, load_tables
 from everyrank.core.metrics import Mean, averages
+from everyrank.data.audit.job import audit_dataset
 from everyrank.report import plots, previews
 from everyrank.report.closing import closing_lines
 from everyrank.report.comparison import comparisons_of
@@ -151,7 +152,7 @@ def test_columns_that_say_one_thing_make_no_copies(tmp_path, columns, levels, fo
     assert (record["splits"], record["findings"]) == ({"train": 1000, "test": 500}, [])
 
 
-def test_a_sources_only_held_out_part_does_not_choose(tmp_path):
+def test_a_sources_only_held_out_part_does_not_choose(tmp_path, monkeypatch):
     rows, hashes = rows_of(150), []
     for name, held_out in (("true", rows[120:]), ("other", rows[120:].assign(label=[0, 1] * 15))):
         dataset = table(tmp_path / name / "source", train=rows[:120], val=held_out)
@@ -161,6 +162,9 @@ def test_a_sources_only_held_out_part_does_not_choose(tmp_path):
         assert [result["metrics"][f"{n}_samples"] for n in ("validation", "test")] == [12, 30]
         hashes.append(result["weights_sha256"])
     assert hashes[0] == hashes[1]
+    audit = audit_dataset(study.datasets["d"], study.layout.data("d"))[0]
+    assert all(check["passed"] for check in audit["checks"])
+    assert "validation part is the test split" in report_of(study, monkeypatch)[0]
     assert train_here(study, "plain")["metrics"]["validation_samples"] == 30
 
 

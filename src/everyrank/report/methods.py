@@ -180,6 +180,8 @@ def methods(results: StudyResults, experiment: str, comparison: Comparison | Non
     if cut := next((r for r in map(results.dataset_of, runs) if r.get("has_cut_validation")), None):
         count = cut["splits"]["validation"]
         sentences.append(f"For choosing, {count:,} of the training samples are a validation split.")
+        if cut.get("tests_on_validation"):
+            sentences.append("The source's validation part is the test split.")
     winner = comparison.choices[0] if comparison else None
     comparison = comparison if comparison and comparison.has_variants else None
     baseline = [result for _, result in comparison.choices[0].group.finished] if comparison else []

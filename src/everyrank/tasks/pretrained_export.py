@@ -17,6 +17,7 @@ def save_for_transformers(
         return weights
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
+    config.dtype = model.dtype  # After `float()`, the old one would round the weights on loading.
     config.save_pretrained(folder)
     if model.can_generate():
         model.generation_config.save_pretrained(folder)

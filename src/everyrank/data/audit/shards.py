@@ -19,7 +19,7 @@ from everyrank.data.sources.listing import existing_shards
 from everyrank.data.sources.settings import SPLITS, DatasetKind
 from everyrank.data.sources.split_checks import check_split, tested_once
 from everyrank.data.sources.split_settings import Split
-from everyrank.data.sources.splits import DROPPED, TEST, TRAIN, UNASSIGNED, Assignment
+from everyrank.data.sources.splits import DROPPED, TEST, TRAIN, UNASSIGNED, VALIDATION, Assignment
 from everyrank.utils.checks import check_result
 from everyrank.utils.errors import DataError, ShardError
 from everyrank.utils.progress import Progress
@@ -82,6 +82,8 @@ def _view_of(folder: Path, chosen: Assignment, stored: np.ndarray) -> Assignment
     if (view := with_validation(folder)) == folder:
         return chosen
     cut = _assignment(view, stored)
+    if TEST not in chosen and TEST in cut:  # The source's only held-out part is tested on.
+        chosen = np.where(chosen == VALIDATION, np.uint8(TEST), chosen)
     if np.where(chosen == TRAIN, np.isin(cut, (TEST, UNASSIGNED)), cut != chosen).any():
         raise DataError(f"{view}: its train and validation are not parts of {folder / 'train'}")
     return cut

@@ -63,9 +63,8 @@ def split_mentioned(name: str) -> str | None:
 class NamedSplits:
     """A name such as `seg_train` counts only beside its like, `seg_test`. `test_tubes` does not.
 
-    With `by_file_name`, the names of files count too. They need not be alike, but a held-out
-    split's word has to stand out: `final_test` and `test_reviews` beside `reviews` count, and
-    `blood_test_results` does not.
+    With `by_file_name`, the names of files count too, and need not be alike. Without a training
+    file, a word in the middle of a name, as in `blood_test_results`, does not.
     """
 
     def __init__(self, names: Iterable[str], by_file_name: bool = False) -> None:
@@ -81,8 +80,9 @@ class NamedSplits:
         parts, stray = {part.lower() for _, part in places}, set[Place]()
         for depth, part in places:
             for before, split, after in _words_in(part):
-                rest = after.strip("-_. ")
-                if split != "train" and rest not in _FILLERS and (before or rest not in parts):
+                if split == "validation" and f"{before}invalid{after}" in parts:
+                    continue  # These are two classes.
+                if split != "train" and before and after.strip("-_. ") not in _FILLERS:
                     stray.add((depth, part))
                 alike[depth, before, after][depth, part] = split
                 mentioned[depth, part].add(split)

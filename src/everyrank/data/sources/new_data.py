@@ -79,7 +79,9 @@ def _wanted(reading: ReadResult, split: str | None, trained_on: Record) -> tuple
                 "them. Remove its split.folds, or score all of it."
             )
         chosen = reading.divide()[fold - 1 if fold and dataset.split.folds else 0]
-        if trained_on.get("has_cut_validation"):
+        if trained_on.get(
+            "tests_on_validation" if splits.VALIDATION in chosen else "has_cut_validation"
+        ):
             cut = reading.splitter.for_choosing(chosen, "class_counts" in trained_on)
             chosen = chosen if cut is None else cut
     keys = np.arange(len(chosen)) if split == ALL else np.flatnonzero(chosen == SPLITS.index(split))

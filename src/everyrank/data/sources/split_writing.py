@@ -149,4 +149,5 @@ class SplitWriter:
                 view / name, folder / source, positions, content, stored[source].encoding
             )
         own_record = record | self._describe(cut, manifests, record["info"])
-        write_record(view / DATASET, "dataset", own_record | {"has_cut_validation": True})
+        marks = {"has_cut_validation": True, "tests_on_validation": VALIDATION in chosen}
+        write_record(view / DATASET, "dataset", own_record | marks)

@@ -29,12 +29,16 @@ def _filled(cells: list[str]) -> int:
     return sum(map(bool, map(str.strip, cells)))
 
 
-def _is_title(row: Row, later: Row, top: list[Row], width: int) -> bool:
+def _width(cells: list[str]) -> int:
+    return max(place for place, cell in enumerate(cells, 1) if cell.strip())
+
+
+def _is_title(row: Row, later: Row, top: list[Row]) -> bool:
     """A title with a comma may hold a wanted name too, as in `Churn, by customer`."""
-    is_set_apart = later[0] > row[0] + 1 and not any(
-        _filled(cells) for line, cells in top if row[0] < line < later[0]
-    )
-    return is_set_apart or len(row[1]) != width == len(later[1])
+    widths = {line: _width(cells) for line, cells in top if _filled(cells)}
+    is_set_apart = not {row[0] + 1, later[0] - 1} & widths.keys() and later[0] + 1 in widths
+    usual = mode(width for width in widths.values() if width > 1)
+    return is_set_apart or widths[row[0]] != usual == widths[later[0]]
 
 
 def find_header(top: list[Row], wanted: Collection[str]) -> Header:
@@ -42,7 +46,7 @@ def find_header(top: list[Row], wanted: Collection[str]) -> Header:
     wide = [row for row in top if _filled(row[1]) > 1]
     width = mode([len(cells) for _, cells in wide] or [1])
     if named := [row for row in wide if names_any(row[1], wanted)]:
-        line, cells = named[bool(named[1:]) and _is_title(named[0], named[1], top, width)]
+        line, cells = named[len(named) == 2 and _is_title(named[0], named[1], top)]
         return Header(True, (True, -named[0][0], names_any(cells, wanted)), line, cells)
     for line, cells in top:
         if count := names_any(cells, wanted):

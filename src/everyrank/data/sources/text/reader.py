@@ -165,7 +165,9 @@ class TextReader(Reader):
         names, is_cut_up = list(map(plain_name, files)), self.dataset.sample_per != "file"
         has_many = len(files) >= _FEW_FILES or not is_cut_up
         # Among many documents, one called test.txt is no split.
-        if has_many and not all(map(NamedSplits(names, True).of, names)):
+        own_names = NamedSplits(names, True)
+        are_splits = all(map(own_names.of, names)) or (is_cut_up and own_names.are_paired)
+        if has_many and not are_splits:
             splits = dict(zip(files, map(NamedSplits(names).of, names), strict=True))
         if is_cut_up:
             return self._cut_up(files, splits, own)
