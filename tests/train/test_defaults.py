@@ -166,6 +166,7 @@ def test_a_sources_only_held_out_part_does_not_choose(tmp_path, monkeypatch):
     assert all(check["passed"] for check in audit["checks"])
     assert "validation part is the test split" in report_of(study, monkeypatch)[0]
     assert train_here(study, "plain")["metrics"]["validation_samples"] == 30
+    assert "validation_accuracy" in closing_lines(StudyResults.gather(study))
 
 
 def test_mlp_learns_a_small_table_with_its_defaults(tmp_path):

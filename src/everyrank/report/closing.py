@@ -68,7 +68,8 @@ def _scores(run: Run, result: Record) -> str:
         return f"{name} {metrics[name]:.4f}{beside}"
 
     kinds = ["loss", "accuracy", "rmse", "perplexity", "reward", *run.settings.metrics]
-    shown = ["train_loss", *(f"test_{kind}" for kind in dict.fromkeys(kinds))]
+    split = "test" if names.of_split(metrics, "test") else "validation"
+    shown = ["train_loss", *(f"{split}_{kind}" for kind in dict.fromkeys(kinds))]
     for prefix in ("best_test", "ema_test", *(f"test_{n}" for n in run.settings.scored_by_name)):
         shown += first_of(prefix)
     numbers = [with_baseline(name) for name in shown if name in metrics]
