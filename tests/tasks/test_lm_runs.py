@@ -21,6 +21,7 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from everyrank import ShardDataset, load_study
+from everyrank.cli import main
 from everyrank.utils.errors import StudyError
 
 PROMPT = torch.tensor([[3, 4, 5, 9]])
@@ -131,6 +132,18 @@ def test_a_mixture_packs_its_documents_and_keeps_its_prompts_whole(lab):
     assert 4 * 14 < used["sums"] < 4 * 24
     assert {"test_notes_loss", "test_sums_accuracy"} <= result["metrics"].keys()
     assert "test_notes_accuracy" not in result["metrics"]
+
+
+def test_such_a_run_scores_new_documents_whole(lab, tmp_path, capsys):
+    folder = str(trained(lab, "mixed"))
+    (tmp_path / "a.txt").write_text("one hash, " * 30)
+    main(["evaluate", folder, str(tmp_path)])
+    assert json.loads(capsys.readouterr().out.splitlines()[-1])["count"] == 300
+    turns = [{"role": role, "content": "hi"} for role in ("user", "assistant")]
+    (tmp_path / "b.jsonl").write_text((json.dumps({"messages": turns}) + "\n") * 9)
+    with pytest.raises(SystemExit):
+        main(["evaluate", folder, str(tmp_path)])
+    assert "has 301 tokens, and a row has 48" in capsys.readouterr().err
 
 
 def test_a_run_on_prompts_reports_accuracy_before_and_after(lab):

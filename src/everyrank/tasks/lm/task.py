@@ -145,9 +145,11 @@ class LmTask(LanguageTask, PackedTask):
         return Encoder(self.tokenizer, self.chats, self.width, self.settings.model.special_strings)
 
     def _has_documents(self, split: Path) -> bool:
-        if self._is_mixed and (record := record_if_any(split.parent / DATASET, "dataset")):
+        if not self._is_mixed:
+            return self._packs
+        if record := record_if_any(split.parent / DATASET, "dataset"):
             return bool(record["info"].get("only_documents"))
-        return self._packs
+        return all("text" in sample for sample in ShardDataset(split))  # Of `everyrank evaluate`.
 
     def _tokens_folder(self, split: Path) -> Path | None:
         """None if the samples are tokenized as they are read."""
@@ -185,7 +187,14 @@ class LmTask(LanguageTask, PackedTask):
             encoded = self.encoder.encode_or_refuse(sample)
         except BadFile:
             return 0  # It gets no row. `review_data` counts these, and says why.
+        if self._is_mixed and encoded.is_scored is None:  # A document among chats stays whole.
+            self._refuse_if_too_long(sample, encoded)
         return self._inputs_of(encoded) if self.unit == "tokens" else 1
+
+    def _refuse_if_too_long(self, sample: Sample, encoded: Encoded) -> None:
+        if (length := len(encoded.tokens)) > self.width and not self.settings.model.truncate:
+            found = f"the sample {name_of(sample)} has {length:,} tokens"
+            raise too_long(self.settings, self.width, found)
 
     def sample_lengths(self, split: ShardDataset, positions: Positions) -> Positions:
         """The index cannot hold a document's length, which depends on the model's tokenizer."""
@@ -243,9 +252,7 @@ class LmTask(LanguageTask, PackedTask):
         encoded = self.encoder.encode(span.sample)
         if self._packs or (self._is_mixed and encoded.is_scored is None):
             return encoded.segment(span.start, span.stop)
-        if (length := len(encoded.tokens)) > self.width and not self.settings.model.truncate:
-            found = f"the sample {name_of(span.sample)} has {length:,} tokens"
-            raise too_long(self.settings, self.width, found)
+        self._refuse_if_too_long(span.sample, encoded)
         return encoded.segment(0, self._inputs_of(encoded))
 
     def _prompt(self, sample: Sample, room: int) -> list[int]:
