@@ -87,12 +87,29 @@ def test_neither_ranks_nor_shards_nor_a_kill_change_a_bit(lab):
         (experiment("AsksTheTrainer"), r"has no trainer\.datamodule"),
         (experiment("Classifier", width=3), "keys under model are its arguments"),
         (experiment("Classifier") | {"optimizer": {"lr": 1}}, "optimizer would have no effect"),
+        (experiment("Classifier") | {"metrics": ["f1_macro"]}, "pass a metric of torchmetrics"),
     ],
 )
 def test_what_would_be_skipped_is_refused_by_name(tmp_path, given, fault):
     pytest.importorskip("lightning")
     with pytest.raises(StudyError, match=fault):
         train_here(sharded_study(tmp_path, {"pairs": POINTS}, {"e": given}))
+
+
+@pytest.mark.parametrize("form", ["logits", "softmax", "argmax"])
+def test_predictions_name_their_classes(lab, form):
+    from lightning_modules import Classifier
+
+    from everyrank.tasks.lightning.task import LightningTask
+
+    task = LightningTask(lab.run("cycle").settings, {"classes": ["a", "b", "c"]}, Classifier)
+    logits = torch.tensor([[0.0, 2, 1]])
+    outputs = logits if form == "logits" else getattr(logits, form)(1)
+    (row,) = task.predict(lambda _: outputs, (logits, 1))
+    assert row["prediction"] == "b"
+    assert row.get("probability") == (
+        None if form == "argmax" else pytest.approx(0.66524, abs=1e-5)
+    )
 
 
 def test_any_metric_of_torchmetrics_is_that_of_the_whole_split():

@@ -29,9 +29,11 @@ def refuse_other_hooks(kind: type, name: str) -> None:
     if skipped := sorted(own & hooks - _CALLED):
         is_of_data = any(hook in _OF_DATA or hook.endswith("_dataloader") for hook in skipped)
         data = "The study's dataset gives the batches. " * is_of_data
+        metrics = "Log a metric object in the step, as in self.log_dict(self.metrics). "
+        advice = data + metrics * any(hook.endswith("epoch_end") for hook in skipped)
         raise StudyError(
-            f"{name}: everyrank would not call {', '.join(skipped)}. {data}Remove these hooks, or "
-            f"write an everyrank.Task. It calls {', '.join(sorted(_CALLED))}."
+            f"{name}: everyrank would not call {', '.join(skipped)}. {advice}Remove these hooks, "
+            f"or write an everyrank.Task. It calls {', '.join(sorted(_CALLED))}."
         )
 
 

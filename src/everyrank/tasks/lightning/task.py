@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from everyrank.data.shards.codec import Sample
 from everyrank.tasks.base import Loss
+from everyrank.tasks.classifying import predicted_classes
 from everyrank.tasks.lightning.logging import Logged, merged
 from everyrank.tasks.lightning.module import TrainerFacts, lightning_base, refuse_other_hooks
 from everyrank.tasks.lightning.optimizers import Scheduled, read_configured
@@ -28,6 +29,11 @@ class LightningTask(ScheduledTask):
                     f"{settings.task}: has configure_optimizers, so {key} would have no effect. "
                     "Remove it, and pass the module its learning rate under model."
                 )
+        if settings.metrics:
+            raise StudyError(
+                f"{settings.task}: a LightningModule gives no predictions to score. Remove "
+                "metrics, and pass a metric of torchmetrics to self.log in validation_step."
+            )
         self._kind, self._trainer = kind, TrainerFacts(self)
         self._schedulers: list[Scheduled] = []
         self._metrics: dict[str, Any] = {}
@@ -114,4 +120,11 @@ class LightningTask(ScheduledTask):
             outputs = model(batch[0][0] if isinstance(batch[0], list) else batch[0])
         else:
             outputs = self._call(model, "predict_step", batch)[0]
-        return [{"prediction": row} for row in torch.as_tensor(outputs).tolist()]
+        outputs, classes = torch.as_tensor(outputs), self.info.get("classes", [])
+        if outputs.is_floating_point() and outputs.shape[1:] == (len(classes),) != (1,):
+            is_softmax = (outputs >= 0).all() and (outputs.sum(1) - 1).abs().max() < 1e-2
+            return predicted_classes(outputs.log() if is_softmax else outputs, classes)
+        rows = outputs.tolist()
+        if all(type(row) is int and 0 <= row < len(classes) for row in rows):
+            rows = [classes[row] for row in rows]
+        return [{"prediction": row} for row in rows]
