@@ -161,7 +161,7 @@ class CheckpointStore:
             return "there is no whole checkpoint"
         changes = [self._work.changes_since(record, to_resume=True) for record in others]
         fewest = min(changes, key=len)
-        closest = "; ".join(fewest) or "the data or the first weights"
+        closest = "; ".join(fewest) or "the data, the first weights or a model in uses"
         return f"the checkpoints here belong to other settings, data or code ({closest})"
 
     def save(self, checkpoint: Checkpoint) -> None:
