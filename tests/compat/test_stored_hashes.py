@@ -45,7 +45,8 @@ def hashes():
         document = json.loads(path.read_text())
         own = {"task": f"{HERE.parent}/support/ordinary_tasks.py:WithPlan"}
         trials = document["experiments"] | {"custom": document["experiments"]["mlp"] | own}
-        trials["grpo"]["optimizer"] = {"lr": 1e-4}  # The default of that release.
+        for name, lr in (("grpo", 1e-4), ("mlp", 1e-3)):  # The defaults of that release.
+            trials[name]["optimizer"] = {"lr": lr}
         document["experiments"] = {
             name: trials[name] | {"portable": True, "precision": "fp32", "keep_best": False}
             for name in ("cnn", "mlp", "piano", "lm", "grpo", "custom")
