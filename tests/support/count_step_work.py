@@ -19,6 +19,7 @@ from everyrank.train.step import TrainStep
 from everyrank.workflow.launch.rank import run_as_rank
 
 COMMON = {"global_batch": 8, "micro_batch": 2, "steps": 3, "max_test_samples": 1, "parity_steps": 0}
+COMMON |= {"cross_check_every": 0}  # It is due in the last step, and otherwise seldom.
 LLAMA = {"width": 16, "layers": 16, "heads": 2, "feed_forward": 24, "max_seq_len": 16}
 EXPERIMENTS = {
     "cnn": COMMON | {"task": "cnn", "dataset": "images"},

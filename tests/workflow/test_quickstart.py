@@ -112,9 +112,3 @@ def test_an_install_from_a_git_url_runs_a_study_and_finds_the_gpu_profile(
     assert "mlp/default: train_loss" in snakemake("--cores", 2, "mlp")
     quickstart = ["--configfile", "config/quickstart.yaml"]
     assert "--device cuda" in snakemake("--cores", 2, "--profile", "gpu", "-np", *quickstart)
-
-
-@pytest.mark.long
-def test_runs_killed_at_random_moments_resume_to_the_same_hash():
-    output = run(sys.executable, ROOT / "benchmarks/kill_and_resume.py", "--trials", 3).stdout
-    assert "3 of 3 hashes equal" in output

@@ -21,6 +21,8 @@ from everyrank.utils.findings.running import DAMAGED_CHECKPOINT
 from everyrank.utils.progress import echo
 from everyrank.utils.storage import Record, remove_folder
 
+_LOCK_WITHIN_S = 30
+
 
 class CheckpointStore:
     """Only rank 0 uses it, but for `save_for_the_dead`."""
@@ -182,7 +184,8 @@ class CheckpointStore:
 
     def save_for_the_dead(self, step: int, last_saved: int, make: Callable[[], Checkpoint]) -> bool:
         """Any rank that has outlived another may call this. The first to come saves its state."""
-        with self._lock:
+        # A rank that froze within a save keeps the lock until torchrun kills it, after our exit.
+        with self._lock.acquire(timeout=_LOCK_WITHIN_S):
             newest = self._newest(checkpoints.verify)
             if newest and (step_of(newest) >= step or step_of(newest) > last_saved):
                 return False
