@@ -42,6 +42,9 @@ class Faulty(Task):
         if what == "full":
             time.sleep(2)  # The last checkpoint may still be on its way to the disk.
             resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500))
+        if what == "freeze" and not Path("frozen").exists():
+            Path("frozen").touch()
+            os.kill(os.getpid(), signal.SIGSTOP)
         if what.startswith("SIG"):
             os.kill(os.getpid(), getattr(signal, what))
         return loss * 2 if what == "double" else loss

@@ -59,7 +59,8 @@ def train(study, ranks=None, fault=None):
         check=not fault,
         env={"FAULT": fault or ",,"},
     )
-    assert bool(done.returncode) == bool(fault), done.stdout
+    is_fatal = bool(fault) and not fault.startswith("freeze")  # A frozen rank is replaced.
+    assert bool(done.returncode) == is_fatal, done.stdout
     return done.stdout
 
 
@@ -176,11 +177,11 @@ def test_the_same_command_carries_on_after_snakemakes_group_is_killed(tmp_path, 
     ("fault", "message"),
     [
         ("hang,1,5", f"rank 1 is stuck at {ROOT}/tests/support/faulty_task.py"),
-        pytest.param("SIGSTOP,0,5", "rank 0 is stuck", marks=pytest.mark.long),
+        pytest.param("freeze,0,5", "rank 0 is stuck", marks=pytest.mark.long),
     ],
     ids=["looping", "stopped"],
 )
-def test_a_stuck_rank_ends_the_job_and_is_named(tmp_path, fault, message):
+def test_a_stuck_rank_is_named(tmp_path, fault, message):
     output = train(new_study(tmp_path, stall_timeout=4), 2, fault)
     assert f"no progress for 4 s: {message}" in output
     assert all(line.count("is stuck") <= 1 for line in output.splitlines())
