@@ -98,7 +98,7 @@ def _caveats(results: StudyResults, experiment: str, choices: list[Choice]) -> l
     found, runs = [], results.study.runs_of(experiment)
     finished = [(run, results.runs[run.label]) for run in runs if run.label in results.runs]
     ready = [group for choice in choices for group in choice.among if group.finished]
-    has_scores = any(name.startswith("validation_") for name in scores_of(ready))
+    has_scores = metrics.of_split(scores_of(ready), "validation")
     if sweep_chooses(runs) and has_scores and not metric_to_choose_by(ready):
         found.append(NO_WINNER)
     data = defaultdict(set)
