@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 from contextlib import ExitStack, suppress
+from functools import partial
 
 import psutil
 import pytest
@@ -124,6 +125,15 @@ def is_gone(process):
         return True
 
 
+def step_saved_by_a_kill(study, kill, processes, checkpoint):
+    """The ranks notice one by one, so the last may yet save the step after the checkpoint."""
+    wait_until(lambda: checkpoint in saved_steps(study))
+    kill()
+    wait_until(lambda: all(map(is_gone, processes)), 20)
+    assert saved_steps(study)[-1] in (checkpoint, checkpoint + 1)
+    return saved_steps(study)[-1]
+
+
 @pytest.mark.slow
 def test_a_damaged_checkpoint_is_passed_over(tmp_path, unbroken):
     study = new_study(tmp_path)
@@ -140,11 +150,10 @@ def test_no_rank_outlives_torchrun(tmp_path, unbroken, start):
     study = new_study(tmp_path)
     job, (torchrun, *ranks) = start(command(study, 2), study, "hang,1,8")
     assert len(ranks) == 2
-    torchrun.kill()
-    wait_until(lambda: all(map(is_gone, ranks)), 20)
+    step = step_saved_by_a_kill(study, torchrun.kill, ranks, checkpoint=6)
     assert job.wait() != 0
     train_here(study)
-    assert_resumed(study, unbroken, 6)
+    assert_resumed(study, unbroken, step)
 
 
 @pytest.mark.slow
@@ -166,10 +175,10 @@ def test_the_same_command_carries_on_after_snakemakes_group_is_killed(tmp_path, 
     assert "another pipeline is running" in snakemake(path, check=False).stdout, (
         "a live run keeps its lock"
     )
-    os.killpg(job.pid, signal.SIGKILL)
-    wait_until(lambda: all(map(is_gone, [job, *children])), 20)
+    kill = partial(os.killpg, job.pid, signal.SIGKILL)
+    step = step_saved_by_a_kill(study, kill, [job, *children], checkpoint=9)
     snakemake(path)
-    assert_resumed(study, unbroken, 9)
+    assert_resumed(study, unbroken, step)
 
 
 @pytest.mark.slow
