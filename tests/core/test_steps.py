@@ -18,6 +18,7 @@ from everyrank import EveryrankError, Steps
 
 @pytest.fixture(scope="module")
 def on_three_ranks(tmp_path_factory):
+    """The launch also has to end with status 0, although gloo is still freeing a tensor."""
     folder = tmp_path_factory.mktemp("own_loops")
     torchrun(3, ROOT / "tests/support/own_loops.py", folder)
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(3)]

@@ -4,6 +4,9 @@ import json
 import os
 import random
 import sys
+import threading
+import time
+import weakref
 from pathlib import Path
 from unittest.mock import patch
 
@@ -158,6 +161,25 @@ def counting_buffers(reductions):
     return {name: buffer.item() for name, buffer in model.named_buffers()}
 
 
+def leave_gloo_freeing_a_tensor():
+    """As on a busy machine, gloo's thread wants the GIL just after the script's last line."""
+    is_freeing = threading.Event()
+
+    def free_slowly():
+        if threading.current_thread() is not threading.main_thread():
+            until = time.monotonic() + 0.15
+            is_freeing.set()
+            while time.monotonic() < until:
+                time.sleep(0.001)
+
+    time.sleep(0.2 * RANK)  # The first rank's collective cannot end before it has let go.
+    values = torch.ones(1)
+    weakref.finalize(values, free_slowly)
+    torch.distributed.all_reduce(values, async_op=True)
+    del values
+    is_freeing.wait(1)
+
+
 SCRIPTS = LATE_CHANGES | {
     "alternating": alternating,
     "scaled": scaled,
@@ -184,3 +206,5 @@ if __name__ == "__main__":
         except EveryrankError as error:
             outcomes[name] = str(error)
     Path(sys.argv[1], f"{RANK}.json").write_text(json.dumps(outcomes))
+    if "RANK" in os.environ:
+        leave_gloo_freeing_a_tensor()

@@ -1,6 +1,8 @@
 """`Steps`: the same weights on any number of ranks, in a user's own training loop."""
 
+import atexit
 import gc
+import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import ExitStack, closing
 from functools import partial
@@ -93,12 +95,25 @@ class Step:
         return self._sums
 
 
+def _wait_for_gloo_threads() -> None:
+    """After a collective has returned, gloo's thread still needs the GIL to free its tensors.
+
+    Once Python has begun to exit, that aborts the process: "terminate called without an active
+    exception". torch has no call that waits for it; `destroy_process_group` leaves it running.
+    """
+    time.sleep(0.3)
+
+
 def _join_ranks(device: torch.device) -> Group:
     if device.type == "cuda":
         torch.cuda.set_device(device)  # Seeds and NCCL's messages go to the current one.
     if not dist.is_initialized() and launched_world_size() > 1:
         init_process_group(device)
-    return dist.group.WORLD if dist.is_initialized() else None
+    if not dist.is_initialized():
+        return None
+    atexit.unregister(_wait_for_gloo_threads)
+    atexit.register(_wait_for_gloo_threads)
+    return dist.group.WORLD
 
 
 def _init_grad_scalers(device: torch.device) -> None:
