@@ -3,6 +3,7 @@
 import shutil
 import threading
 from importlib.util import find_spec
+from pathlib import Path
 
 import fsspec
 import pytest
@@ -83,6 +84,27 @@ def test_a_bad_store_loses_nothing_and_is_reported(tmp_path, monkeypatch, fault)
     assert cause[fault] in message
     assert result["weights_sha256"] == train_here(study_of(tmp_path / "b", None))["weights_sha256"]
     assert not list(tmp_path.glob("store/*/*/*/checkpoint.json"))
+
+
+@pytest.mark.parametrize(("fault", "step"), [("stalled", 0), ("slow", 4)])
+def test_a_download_is_waited_for_while_bytes_arrive(tmp_path, monkeypatch, fault, step):
+    stopped_at(study_of(tmp_path / "old", tmp_path / "store"), 4)
+    released = threading.Event()
+
+    def get_file(_, source, target):
+        if source.endswith("state.safetensors"):
+            with Path(target).open("wb", buffering=0) as file:
+                for _ in range(30):
+                    file.write(b"0")
+                    released.wait(0.1 if fault == "slow" else None)
+        shutil.copy(source, target)
+
+    monkeypatch.setattr(LocalFileSystem, "get_file", get_file)
+    result = train_here(study_of(tmp_path / "new", tmp_path / "store", stall_timeout=2))
+    released.set()
+    assert result["resumed_from_step"] == step
+    messages = " ".join(finding["message"] for finding in result["findings"])
+    assert ("nothing has arrived for 2 s" in messages) == (fault == "stalled")
 
 
 def test_credentials_in_the_address_are_refused_unshown(tmp_path):

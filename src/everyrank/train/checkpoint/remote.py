@@ -3,7 +3,7 @@
 import hashlib
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -24,8 +24,8 @@ _LIST_WITHIN_S = 60
 _SECONDS_BETWEEN_TRIES = 10
 
 
-def _within(seconds: float, work: Callable[[], T]) -> T:
-    """An executor's thread would keep the process alive while a store does not answer."""
+def _within(seconds: float, work: Callable[[], T], progress: Callable[[], int] = lambda: 0) -> T:
+    """Wait for the work, and give up once `progress` has stood still for that long."""
     outcome: Future[T] = Future()
 
     def run() -> None:
@@ -34,8 +34,19 @@ def _within(seconds: float, work: Callable[[], T]) -> T:
         except Exception as error:
             outcome.set_exception(error)
 
+    # An executor's thread would keep the process alive while a store does not answer.
+    before = progress()
     threading.Thread(target=run, daemon=True).start()
-    return outcome.result(seconds)
+    while not wait([outcome], seconds).done:
+        if (now := progress()) == before:
+            raise TimeoutError(f"nothing has arrived for {seconds:g} s")
+        before = now
+    return outcome.result()
+
+
+def _last_write_in(folder: Path) -> int:
+    """Sizes would not do: s3fs gives a large file its full size first."""
+    return max((path.stat().st_mtime_ns for path in folder.iterdir()), default=0)
 
 
 class RemoteCheckpoints:
@@ -79,8 +90,12 @@ class RemoteCheckpoints:
         store, root = self._open()
         with scratch_folder(self._local / ".step-download") as scratch:
             (folder := scratch / name).mkdir()
-            for path in store.find(f"{root}/{name}"):
-                store.get_file(path, str(folder / Path(path).name))
+
+            def get_files() -> None:
+                for path in store.find(f"{root}/{name}"):
+                    store.get_file(path, str(folder / Path(path).name))
+
+            _within(self._patience, get_files, lambda: _last_write_in(folder))
             try:
                 log = folder.with_name(files.verify_own_files(folder)["log"]["name"])
                 if (folder / _LOG).exists():
