@@ -93,6 +93,15 @@ def test_every_format_gives_each_kind_the_samples_of_a_plain_csv(tmp_path, name)
         assert len(plain) == 12
 
 
+@pytest.mark.parametrize("broken", [0, 1])
+def test_json_lines_that_begin_like_pandas_columns_lose_only_a_broken_line(tmp_path, broken):
+    lines = [json.dumps({"votes": {"1": n}, "text": f"Review {n}"}) for n in range(5)]
+    lines[broken] = lines[broken][:-3]
+    (source := tmp_path / "a.jsonl").write_text("\n".join(lines))
+    samples = samples_of(tmp_path, kind="text", source=source, on_bad_file="skip")
+    assert [s["text"] for s in samples] == [f"Review {n}" for n in range(5) if n != broken]
+
+
 @pytest.mark.parametrize("name", ["labels.xlsx", "labels.jsonl"])
 def test_a_label_file_may_have_any_format(tmp_path, name):
     (source := tmp_path / "s").mkdir()
@@ -159,6 +168,7 @@ def test_a_row_that_sums_up_the_others_is_no_sample(tmp_path, word, is_sum):
         ("n", lambda labels, dice: dice.sample(range(1, 61), 60), "is an id"),
         ("PatientID", lambda labels, dice: dice.sample(range(10**6), 60), "is an id"),
         ("paid", lambda labels, dice: [7 - 2 * label for label in labels], "under another name"),
+        ("Fiscal Year", lambda labels, dice: range(1961, 2021), None),
         ("price", lambda labels, dice: dice.sample(range(10**6), 60), None),
         ("score", lambda labels, dice: [label + dice.random() / 2 for label in labels], None),
     ],

@@ -44,8 +44,8 @@ UNKNOWN_ROLES = Code(
 ID_COLUMN = Code(
     "id_column",
     "error",
-    "A feature is an id: distinct integers that count the rows, or a column that is named as an "
-    "id and whose values mostly differ.",
+    "A feature is an id: distinct integers that count the rows and are not named as a year, or "
+    "a column that is named as an id and whose values mostly differ.",
     is_guess=True,
 )
 REPEATED_ID = Code(

@@ -69,7 +69,8 @@ class JsonFile(RecordFile):
         self._longest = reader.dataset.limits.longest_line
         start = next(filter(None, (b.lstrip(_BLANK) for b in reader.texts.blocks(path))), "")
         self.starts_as_json, self._is_array = start.startswith(("[", "{")), start.startswith("[")
-        self.unit = "entry" if self._is_array or re.match(r'\{[ \t]*\n\s*"', start) else "line"
+        self._is_lines = not (self._is_array or re.match(r'\{[ \t]*\n\s*"', start))
+        self.unit = "line" if self._is_lines else "entry"
         self._may_be_by_columns = bool(_BY_COLUMNS.match(start))
         self.mended: set[int] = set()
         """The records, of those read so far, in which half a character was replaced."""
@@ -88,8 +89,7 @@ class JsonFile(RecordFile):
         return len(self._first_keys) > 1
 
     def records(self, places: range = EVERY_RECORD, columns: Collection[str] = ()) -> Records:
-        objects = self._lines(places) if self.unit == "line" else self._entries()
-        for number, value, text in self._rows_of_columns() or objects:
+        for number, value, text in self._rows_of_columns() or self._objects(places):
             if not isinstance(value, dict | BadFile):
                 value = BadFile("is not a JSON object")
             elif _ESCAPED_HALF.search(text):
@@ -105,13 +105,18 @@ class JsonFile(RecordFile):
         """pandas' `to_json` writes one object by default, with each column's cells by the index."""
         if not self._may_be_by_columns:
             return None
-        (_, table, text), *others = itertools.islice(self._entries(), 2)
+        (_, table, text), *others = itertools.islice(self._objects(EVERY_RECORD), 2)
+        if others or isinstance(table, BadFile):
+            return None
         index = next(iter(table.values())).keys()
-        if others or not all(isinstance(c, dict) and c.keys() == index for c in table.values()):
+        if not all(isinstance(c, dict) and c.keys() == index for c in table.values()):
             return None
         self.unit, half = "row", "".join(_ESCAPED_HALF.findall(text)[:1])
         rows = ({name: cells[key] for name, cells in table.items()} for key in index)
         return ((number, row, half) for number, row in enumerate(rows, 1))
+
+    def _objects(self, places: range) -> Iterator[tuple[int, Any, str]]:
+        return self._lines(places) if self._is_lines else self._entries()
 
     def _lines(self, places: range) -> Iterator[tuple[int, Any, str]]:
         runs = self._reader.texts.lines(self.path, self._longest)

@@ -22,6 +22,7 @@ _ID = re.compile(
     r"|(user|customer|patient|passenger|row|record|sample|order|subject)[ _]?(id|no|nr|number))"
     r"|.*[a-z]I[dD]"
 )
+_YEAR = re.compile(r"(?i:(.*[\W_])?(year|yr))|.*[a-z]Year")
 
 
 def _look_like_measurements(labels: Counter[str]) -> bool:
@@ -110,6 +111,7 @@ def check_features(
         # Rows that were numbered before they were split leave gaps, and chance still none alike.
         most = 1.5 * (table.rows.total() if rows**2 > _BEYOND_CHANCE * span else in_file)
         counts_rows = is_number and distinct == rows and 0.9 * in_file <= span < most
+        counts_rows = counts_rows and not _YEAR.fullmatch(columns.table.as_written[name])
         if (is_named or counts_rows) and 2 * distinct > len(values):
             ids.append(name)
         elif is_named and is_number and distinct > 2:
