@@ -37,7 +37,9 @@ class Mortal(Task):
                 continue
             factor *= 1.001 if what == "off" else 1
             if what == "slow":
-                time.sleep(0.02)
+                time.sleep(0.06)
+            elif what == "copied":
+                _wait_for_the_copy_of(int(step) - 1)
             elif what == "held":
                 self._wait_for_a_ticket()
             elif what == "cut_off":
@@ -63,6 +65,14 @@ class Mortal(Task):
 
 def _has_begun():
     return any(Path().glob("results/runs/e/default/.elastic/admission.json"))
+
+
+def _wait_for_the_copy_of(step):
+    """An upload that falls behind is skipped, and one under way is lost with its rank."""
+    copy = f"copies/e/default/step-{step:08}-*/checkpoint.json"
+    while not (Path(f"copied-{step}").exists() or any(Path().glob(copy))):
+        time.sleep(0.02)
+    Path(f"copied-{step}").touch()
 
 
 def _once(what):

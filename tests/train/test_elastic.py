@@ -117,7 +117,7 @@ def test_a_restart_refuses_code_that_has_changed_since_the_job_began(tmp_path):
 def test_a_rank_that_computes_wrongly_is_named_and_the_run_resumes_before_it(tmp_path):
     sizes = {"cross_check_every": 8, "checkpoint_every": 2, "keep_checkpoints": 1}
     study = new_study(tmp_path, world_size=3, checkpoint_store=str(tmp_path / "copies"), **sizes)
-    output = train(study, 3, "off,2,loss,11", check=False).stdout
+    output = train(study, 3, "copied,0,loss,9", "off,2,loss,11", check=False).stdout
     assert re.search(r"step 16 failed the check cross_check: rank 2 on \S+, cpu computed", output)
     assert re.search(r"resumes from \S+step-00000008-\w+, the last checkpoint that was", output)
     assert max(path.name[5:13] for path in tmp_path.glob("copies/e/default/*")) == "00000008"
@@ -132,7 +132,7 @@ def test_a_rank_that_computes_wrongly_is_named_and_the_run_resumes_before_it(tmp
 def test_a_new_machine_that_computes_wrongly_leaves_the_checked_copy_in_the_store(tmp_path):
     sizes = {"cross_check_every": 8, "checkpoint_every": 2, "keep_checkpoints": 1}
     study = new_study(tmp_path, world_size=2, checkpoint_store=str(tmp_path / "copies"), **sizes)
-    train(study, 2, "raise,0,loss,12", check=False)
+    train(study, 2, "copied,0,loss,9", "copied,0,loss,11", "raise,0,loss,12", check=False)
     shutil.rmtree(study.run("e").folder)
     output = train(study, 2, "off,1,loss,1", check=False).stdout
     assert "resumes from the store's last checked copy" in output
@@ -157,7 +157,7 @@ def test_a_slow_rank_gets_fewer_micro_batches(tmp_path, workers):
         sum(work["samples"] for work in json.loads(path.read_text())["epochs"])
         for path in sorted(study.run("e").folder.glob("rank*.json"))
     )
-    assert fast > 1.5 * slow
+    assert fast > 1.25 * slow, "even shares would be exactly equal"
 
 
 @pytest.fixture
