@@ -167,6 +167,10 @@ def test_a_row_that_sums_up_the_others_is_no_sample(tmp_path, word, is_sum):
     [
         ("n", lambda labels, dice: dice.sample(range(1, 61), 60), "is an id"),
         ("PatientID", lambda labels, dice: dice.sample(range(10**6), 60), "is an id"),
+        ("county", lambda labels, dice: [*range(561, 591), *range(2009, 2039)], "is an id"),
+        ("pidnum", lambda labels, dice: dice.sample(range(10**6), 60), "is an id"),
+        ("PID", lambda labels, dice: [dice.randrange(7) for _ in labels], None),
+        ("bid", lambda labels, dice: sorted(dice.sample(range(1000), 60)), None),
         ("paid", lambda labels, dice: [7 - 2 * label for label in labels], "under another name"),
         ("Fiscal Year", lambda labels, dice: range(1961, 2021), None),
         ("price", lambda labels, dice: dice.sample(range(10**6), 60), None),

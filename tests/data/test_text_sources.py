@@ -156,3 +156,11 @@ def test_samples_beside_the_own_splits_are_pointed_out(tmp_path):
     files = {f"{name}.jsonl": [{"text": name}] for name in ("train", "test", "extra")}
     record, _ = shard(tmp_path, kind="text", source=write(tmp_path, files))
     assert "1 samples are in none of the source's own splits" in messages_in(record)[0]
+
+
+def test_files_without_an_extension_are_read_as_the_refusal_says(tmp_path):
+    source = write(tmp_path, {"news.space/60151": "a", "mail/1.": "b", "README": "c", "d.log": "d"})
+    with pytest.raises(DataError, match=r"no file is read as text.*extensions: \[log, ''\]"):
+        shard(tmp_path, kind="text", source=source)
+    _, splits = shard(tmp_path, kind="text", source=source, extensions=[""])
+    assert sorted(sample["text"] for sample in in_source_order(splits)) == ["a", "b"]

@@ -22,6 +22,8 @@ _ID = re.compile(
     r"|(user|customer|patient|passenger|row|record|sample|order|subject)[ _]?(id|no|nr|number))"
     r"|.*[a-z]I[dD]"
 )
+# These can name other things too, as PID does a voter's party, so all values have to differ.
+_SHORT_ID = re.compile(r"(?i:(p|s|pt|pat|subj|case|cust|emp)_?id_?(num|no|nr)?|id(num|no|nr))")
 _YEAR = re.compile(r"(?i:(.*[\W_])?(year|yr))|.*[a-z]Year")
 
 
@@ -105,14 +107,18 @@ def check_features(
         if len(values) < _FEWEST_ROWS or name in columns.dates or (values % 1).any():
             continue
         distinct, is_number = len(np.unique(values)), name in columns.numbers
-        is_named = _ID.fullmatch(columns.table.as_written[name])
+        written = columns.table.as_written[name]
+        is_named = _ID.fullmatch(written)
         span, rows = np.ptp(values) + 1, len(np.unique(row_of[~np.isnan(some[name])]))
         in_file = table.rows[largest] * rows / len(values)
         # Rows that were numbered before they were split leave gaps, and chance still none alike.
         most = 1.5 * (table.rows.total() if rows**2 > _BEYOND_CHANCE * span else in_file)
-        counts_rows = is_number and distinct == rows and 0.9 * in_file <= span < most
-        counts_rows = counts_rows and not _YEAR.fullmatch(columns.table.as_written[name])
-        if (is_named or counts_rows) and 2 * distinct > len(values):
+        # A part of a numbered table, such as some states' counties, counts in stretches.
+        in_stretches = 2 * (np.diff(np.unique(values)) == 1).sum() > distinct
+        counts_rows = 0.9 * in_file <= span < most or in_stretches
+        may_be_id = _SHORT_ID.fullmatch(written) or (counts_rows and not _YEAR.fullmatch(written))
+        numbers_rows = is_number and distinct == rows and may_be_id
+        if (is_named or numbers_rows) and 2 * distinct > len(values):
             ids.append(name)
         elif is_named and is_number and distinct > 2:
             REPEATED_ID.report(

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from everyrank.data.shards.codec import Sample
 from everyrank.data.sources.base import (
@@ -116,10 +116,12 @@ class TextReader(Reader):
             f".{end.lower().lstrip('.')}"
             for end in (_EXTENSIONS if extensions is None else extensions)
         ]
+        named = with_format(files, endings)
         return {
             name: path
-            for name, path in with_format(files, endings).items()
-            if not _ABOUT_THE_DATA.fullmatch(name)
+            for name, path in files.items()
+            if (name in named or ("." in endings and not PurePosixPath(plain_name(name)).suffix))
+            and not _ABOUT_THE_DATA.fullmatch(name)
             and (name == plain_name(name) or plain_name(name) not in files)
         }
 
@@ -129,6 +131,12 @@ class TextReader(Reader):
             wanted = [dataset.field] if dataset.field else _FIELDS
             lacking = partial(has_no_field, wanted[0], _NAME_THE_FIELD)
             records = open_files(self, files, wanted, lacking, documents=documents.values())
+        if not records and not documents:
+            raise DataError(
+                f"{dataset.source}: no file is read as text, of {abridged(files)}. "
+                "Check source and kind, or list the files' endings, as in  extensions: [log, '']  "
+                "where '' stands for none."
+            )
         if records and (dataset.field or dataset.keep or dataset.split.columns):
             documents = {}  # They have no fields.
         if documents and dataset.keep:

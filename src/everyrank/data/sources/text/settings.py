@@ -32,7 +32,7 @@ class Text(DatasetKind):
     keep: Annotated[Patterns, not_among("text", "loss_from", "question", *CHAT_FIELDS)] = ()
     """Further fields of the records to store in each sample, for tasks."""
     extensions: tuple[str, ...] | None = None
-    """Read only files with these extensions, as plain text; by default txt, text, md and rst."""
+    """Read only these extensions (`''` for none), as plain text; by default txt, text, md, rst."""
     sample_per: Literal["file", "paragraph", "line"] = "file"
     """What makes one sample of plain text. Blank lines separate paragraphs."""
 
