@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 
 import pytest
 import torch
@@ -39,10 +40,29 @@ def pairs_in(folder, *records):
         ({"chosen": [ASKED, YES], "rejected": [ASKED, NO]}, AS_CHAT),
         ({"prompt": "Why?", "chosen": [ASKED, YES], "rejected": [ASKED, NO]}, AS_CHAT),
         ({"prompt": [ASKED], "chosen": "So.", "rejected": "No."}, AS_CHAT),
+        ({"instruction": "Why?", "input": "", "chosen": [YES], "rejected": [NO]}, AS_CHAT),
+        (
+            {"instruction": "Add.", "input": "1, 2", "chosen": "It is 3", "rejected": "It is 4"},
+            {"prompt": "Add.\n\n1, 2", "chosen": "It is 3", "rejected": "It is 4"},
+        ),
     ],
 )
 def test_the_usual_layouts_give_one_sample(tmp_path, record, expected):
     assert pairs_in(tmp_path, record) == [expected]
+
+
+@pytest.mark.parametrize("form", ["\n\nHuman: Say {}.\n\nAssistant: {}", "Is it {}? {}"])
+def test_pairs_stay_together_however_their_answers_begin(tmp_path, form):
+    answers = [("Yes.", "No."), ("It is so.", "It is not."), ("Well, yes.", "Well, no.")]
+    records = (
+        {"chosen": form.format(number, chosen), "rejected": form.format(number, rejected)}
+        for number in range(40)
+        for chosen, rejected in answers
+    )
+    (tmp_path / "pairs.jsonl").write_text("\n".join(map(json.dumps, records)))
+    splits = shard(tmp_path, kind="preferences", source=tmp_path / "pairs.jsonl")[1].values()
+    asked = [{re.search(r"\d+", pair["prompt"])[0] for pair in split} for split in splits]
+    assert sorted(map(len, asked)) == [8, 32]
 
 
 def test_answers_to_different_prompts_are_refused(tmp_path):
@@ -71,9 +91,11 @@ SUMS = [("What is 1 + 2?", "3", "41"), ("What is 100 + 2?", "102", "7"), ("2 + 2
 
 def test_a_pair_that_is_too_long_is_refused(tiny):
     sample = dict(zip(AS_TEXT, SUMS[1], strict=True))
-    with pytest.raises(DataError, match=r"has 20 tokens.*model\.truncate"):
+    with pytest.raises(DataError, match=r"What is 100.*has 20 tokens.*model\.truncate"):
         task_of(tiny, max_seq_len=18).encode(sample)
     assert len(task_of(tiny, max_seq_len=18, truncate=True).encode(sample)[1]) == 2
+    prompt, *answers = task_of(tiny).encode(sample)
+    assert task_of(tiny, max_seq_len=8, truncate=True).encode(sample) == [prompt[-4:], *answers]
 
 
 @pytest.mark.slow

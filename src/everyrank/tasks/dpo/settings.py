@@ -14,7 +14,7 @@ class DpoModel(LanguageModel):
     max_seq_len: Count = 1024
     """The most tokens in a prompt with one of its answers."""
     truncate: bool = False
-    """Cut off the end of an answer that is too long for that, and not refuse."""
+    """Cut answers to fit. A prompt that leaves no room keeps its end, in half of the tokens."""
 
 
 class Dpo(PostTraining):

@@ -53,12 +53,13 @@ class DpoTask(LanguageTask, RolloutTask):
             longest = max(map(len, whole))
             if not shared:
                 raise BadFile("its prompt has no token of its own")
-            if shared >= limit or (longest > limit and not wanted.truncate):
+            if longest > limit and not wanted.truncate:
                 raise BadFile(
                     f"has {longest:,} tokens, {shared:,} of them in its prompt, and {limit:,} fit. "
-                    "Raise model.max_seq_len, or set model.truncate: true to cut off answers"
+                    "Raise model.max_seq_len, or set model.truncate: true to cut it"
                 )
-        return [prompt[:shared], *(ids[shared:limit] for ids in whole)]
+        start = 0 if shared < limit else shared - (limit + 1) // 2
+        return [prompt[start:shared], *(ids[shared : start + limit] for ids in whole)]
 
     def review_data(self, splits: dict[str, ShardDataset]) -> None:
         for split in splits.values():

@@ -20,7 +20,8 @@ _HALF_A_TAG = re.compile(r"<[^<>\s]*\Z")
 def name_of(sample: Sample) -> str:
     """Return what finds a sample in its source: its first words, and its file or its number."""
     asked = [m["content"] for m in sample.get("messages", ()) if m["role"] != "system"]
-    words = sample.get("question") or sample.get("text") or " ".join(filter(None, asked))
+    texts = (*map(sample.get, ("question", "text", "prompt")), " ".join(filter(None, asked)))
+    words = next((text for text in texts if text and isinstance(text, str)), "")
     place = sample.get("source") or (KEY in sample and f"number {int(sample[KEY]) + 1:,}")
     return repr(words[:_CHARACTERS_SHOWN]) + (f" ({place})" if place else "")
 

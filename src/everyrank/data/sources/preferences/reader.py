@@ -1,6 +1,7 @@
 """Reads `kind: preferences`."""
 
 import os
+import re
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,16 @@ from everyrank.data.sources.records.files import open_files
 from everyrank.data.sources.records.samples import Fields, has_no_field, one_sample_a_record
 from everyrank.data.sources.text.chats import Message, chat_of, is_chat, messages_of
 from everyrank.utils.errors import BadFile
+
+# What both answers begin with may reach into them, and would differ among a question's pairs.
+_ASKED = re.compile(r".*\b(?i:assistant):|.*[?\n]|.*", re.DOTALL)
+
+
+def _prompt_in(record: Fields) -> Any:
+    if (prompt := record.first_of("prompt", "question", "query", "problem")) is not None:
+        return prompt
+    parts = list(filter(None, map(record.first_of, ("instruction", "input"))))
+    return "\n\n".join(map(str, parts)) if parts[1:] else next(iter(parts), None)
 
 
 def _as_messages(value: Any, role: str, record: Fields) -> list[Message]:
@@ -65,10 +76,7 @@ class PreferencesReader(Reader):
     def _read(self, record: Fields, split: str | None) -> Item:
         name = self.dataset.prompt
         answers = [record.field(getattr(self.dataset, key), key) for key in ("chosen", "rejected")]
-        if name == "prompt":
-            prompt = record.first_of("prompt", "question")
-        else:
-            prompt = record.field(name, "prompt")
+        prompt = _prompt_in(record) if name == "prompt" else record.field(name, "prompt")
         if not all(isinstance(answer, str | list | dict) for answer in answers):
             raise BadFile("has a chosen or a rejected that is neither text nor messages")
         if answers[0] == answers[1]:
@@ -76,7 +84,8 @@ class PreferencesReader(Reader):
         given = answers if prompt is None else [prompt, *answers]
         if all(isinstance(value, str) and not is_chat(value) for value in given):
             fields = _of_strings(prompt, *answers)
-            return item_of(fields, fields["prompt"].strip(), split)
+            asked = prompt or _ASKED.findall(fields["prompt"].lstrip())[0]
+            return item_of(fields, asked.strip(), split)
         fields = _of_chats(prompt, answers, record)
         *earlier, last = fields["messages"]
         # As for `prompts`, so that a question counts as trained on in either kind of dataset.
