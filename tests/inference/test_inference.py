@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import ROOT, flip_byte, write_idx
+from helpers import ROOT, flip_byte, on_ranks, sharded_study, train_here, write_idx
 from PIL import Image
 from safetensors.torch import load_file
 from using_lab import CLASSES, CNN, MLP, command, predictions, scores, trained, write_pictures
@@ -271,3 +271,24 @@ def test_own_code_that_cannot_predict_is_refused(tmp_path, monkeypatch, task, ki
     run, _ = own_run(tmp_path, monkeypatch, task, kind)
     with pytest.raises(EveryrankError, match=message):
         predictions(run, tmp_path / "all.jsonl", tmp_path / "out.csv")
+
+
+def test_a_model_is_loaded_with_its_helper_as_it_is_on_the_disk(tmp_path):
+    (tmp_path / "net.py").write_text(
+        "from edited_layers import make\n"
+        "from research_tasks import Annealed\n"
+        "class Net(Annealed):\n"
+        "    def build_model(self): return make()\n"
+    )
+    given = {"task": f"{tmp_path}/net.py:Net", "dataset": "rows", "steps": 1}
+    helper, text = tmp_path / "edited_layers.py", "from torch import nn\ndef make(): return "
+    helper.write_text(text + "nn.Sequential(nn.Linear(16, 2), nn.ReLU())")
+    study = sharded_study(
+        tmp_path, {"rows": {"kind": "table", "source": "demo-table"}}, {"e": given}
+    )
+    train_here(study)
+    folder = study.run("e").folder
+    assert type(load_model(folder)[1]).__name__ == "ReLU"
+    helper.write_text(text + "nn.Sequential(nn.Linear(16, 2), nn.Sigmoid())")
+    on_ranks(1, study, "e")
+    assert type(load_model(folder)[1]).__name__ == "Sigmoid"

@@ -3,6 +3,9 @@
 import json
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from hashlib import sha256
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import psutil
 import pytest
@@ -25,6 +28,26 @@ def test_a_failure_raises_the_jobs_own_message(tmp_path, monkeypatch):
         run_study(study("research_tasks.py:WithScheduler"))
     with pytest.raises(EveryrankError, match="put a class in a file"):
         run_study(study("any", model={"layer": dict}))
+
+
+def test_a_urls_token_is_not_left_in_the_results(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("EVERYRANK_CACHE", str(tmp_path / "cache"))
+    (tmp_path / "t.txt").write_bytes(text := b"one\ntwo\nthree\nfour\nfive\n")
+    with (
+        HTTPServer(("127.0.0.1", 0), SimpleHTTPRequestHandler) as http,
+        ThreadPoolExecutor() as pool,
+    ):
+        pool.submit(http.serve_forever)
+        given = {"kind": "text", "sample_per": "line", "sha256": sha256(text).hexdigest()}
+        given["source"] = f"http://127.0.0.1:{http.server_port}/t.txt?token=hunter2"
+        try:
+            run_study({"datasets": {"t": given | {"audit": ROWS["audit"]}}})
+        finally:
+            http.shutdown()
+    files = [path for path in tmp_path.glob("results/**/*") if path.is_file()]
+    assert files
+    assert not [path for path in files if b"hunter2" in path.read_bytes()]
 
 
 def test_an_interrupt_leaves_no_rank_and_the_same_call_resumes(tmp_path, monkeypatch):

@@ -16,10 +16,10 @@ from everyrank.tasks.settings import WEIGHTS, Experiment
 from everyrank.utils import migrations
 from everyrank.utils.errors import DataError, StudyError
 from everyrank.utils.findings.training import CODE_CHANGED
-from everyrank.utils.import_graph import code_digests
+from everyrank.utils.import_graph import code_digests, modules_behind
 from everyrank.utils.settings import expand_path
 from everyrank.utils.storage import Record, sha256_of
-from everyrank.utils.user_code import is_user_code, split_reference
+from everyrank.utils.user_code import forget_if_edited, is_user_code, split_reference
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,9 @@ def opened(run_dir: str | Path) -> Iterator[StoredRun]:
             "holds other data now. Shard the run's source again, or copy that file into the run."
         )
     with chdir(home_of(folder.path, result)):
-        schema = task_named(result["settings"]["task"])
+        if is_user_code(task := result["settings"]["task"]):  # A notebook outlives its edits.
+            forget_if_edited({module.path.resolve() for module in modules_behind([task])})
+        schema = task_named(task)
         settings = schema.model_validate(migrations.run_record(result)["settings"])
         if changed := _changed_code(settings.code(), result):
             CODE_CHANGED.report(

@@ -15,6 +15,9 @@ from everyrank.utils.installation import is_users_file
 from everyrank.utils.settings import expand_path
 
 T = TypeVar("T")
+_PREFIX = "everyrank_own_"
+_imported_as: dict[Path, bytes] = {}
+"""What each of a user's modules held when a file of theirs imported it."""
 
 
 def is_user_code(reference: object) -> bool:
@@ -37,12 +40,34 @@ def beside(anchor: str, reference: str) -> str:
 
 @cache
 def _run_file(path: Path, content: bytes) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"everyrank_own_{path.stem}", path)
+    spec = importlib.util.spec_from_file_location(_PREFIX + path.stem, path)
     assert spec
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    before = _users_modules()
     # Not through the loader, whose cached bytecode can miss an edit made within a second.
     exec(compile(content, path, "exec"), vars(module))
+    new = (file for name, file in _users_modules().items() if name not in before)
+    _imported_as.update({file: file.read_bytes() for file in new})
     return module
+
+
+def _users_modules() -> dict[str, Path]:
+    plain = (item for item in sys.modules.copy().items() if type(item[1]) is ModuleType)
+    files = {name: str(vars(module).get("__file__")) for name, module in plain}
+    own = {
+        n: Path(file) for n, file in files.items() if file.endswith(".py") and is_users_file(file)
+    }
+    return {name: path.resolve() for name, path in own.items() if path.is_file()}
+
+
+def forget_if_edited(files: set[Path]) -> None:
+    """Have these modules imported anew, unless all are known to be as they are on the disk."""
+    loaded = {name: file for name, file in _users_modules().items() if file in files}
+    helpers = {n: f for n, f in loaded.items() if n != "__main__" and not n.startswith(_PREFIX)}
+    if any(_imported_as.get(file) != file.read_bytes() for file in helpers.values()):
+        _run_file.cache_clear()
+        for name in helpers:
+            del sys.modules[name]
 
 
 def _is_a_users(module: ModuleType) -> bool:

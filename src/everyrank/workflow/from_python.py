@@ -16,7 +16,6 @@ from everyrank.report.table_files import Tables, load_tables
 from everyrank.study.loading import load_study
 from everyrank.utils.errors import EveryrankError
 from everyrank.utils.installation import SNAKEFILE
-from everyrank.utils.storage import write_text
 
 # Ours go on until Snakemake's account of the failed rule begins.
 _ERROR = re.compile(r"^error: (.*?)(?=^(?:error: |\[|RuleException|Error in )|\Z)", re.M | re.S)
@@ -66,14 +65,22 @@ def run_study(study: str | Path | Mapping[str, Any], cores: int | None = None) -
     It runs the same rules as `snakemake`, on all cores unless told otherwise. A failure raises
     `EveryrankError` with the job's message. After an interrupt, the same call resumes.
     """
-    if isinstance(study, Mapping):
-        document = json.loads(json.dumps(dict(study), default=_as_json))
-        results = load_study(overrides=document).layout.root
-        write_text(
-            path := results / "study-from-python.json", json.dumps(document, ensure_ascii=False)
-        )
-    else:
-        results = load_study(path := Path(study).expanduser()).layout.root
+    if not isinstance(study, Mapping):
+        return _run_file(Path(study).expanduser(), cores)
+    text = json.dumps(dict(study), default=_as_json, ensure_ascii=False)
+    results = load_study(overrides=json.loads(text)).layout.root
+    results.mkdir(parents=True, exist_ok=True)
+    path = results / "study-from-python.json"
+    try:
+        path.touch(0o600)  # It may hold a URL's password.
+        path.write_text(text, encoding="utf-8")
+        return _run_file(path, cores)
+    finally:
+        path.unlink(missing_ok=True)
+
+
+def _run_file(path: Path, cores: int | None) -> Tables:
+    results = load_study(path).layout.root
     command = [sys.executable, "-m", "snakemake", "all", "--snakefile", SNAKEFILE]
     command += ["--cores", str(cores or "all"), "--quiet", "rules", "progress", "host"]
     status, output = _run([*command, "--configfile", str(path)])
