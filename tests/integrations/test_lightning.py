@@ -4,7 +4,7 @@ import pytest
 import torch
 from helpers import ROOT, killed_after, on_ranks, result_of, sharded_study, train_here
 from safetensors.torch import load_file
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import DataLoader, Subset, default_collate
 
 from everyrank import ShardDataset, load_model
 from everyrank.utils.errors import StudyError
@@ -94,6 +94,48 @@ def test_what_would_be_skipped_is_refused_by_name(tmp_path, given, fault):
     pytest.importorskip("lightning")
     with pytest.raises(StudyError, match=fault):
         train_here(sharded_study(tmp_path, {"pairs": POINTS}, {"e": given}))
+
+
+def test_only_what_is_known_to_be_a_loss_is_called_one(tmp_path):
+    pytest.importorskip("lightning")
+    experiments = {name: experiment(name) for name in ("ReturnsItsAccuracy", "LogsNothing")}
+    study = sharded_study(tmp_path, {"pairs": POINTS}, experiments)
+    logged, bare = (train_here(study, name)["metrics"] for name in experiments)
+    assert "validation_accuracy" in logged
+    assert "validation_loss" not in logged
+    assert bare["validation_loss"] > 0
+
+
+def test_a_loaded_module_is_in_its_last_epoch(tmp_path):
+    pytest.importorskip("lightning")
+    given = experiment("ReturnsItsAccuracy") | {"global_batch": 10}
+    study = sharded_study(tmp_path, {"pairs": POINTS}, {"e": given})
+    assert train_here(study)["metrics"]["test_epoch"] == 5
+    assert load_model(study.run("e").folder).current_epoch == 5
+
+
+def test_nested_items_are_collated_as_a_dataloader_does(lab):
+    from lightning_modules import Classifier
+
+    from everyrank.data.sources.custom.values import fields_of
+    from everyrank.tasks.lightning.task import LightningTask
+
+    items = [((x, x + 1), {"n": 3, "name": "a", "in": {"x": x}}) for x in torch.rand(3, 2)]
+    task = LightningTask(lab.run("cycle").settings, {}, Classifier)
+    ours, _ = task.make_batch([fields_of(item, ()) for item in items], True)
+    theirs = default_collate(items)
+    assert ours[1].pop("name") == theirs[1].pop("name")
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_a_dict_of_predictions_gives_columns(lab):
+    from lightning_modules import LogsNothing
+
+    from everyrank.tasks.lightning.task import LightningTask
+
+    task = LightningTask(lab.run("cycle").settings, {"classes": ["a", "b"]}, LogsNothing)
+    (row,) = task.predict(task.build_model(), (torch.tensor([[0.0, 2]]), 1))
+    assert (row["prediction"], row["twice"].tolist()) == ("b", [0, 4])
 
 
 @pytest.mark.parametrize("form", ["logits", "softmax", "argmax"])

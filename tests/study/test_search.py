@@ -3,6 +3,7 @@
 import sys
 
 import pytest
+import torch
 from helpers import ROOT, run, sharded_study, train_here, write_study
 
 from everyrank import load_study, load_tables
@@ -81,6 +82,14 @@ def test_validation_picks_the_winner_and_a_diverged_trial_is_a_result(tmp_path):
     given["optimizer"]["lr"] = 1e30
     with pytest.raises(Diverged):
         train_here(sharded_study(tmp_path / "alone", rows, {"e": given}))
+
+
+def test_a_trial_that_gives_a_distribution_a_nan_has_diverged(tmp_path):
+    torch.distributions.Distribution.set_default_validate_args(True)
+    given = {"task": f"{ROOT}/tests/support/research_tasks.py:Gaussian", "dataset": "rows"}
+    given |= {"steps": 6, "global_batch": 4, "micro_batch": 2, "optimizer": {"name": "sgd"}}
+    given["search"] = {"trials": 1, "optimizer.lr": [1e30]}
+    assert train_here(sharded_study(tmp_path, ROWS, {"e": given}))["status"] == "diverged"
 
 
 @pytest.mark.slow

@@ -82,6 +82,24 @@ class AutoEncoder(pytorch_lightning.LightningModule):
         return torch.optim.SGD(self.decoder.parameters(), lr=0.1, momentum=0.9)
 
 
+class ReturnsItsAccuracy(Classifier):
+    def validation_step(self, batch, batch_idx):
+        accuracy = (self(batch[0]).argmax(1) == batch[1]).float().mean()
+        self.log("val_acc", accuracy)
+        return accuracy
+
+    def test_step(self, batch, batch_idx):
+        self.log("test_epoch", float(self.current_epoch))
+
+
+class LogsNothing(Classifier):
+    def validation_step(self, batch, batch_idx):
+        return torch.tensor(-1.0)
+
+    def predict_step(self, batch, batch_idx):
+        return {"logits": batch, "twice": 2 * batch}
+
+
 class WithHooks(Classifier):
     def on_train_epoch_end(self):
         self.accuracy.reset()

@@ -44,6 +44,42 @@ class Student(Annealed):
         return mse_loss(model(batch["features"]), targets, reduction="sum")
 
 
+class NewHead(Annealed):
+    def build_model(self):
+        model = self.uses["teacher"]
+        torch.manual_seed(1)
+        model[4] = nn.Linear(8, 2)
+        return model
+
+
+class Thaws(Annealed):
+    def loss(self, model, batch):
+        model[0].requires_grad_(self.step > 3)
+        return super().loss(model, batch)
+
+
+def with_penalty(model, batch):
+    features = batch["features"].clone().requires_grad_()
+    (slope,) = torch.autograd.grad(model(features).sum(), features, create_graph=True)
+    return summed(model, batch, 1) + slope.square().sum()
+
+
+class Penalised(Annealed):
+    def loss(self, model, batch):
+        return with_penalty(model, batch)
+
+
+class Skips(InPhases):
+    def loss(self, model, batch):
+        return torch.zeros(()) if self.step == 2 else super().loss(model, batch)
+
+
+class Gaussian(Annealed):
+    def loss(self, model, batch):
+        mean, log_scale = model(batch["features"]).unbind(1)
+        return -torch.distributions.Normal(mean, log_scale.exp()).log_prob(batch["label"]).sum()
+
+
 class WithScheduler(Annealed):
     def build_optimizer(self, groups):
         optimizer = torch.optim.SGD(groups)

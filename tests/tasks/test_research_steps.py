@@ -15,7 +15,7 @@ from helpers import (
     train_here,
     write_study,
 )
-from research_tasks import layers, summed
+from research_tasks import layers, summed, with_penalty
 from safetensors.torch import load_file
 from torch import nn
 from transformers import AutoModelForSeq2SeqLM
@@ -40,6 +40,9 @@ EXPERIMENTS = {
     "annealed": experiment("Annealed"),
     "phases": experiment("InPhases"),
     "student": experiment("Student", uses={"teacher": "annealed"}),
+    "head": experiment("NewHead", uses={"teacher": "annealed"}),
+    "thaws": experiment("Thaws"),
+    "penalised": experiment("Penalised"),
     "muon": experiment("Annealed", optimizer={"name": "muon", "lr": RATE, "weight_decay": 0.1}),
     "plateau": experiment(
         "Annealed", optimizer={"lr": 0.5}, schedule={"name": "plateau", "patience": 0}
@@ -103,6 +106,45 @@ def test_a_student_learns_from_the_frozen_teacher(lab, model):
     for _ in range(STEPS):
         update([optimizer], student, (student(features) - model(features)).square().sum())
     assert_trained(lab, "student", student)
+
+
+def test_a_used_model_can_get_a_new_head(lab, model):
+    model.load_state_dict(load_file(lab.run("annealed").folder / "model.safetensors"))
+    torch.manual_seed(1)
+    model[4] = nn.Linear(8, 2)
+    optimizer = torch.optim.Adam(model[4].parameters(), RATE)
+    for step in range(1, STEPS + 1):
+        update([optimizer], model, summed(model, rows_of(lab), step))
+    assert_trained(lab, "head", model)
+
+
+def test_a_trainable_weight_may_be_frozen_for_some_steps(lab, model):
+    optimizer = torch.optim.Adam(model.parameters(), RATE)
+    for step in range(1, STEPS + 1):
+        model[0].requires_grad_(step > 3)
+        update([optimizer], model, summed(model, rows_of(lab), step))
+    assert_trained(lab, "thaws", model)
+
+
+def test_a_loss_with_a_gradient_penalty_is_trained_and_scored(lab, model):
+    optimizer = torch.optim.Adam(model.parameters(), RATE)
+    for _ in range(STEPS):
+        update([optimizer], model, with_penalty(model, rows_of(lab)))
+    assert_trained(lab, "penalised", model)
+    expected = with_penalty(model, rows_of(lab, "test")).item() / 2
+    assert result_of(lab, "penalised")["metrics"]["test_loss"] == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("given", "fault"),
+    [
+        (experiment("Thaws", freeze=["0.*"]), r"step 4 unfreezes 0\.weight, 0\.bias"),
+        (experiment("Skips"), "the loss of step 2 depends on no trainable weight"),
+    ],
+)
+def test_a_step_that_would_not_train_its_weights_is_refused(tmp_path, given, fault):
+    with pytest.raises(StudyError, match=fault):
+        train_here(sharded_study(tmp_path, {"rows": ROWS}, {"e": given}))
 
 
 def test_muon_is_torchs_for_hidden_matrices_and_adamw_for_the_rest(lab, model):

@@ -93,6 +93,7 @@ class Strategy(ABC):
         self._updated = self._tensors_to_optimize()
         if isinstance(self.settings, CustomTask):
             self._task.run_state.model = self.model
+            train_module.never_trained = self.sizes.keys() - self.trainable.keys()
         self.names_by_phase = names_by_phase(train_module, self.trainable)
         self._optimizers = {phase: self._build_optimizer() for phase in each_phase(self._task)}
         self._plain_states = {p: PlainState(o, self._updated) for p, o in self._optimizers.items()}

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from everyrank.core.tensors import assign
 from everyrank.core.transformers_state import dynamic_ropes, is_from_transformers, reset_ropes
-from everyrank.tasks.base import Task, as_loss
+from everyrank.data.sources.causes import abridged
+from everyrank.tasks.base import Loss, Task, as_loss
 from everyrank.tasks.embedding import EmbeddingTask
 from everyrank.tasks.patterns import matching
 from everyrank.tasks.specialized import RolloutTask
@@ -46,6 +47,8 @@ class TrainModule(nn.Module):
         self._kept_in_eval_mode = _kept_in_eval_mode(model)
         self._ropes = dynamic_ropes(model.modules())
         self.frozen_by_settings: set[str] = set()
+        self.never_trained: set[str] = set()
+        """The weights that a user's task left frozen, and that no optimizer therefore has."""
         if task.settings.freeze:
             self._freeze()
 
@@ -109,8 +112,36 @@ class TrainModule(nn.Module):
             return self.task.embed(self.model, batch)
 
     def forward(self, batch: Any, evaluating: bool = False) -> Any:
+        try:
+            output = self._forward(batch, evaluating)
+        except RuntimeError as error:
+            if torch.is_grad_enabled() or "does not require grad" not in str(error):
+                raise
+            with torch.enable_grad():  # A loss may hold a gradient, as a gradient penalty does.
+                return self._forward(batch, evaluating)
+        if torch.is_grad_enabled() and not evaluating:
+            self._check_gradients(output)
+        return output
+
+    def _forward(self, batch: Any, evaluating: bool) -> Any:
         reset_ropes(self._ropes)
         with self.autocast():
             if evaluating:
                 return self.task.evaluate(self.model, batch)
             return as_loss(self.task.loss(self.model, batch))
+
+    def _check_gradients(self, loss: Loss) -> None:
+        task, frozen = self.task, self.never_trained
+        if not getattr(loss.total, "requires_grad", False):
+            raise StudyError(
+                f"{task.settings.task}: the loss of step {task.run_state.step} depends on no "
+                "trainable weight. Compute it from the model, without detach() or item(). "
+                "Neither a step nor a phase can be skipped."
+            )
+        named = self.model.named_parameters() if frozen else ()
+        if unfrozen := [name for name, weight in named if weight.requires_grad and name in frozen]:
+            raise StudyError(
+                f"{task.settings.task}: step {task.run_state.step} unfreezes {abridged(unfrozen)}, "
+                "but only weights that start out trainable are trained. Build them trainable, and "
+                "set requires_grad in every step, as in  body.requires_grad_(step > 100)"
+            )

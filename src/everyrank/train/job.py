@@ -235,6 +235,8 @@ class _Training:
                 return is_asked or loop.history.step + 1 == self._job.stop_after
 
             loop.trace_step = self._job.stop_after if self._job.trace else None
+            if run.searched:  # So that a NaN reaches the loss, where all ranks see it.
+                torch.distributions.Distribution.set_default_validate_args(False)
             try:
                 has_ended = loop.run(track, writer, wants_stop)
             except Diverged as error:
@@ -309,6 +311,7 @@ class _Training:
         return {
             "digest": self._inputs.provenance.digest,
             "resumed_from_step": first_step,
+            "steps_per_epoch": self._sampler.plan.steps_per_epoch,
             "init_from": self.make_model.init_report,
             "preview": self._ranks.on_rank_zero(lambda: preview(self._task, self._sampler)),
             **self.origin,

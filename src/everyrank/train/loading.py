@@ -15,7 +15,7 @@ from everyrank.tasks.loading import load_task
 from everyrank.tasks.specialized import loads_starting_weights, saves_frozen_weights
 from everyrank.train.init_from import warm_start_task
 from everyrank.train.stored import StoredRun, opened
-from everyrank.train.uses import FrozenModels, find_used_weights
+from everyrank.train.uses import FrozenModels, build_model, find_used_weights
 from everyrank.utils import migrations
 from everyrank.utils.errors import DataError, bullets
 
@@ -41,6 +41,7 @@ def restore(run: StoredRun, device: str | torch.device = "cpu") -> tuple[Task, n
     task.revisions, task.is_restoring = run.result.get("revisions", {}), True
     task.starting_weights = run.starting_weights()
     task.run_state.step = task.run_state.steps = run.result["metrics"]["steps"]
+    task.run_state.steps_per_epoch = run.result.get("steps_per_epoch", 1)
     task.run_state.uses = FrozenModels(
         list(run.settings.uses),
         lambda name: load_model(find_used_weights(run.folder, run.result, name), device),
@@ -53,7 +54,7 @@ def restore(run: StoredRun, device: str | torch.device = "cpu") -> tuple[Task, n
                 "are gone or have changed. Restore them there, or beside the run as they lay."
             )
         seed_everything(run.settings.seed, "first weights")
-        model = task.build_model()
+        model = build_model(task)
         if from_start and task.starting_weights and not loads_starting_weights(task):
             warm_start_task(task, model)
         return model

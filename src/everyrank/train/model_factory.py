@@ -15,6 +15,7 @@ from everyrank.tasks.specialized import generates, loads_starting_weights
 from everyrank.tasks.train_module import TrainModule
 from everyrank.train.batches import BatchSampler, prepare, to_device
 from everyrank.train.init_from import warm_start_task
+from everyrank.train.uses import build_model
 from everyrank.utils.errors import StudyError
 
 
@@ -37,7 +38,7 @@ class ModelFactory:
     def on_cpu(self) -> TrainModule:
         task = self.task
         seed_everything(task.settings.seed, "first weights")
-        model = task.build_model()
+        model = build_model(task)
         if _lazy_names(model):
             self._give_shapes(model)
         if self.starting_weights and not loads_starting_weights(task):

@@ -1,12 +1,14 @@
 """`uses`: frozen models of other runs, such as a teacher."""
 
 from collections.abc import Callable, Iterator, Mapping
+from copy import deepcopy
 from functools import cache
 from pathlib import Path
 
 from torch import nn
 
 from everyrank.study.run_folder import RunFolder
+from everyrank.tasks.base import Task
 from everyrank.utils.errors import DataError, StudyError
 from everyrank.utils.storage import Record, sha256_of
 
@@ -30,6 +32,16 @@ class FrozenModels(Mapping[str, nn.Module]):
 
     def __len__(self) -> int:
         return len(self._names)
+
+
+def build_model(task: Task) -> nn.Module:
+    """A task may make its model of a used one, and the checks build it again, so it gets copies."""
+    shared = task.run_state.uses
+    task.run_state.uses = FrozenModels(list(shared), lambda name: deepcopy(shared[name]))
+    try:
+        return task.build_model()
+    finally:
+        task.run_state.uses = shared
 
 
 def find_used_weights(folder: Path, record: Record, name: str) -> Path:

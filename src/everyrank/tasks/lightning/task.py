@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from everyrank.data.shards.codec import Sample
+from everyrank.data.shards.stream import collate
 from everyrank.tasks.base import Loss
 from everyrank.tasks.classifying import predicted_classes
 from everyrank.tasks.lightning.logging import Logged, merged
@@ -17,6 +18,18 @@ from everyrank.tasks.lightning.optimizers import Scheduled, read_configured
 from everyrank.tasks.settings import Experiment
 from everyrank.tasks.specialized import ScheduledTask
 from everyrank.utils.errors import StudyError, describe
+
+
+def _nested(values: Any) -> Any:
+    """Collate a field's dicts and lists too, as `default_collate` does."""
+    if not isinstance(values, list):
+        return values
+    if all(isinstance(value, dict) for value in values):
+        return {name: _nested(own) for name, own in collate(values).items()}
+    if all(isinstance(value, list) and len(value) == len(values[0]) for value in values):
+        by_place = [{str(place): own for place, own in enumerate(value)} for value in values]
+        return list(_nested(by_place).values())
+    return values
 
 
 class LightningTask(ScheduledTask):
@@ -68,7 +81,7 @@ class LightningTask(ScheduledTask):
     def make_batch(self, samples: list[Sample], training: bool) -> tuple[Any, int]:
         """Return what a DataLoader would make of the same items, and their number."""
         fields = super().make_batch(samples, training)
-        fields = {name: value for name, value in fields.items() if not name.startswith("__")}
+        fields = {name: _nested(own) for name, own in fields.items() if not name.startswith("__")}
         label = [fields["label"]] if "label" in fields else []
         if all(map(str.isdigit, fields)):
             entries = [fields[str(place)] for place in range(len(fields))]
@@ -81,7 +94,7 @@ class LightningTask(ScheduledTask):
         return entries if entries[1:] else entries[0], len(samples)
 
     def _call(self, module: Any, method: str, batch: tuple[Any, int]) -> tuple[Any, Logged]:
-        """Return the loss that a step method returns, if any, and what it has logged."""
+        """Return what a step method returns, and what it has logged."""
         given, rows = batch
         if module.device != (device := next(module.parameters()).device):
             module.to(device)  # Only its own `to` tells it where it is.
@@ -90,10 +103,11 @@ class LightningTask(ScheduledTask):
         index = (self.step - 1) % self.run_state.steps_per_epoch if module.training else 0
         step = getattr(module, method)
         output = step(given, index) if len(signature(step).parameters) > 1 else step(given)
-        return output.get("loss") if isinstance(output, Mapping) else output, logged
+        return output, logged
 
     def loss(self, model: nn.Module, batch: tuple[Any, int]) -> Loss:
-        loss, logged = self._call(model, "training_step", batch)
+        output, logged = self._call(model, "training_step", batch)
+        loss = output.get("loss") if isinstance(output, Mapping) else output
         if not (isinstance(loss, Tensor) and loss.numel() == 1):
             raise StudyError(f"{self.settings.task}: training_step has to return its mean loss.")
         metrics = logged.for_training()
@@ -106,9 +120,14 @@ class LightningTask(ScheduledTask):
         ]
         base = lightning_base(self._kind)
         own = (name for name in wanted if getattr(self._kind, name) is not getattr(base, name))
-        loss, logged = self._call(model, next(own, "training_step"), batch)
-        is_loss = isinstance(loss, Tensor) and loss.numel() == 1
-        return ({"loss": loss * batch[1]} if is_loss else {}) | logged.for_evaluation(self._metrics)
+        output, logged = self._call(model, method := next(own, "training_step"), batch)
+        if not (isinstance(output, Mapping) or logged.values or method == "training_step"):
+            output, logged = self._call(model, method := "training_step", batch)
+        # A bare number from another step method may as well be an accuracy.
+        bare = output if method == "training_step" else None
+        loss = output.get("loss") if isinstance(output, Mapping) else bare
+        found = {"loss": loss * batch[1]} if isinstance(loss, Tensor) and loss.numel() == 1 else {}
+        return found | logged.for_evaluation(self._metrics)
 
     def summarise(self, results: dict[str, Any]) -> dict[str, Any]:
         states = {name: own for name, own in results.items() if isinstance(own, list)}
@@ -120,7 +139,19 @@ class LightningTask(ScheduledTask):
             outputs = model(batch[0][0] if isinstance(batch[0], list) else batch[0])
         else:
             outputs = self._call(model, "predict_step", batch)[0]
-        outputs, classes = torch.as_tensor(outputs), self.info.get("classes", [])
+        if isinstance(outputs, tuple):
+            outputs = {f"output_{place}": own for place, own in enumerate(outputs)}
+        if not isinstance(outputs, Mapping):
+            return self._predictions(torch.as_tensor(outputs))
+        main = "prediction" if "prediction" in outputs else next(iter(outputs))
+        others = {name: own for name, own in outputs.items() if name != main}
+        return [
+            row | {name: own[place] for name, own in others.items()}
+            for place, row in enumerate(self._predictions(torch.as_tensor(outputs[main])))
+        ]
+
+    def _predictions(self, outputs: Tensor) -> list[dict[str, Any]]:
+        classes = self.info.get("classes", [])
         if outputs.is_floating_point() and outputs.shape[1:] == (len(classes),) != (1,):
             is_softmax = (outputs >= 0).all() and (outputs.sum(1) - 1).abs().max() < 1e-2
             return predicted_classes(outputs.log() if is_softmax else outputs, classes)
