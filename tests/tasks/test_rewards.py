@@ -48,11 +48,26 @@ from everyrank.utils.findings.training import UNMATCHABLE_ANSWERS
         (r"\boxed{\text{Listen}}", "listen", "silent"),
         (r"\boxed{B}, and not C", r"\text{(B)}", "C"),
         ("It is Paris.", "paris", "It"),
+        ("It is not true", "not true", "true"),
+        ("The answer is B. It is not A", "B", "A"),
+        ("The answer is (B) Paris.", "B", "C"),
+        ("The answer is the city of Paris. Or Rome", "Paris", "Rome"),
+        ("<answer>Paris</answer> and not Rome", "Paris", "Rome"),
+        ("<answer>x^2+1</answer> in 2 steps", "1+x^2", "2"),
+        (r"\boxed{2024-03-01}", "2024-3-1", "2024-02-02"),
+        (r"\boxed{5 hours}", "5 hrs", "5 minutes"),
+        (r"\boxed{0.00001}", "1e-05", "1e-06"),
+        (r"\boxed{2e-1}", "-1+2e", "0.2"),
         (r"\boxed{17}", r"Add them to get $\boxed{17}$, in 2 steps.", "It is 2"),
     ],
 )
 def test_a_completion_matches_its_answer_and_no_other(completion, right, wrong):
     assert [accuracy_reward(completion, answer) for answer in (right, wrong)] == [1, 0]
+
+
+@pytest.mark.parametrize("completion", ["The answer is (A) or (B)", "It could be B or A"])
+def test_naming_two_choices_earns_nothing(completion):
+    assert [accuracy_reward(completion, answer) for answer in "AB"] == [0, 0]
 
 
 @pytest.mark.parametrize(

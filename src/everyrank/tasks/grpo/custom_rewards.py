@@ -142,12 +142,12 @@ class CustomReward:
 
     def scores(self, group: Group) -> list[float | None]:
         sample, kept = group.sample, kept_fields(group.sample)
-        fields = {name: sample.get(name) for name in ("answer", *kept)}
+        fields = {name: sample.get(name) for name in ("question", "answer", *kept)}
         if arguments_of(self._reference, self._signature, kept).is_batched:
             return self._batch_scores(group, fields)
         scores: list[float | None] = []
         for text in group.texts:
-            values = fields | {"question": sample["question"], "completion": text}
+            values = fields | {"completion": text}
             found = self._call(group, values, f"The completion was {text[:_CHARACTERS_SHOWN]!r}.")
             scores.append(self._number(group, found, text))
         return scores

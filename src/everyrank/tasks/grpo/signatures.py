@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Collection
 from inspect import Parameter, Signature
+from itertools import takewhile
 from typing import NamedTuple
 
 from everyrank.utils.errors import StudyError
@@ -55,13 +56,19 @@ def signature_in_source(definition: ast.stmt) -> Signature | None:
 
 
 def _positional(signature: Signature, kept: Collection[str]) -> tuple[str, ...]:
-    """Three positional parameters get the question, completion and answer, whatever their names."""
-    parameters = signature.parameters.values()
-    names = [p.name for p in parameters if p.kind in _POSITIONAL][:3]
+    """Three parameters get the question, completion and answer, unless their names differ."""
+    parameters, named = signature.parameters.values(), (*_IN_ORDER, *kept)
+
+    def is_no_option(p: Parameter) -> bool:
+        has_no_value = p.default is Parameter.empty or p.default is None
+        return p.name in named or has_no_value or (isinstance(p.default, str) and not p.default)
+
+    names = [p.name for p in takewhile(is_no_option, parameters) if p.kind in _POSITIONAL][:3]
     takes_any_number = any(p.kind == Parameter.VAR_POSITIONAL for p in parameters)
-    if (len(names) == 3 or takes_any_number) and not set(names) & set(kept):
+    is_moved = any(name in named and name != _IN_ORDER[n] for n, name in enumerate(names))
+    is_by_name = set(names) & set(kept) or ("completion" in names and is_moved)
+    if (len(names) == 3 or takes_any_number) and not is_by_name:
         return _IN_ORDER
-    named = (*_IN_ORDER, *kept)
     found = [name if name in named else _IN_ORDER[n] for n, name in enumerate(names)]
     # `f(completion, tests)` lacks the field `tests`, and is not to get the completion twice.
     return tuple(found) if len(set(found)) == len(found) else ()
@@ -70,10 +77,12 @@ def _positional(signature: Signature, kept: Collection[str]) -> tuple[str, ...]:
 def arguments_of(reference: str, signature: Signature, kept: Collection[str]) -> Arguments:
     """`kept` has the names under the dataset's `keep`."""
     parameters = signature.parameters
-    is_batched = bool(parameters.keys() & set(_OF_A_BATCH[:3])) and "question" not in parameters
-    positional = () if is_batched else _positional(signature, kept)
-    offered = dict.fromkeys((*(_OF_A_BATCH if is_batched else _IN_ORDER), "answer", *kept))
     takes_all = any(p.kind == Parameter.VAR_KEYWORD for p in parameters.values())
+    is_in_order = [*parameters][:1] == ["question"] and not takes_all
+    is_batched = bool(parameters.keys() & set(_OF_A_BATCH[:3])) and not is_in_order
+    positional = () if is_batched else _positional(signature, kept)
+    own = _OF_A_BATCH if is_batched else _IN_ORDER
+    offered = dict.fromkeys((*own, "question", "answer", *kept))
     filled = [p.name for p in parameters.values() if p.kind in _POSITIONAL][: len(positional)]
     keywords = tuple(
         name

@@ -1,6 +1,5 @@
 """Whether completions give their reference answers."""
 
-import re
 from functools import lru_cache
 from typing import Any
 
@@ -14,6 +13,7 @@ from everyrank.tasks.language import answers, equivalence
 from everyrank.utils.findings.base import Code
 from everyrank.utils.findings.training import ACCURACY_FELL, ANSWERS_CUT_OFF
 
+_DENIALS = {"not", "t", "never", "or", "nor"}  # The t is that of isn't.
 _EXAMPLES_KEPT = 8
 _CHARACTERS_SHOWN = 60
 _LARGEST_SHARE_CUT_OFF = 0.1
@@ -27,7 +27,9 @@ def accuracy_reward(completion: str, answer: str) -> float:
         return 1.0
     # A reference in words may also be the last words of a completion that marks no answer.
     if (words := equivalence.as_words(expected)) and answers.marked(completion) is None:
-        return float(re.findall(r"\w+", completion.casefold())[-len(words) :] == words)
+        said = answers.last_words(completion)
+        is_denied = _DENIALS.intersection(said[: -len(words)][-1:])
+        return float(said[-len(words) :] == words and not is_denied)
     return 0.0
 
 

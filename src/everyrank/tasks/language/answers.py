@@ -1,6 +1,7 @@
 """Finds the final answer in a completion or a reference. `equivalence` compares the two."""
 
 import re
+from decimal import Decimal
 
 # A minus is a sign only where it cannot be a subtraction or a hyphen.
 NUMBER = re.compile(
@@ -19,6 +20,10 @@ _MATH = (
 )
 _CANDIDATE = re.compile(rf"{_MATH}|{NUMBER.pattern}(?:\s?%)?", re.ASCII | re.DOTALL)
 _ANSWER_IS = re.compile(r"answer(?: is:?|:)[\s*]*", re.IGNORECASE)
+_TAGGED = re.compile(r"<answer>([^<]*(?:<(?!/?answer>)[^<]*)*)</answer>")
+_CHOICE = re.compile(r"\(?([A-J])[):.](?!\w|,?\s*(?:or|and)\b)")
+# 2e-1 may be twice Euler's number, less one.
+_SCIENTIFIC = re.compile(r"(?<![\w.])\d{1,20}(\.\d{1,20})?(e[-+]\d\d|E[-+]?\d\d?|e\d\d?)\b")
 _HEDGE = re.compile(r",?\s+or\s+[-$\\\d]")
 _HEADING = re.compile(r"[\s*]*(?:(?:step|part|case)\b|\d+[.):] +\w[^\n]*\n\s*\S)", re.IGNORECASE)
 _LATEX_WORDS = re.compile(r"\\(?:text\w*|math\w+|mbox|begin|end)\{[^{}]*\}|\\[a-zA-Z]+")
@@ -32,7 +37,7 @@ def _after_thinking(text: str) -> str:
         # "$-" is money before a sign in $-5, and opens a formula in $-x$.
         if spelling != "$-" or text.count("$") == 1:
             text = text.replace(spelling, plain)
-    return text
+    return _SCIENTIFIC.sub(lambda number: f"{Decimal(number[0]):f}", text)
 
 
 def _last_box(text: str) -> str | None:
@@ -52,10 +57,25 @@ def _content(candidate: re.Match[str]) -> str:
     return next(filter(None, formulas), candidate[0]).strip()
 
 
+def _first_sentence(text: str) -> str:
+    return re.split(r"\.\s|\n", text, maxsplit=1)[0]
+
+
+def _answering_part(text: str) -> str:
+    text = _after_thinking(text)
+    return [text, *_TAGGED.findall(text)][-1].strip()
+
+
+def last_words(text: str) -> list[str]:
+    """Return those of the sentence with "the answer is", or else of the whole completion."""
+    *before, rest = _ANSWER_IS.split(_answering_part(text))
+    return re.findall(r"\w+", (_first_sentence(rest) if before else rest).casefold())
+
+
 def _in_prose(text: str) -> str | None:
     """Return the number or formula right after "the answer is", or else the last one."""
     for phrase in reversed(list(_ANSWER_IS.finditer(text))):
-        sentence = re.split(r"\.\s|\n", text[phrase.end() :], maxsplit=1)[0]
+        sentence = _first_sentence(text[phrase.end() :])
         if (first := _CANDIDATE.match(sentence)) and "=" not in sentence[first.end() :]:
             hedges = _HEDGE.match(sentence, first.end())
             return sentence if hedges else _content(first)
@@ -98,10 +118,9 @@ def of_completion(text: str, is_number: bool) -> list[str]:
     """Return the ways to read its final answer, given whether the reference is a plain number."""
     if (answer := marked(text)) is not None:
         return [answer]
-    text = _after_thinking(text).strip()
-    readings = [_in_prose(text)]
+    text = _answering_part(text)
+    readings, (*before, rest) = [_in_prose(text)], _ANSWER_IS.split(text)
     if not is_number:  # A word or a formula such as (1, 8) needs no delimiters.
-        readings.append(
-            _ANSWER_IS.split(text)[-1].partition("\n")[0] if _ANSWER_IS.search(text) else text
-        )
+        readings += [rest.partition("\n")[0], _first_sentence(rest)] if before else [text]
+        readings += [choice[1]] if before and (choice := _CHOICE.match(rest)) else []
     return [reading for reading in readings if reading]

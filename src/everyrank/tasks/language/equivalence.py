@@ -37,7 +37,8 @@ _NOT_UNITS = re.compile(
     r"\b(or|pi|not|[mb]illion|trillion|thousand|hundred|[ap]m)\b", re.IGNORECASE
 )
 _WORDS = re.compile(r"\(?([^\W\d_]+(?:[ '-][^\W\d_]+)*)\)?")
-_TIME = re.compile(r"\d{1,2}:\d\d")
+_TIME_OR_DATE = re.compile(r"\d{1,2}:\d\d|\d{4}([-/])\d\d?\1\d\d?|\d\d?([-/])\d\d?\2\d{4}")
+_MEASURE = re.compile(r"\b(second|minute|hour|day|week|month|year|[ckm]m|[km]g)s?\b")
 
 # It warns, for every rank, that the time-outs are off.
 logging.getLogger("math_verify").setLevel(logging.ERROR)
@@ -157,12 +158,13 @@ def _spelling(answer: str) -> str:
 def same(given: str, expected: str) -> bool:
     if _spelling(given) == _spelling(expected):
         return bool(_spelling(expected))
-    # math-verify would round numbers, take a time for a ratio, and a word for a product.
+    # math-verify would round numbers, calculate with a time or a date, and multiply letters.
     numbers = as_number(given), as_number(expected)
     if None not in numbers and (numbers[0] == numbers[1] or "%" not in given + expected):
-        return numbers[0] == numbers[1]
-    if _TIME.fullmatch(_spelling(expected)):
-        return _spelling(given).lstrip("0") == _spelling(expected).lstrip("0")
+        units = [_MEASURE.findall(_plain(answer))[:1] for answer in (given, expected)]
+        return numbers[0] == numbers[1] and (units[0] == units[1] or not all(units))
+    if _TIME_OR_DATE.fullmatch(_spelling(expected)):
+        return len({re.sub(r"\b0(?=\d)", "", _spelling(own)) for own in (given, expected)}) == 1
     if (words := as_words(expected)) and (said := as_words(given)):
         return words == said
     formulas = formula_of(expected), formula_of(given)
