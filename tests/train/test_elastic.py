@@ -129,6 +129,12 @@ def test_a_rank_that_computes_wrongly_is_named_and_the_run_resumes_before_it(tmp
     assert "in 4 of the steps" in checks_of(result)["cross_check"]["detail"]
 
 
+def test_a_run_that_stops_early_is_cross_checked_too(tmp_path):
+    study = new_study(tmp_path, world_size=2, early_stopping={"patience": 2, "min_delta": 9})
+    output = train(study, 2, "off,1,loss,3", check=False).stdout
+    assert "step 6 failed the check cross_check" in output
+
+
 def test_a_new_machine_that_computes_wrongly_leaves_the_checked_copy_in_the_store(tmp_path):
     sizes = {"cross_check_every": 8, "checkpoint_every": 2, "keep_checkpoints": 1}
     study = new_study(tmp_path, world_size=2, checkpoint_store=str(tmp_path / "copies"), **sizes)

@@ -25,6 +25,7 @@ from everyrank.utils.metrics import baseline_name, direction
 from everyrank.utils.storage import Record
 
 _MOST_SAMPLES, _MOST_TOKENS, _LABELS_COMPARED = 20_000, 2_000_000, 200
+_RAISED_BY_GUESSING = ("f1", "precision", "recall", "jaccard")
 Chosen = list[tuple[ShardDataset, Positions]]
 """Some samples of each dataset."""
 
@@ -61,6 +62,15 @@ def _constant(held_out: HeldOut, labels: np.ndarray) -> HeldOut:
     return replace(held_out, outputs=np.broadcast_to(np.log(counts), (count, classes)))
 
 
+def _shuffled(held_out: HeldOut) -> HeldOut:
+    """Deal the predictions out at random, often enough for a steady score."""
+    count, random = len(held_out.labels), np.random.RandomState(0)
+    rounds = -(-_MOST_SAMPLES // count)
+    places = np.concatenate([random.permutation(count) for _ in range(rounds)])
+    labels = np.tile(held_out.labels, rounds)
+    return replace(held_out, labels=labels, outputs=held_out.outputs[places])
+
+
 def _of_predictions(
     task: Task, train: Chosen, scored: Chosen, found: HeldOut, results: Record
 ) -> Record:
@@ -71,10 +81,13 @@ def _of_predictions(
     labels = _labels(_samples(train)) if is_label else None
     constant = _constant(found, found.labels if labels is None else labels)
     own = scorers.built_in_scores(found, results, task.info)
-    trivial = scorers.values_of(own, constant)
-    return trivial | (
-        scorers.scores(task.settings.metrics, constant) if task.settings.metrics else {}
-    )
+    trivial, asked_for = scorers.values_of(own, constant), task.settings.metrics
+    trivial |= scorers.scores(asked_for, constant) if asked_for else {}
+    if guessable := tuple(name for name in asked_for if name.startswith(_RAISED_BY_GUESSING)):
+        guessed = scorers.scores(guessable, _shuffled(found))
+        for name in guessable:
+            trivial[name] = max(filter(None, (trivial[name], guessed[name])), default=trivial[name])
+    return trivial
 
 
 def _commonest(train: Chosen, scored: Chosen, field: str) -> Record:

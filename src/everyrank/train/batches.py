@@ -67,6 +67,11 @@ class BatchSampler(StepSampler):
         super().__init__(source, *sizes)
         task.run_state.steps, task.run_state.steps_per_epoch = self.steps, self.plan.steps_per_epoch
 
+    def evaluates_after(self, step: int) -> bool:
+        """The last step is evaluated in any case."""
+        every = self.task.settings.evaluate_every
+        return self.plan.ends_epoch(step) if every is None else bool(every) and step % every == 0
+
     def datasets_of(self, step: StepRows, index: int) -> list[int]:
         """Return the number in the mixture of each row's dataset."""
         split, numbers = self.split, step.micro_batches[index]

@@ -159,8 +159,7 @@ class Loop:
         if step.ends_epoch and not self._is_epoch_closed:
             history.epochs.append(self.close_epoch(step))
             self._is_epoch_closed = True
-        every, is_last = settings.evaluate_every, number == self.sampler.steps
-        due = step.ends_epoch if every is None else every and number % every == 0
+        due, is_last = self.sampler.evaluates_after(number), number == self.sampler.steps
         scores = self._evaluate(number, step.epoch) if due or is_last else {}
         history.awaits_evaluation = False
         if scores:

@@ -9,6 +9,7 @@ import torch
 
 from everyrank.core.prefetch import MicroBatch
 from everyrank.strategies.base import Strategy
+from everyrank.train.batches import BatchSampler
 from everyrank.train.history import History
 from everyrank.utils.checks import check_result
 from everyrank.utils.errors import TrainingError
@@ -28,8 +29,8 @@ class _Answer(NamedTuple):
 class CrossCheck:
     """All ranks check at once, each the micro-batch of the rank some places on, in rotation."""
 
-    def __init__(self, strategy: Strategy, history: History, steps: int) -> None:
-        self._ranks, self._history, self._steps = strategy.ranks, history, steps
+    def __init__(self, strategy: Strategy, history: History, sampler: BatchSampler) -> None:
+        self._ranks, self._history, self._sampler = strategy.ranks, history, sampler
         settings = strategy.settings
         can_check = settings.strategy_spec.is_exact and settings.check_repeatable
         self._every = settings.cross_check_every if can_check and self._ranks.dp_size > 1 else 0
@@ -38,8 +39,13 @@ class CrossCheck:
         elif history.checked_step is None:
             history.checked_step = history.step
 
+    def _may_be_last(self, step: int) -> bool:
+        sampler, stopping = self._sampler, self._sampler.task.settings.early_stopping
+        may_stop = stopping and self._history.evaluations_without_gain + 1 >= stopping.patience
+        return step == sampler.steps or bool(may_stop and sampler.evaluates_after(step))
+
     def is_due(self, step: int) -> bool:
-        return bool(self._every) and (step % self._every == 0 or step == self._steps)
+        return bool(self._every) and (step % self._every == 0 or self._may_be_last(step))
 
     def _gather(self, own: list[tuple[int, int]]) -> list[_Answer]:
         return [

@@ -28,7 +28,7 @@ class StepChecks:
         self._strategy, self._split, self._history = strategy, sampler.split, history
         self._caches = caches
         self._parity = Parity(strategy, precision, history.parity)
-        self.cross = CrossCheck(strategy, history, sampler.steps)
+        self.cross = CrossCheck(strategy, history, sampler)
         self.seconds = 0.0
         """The time that they took, which does not count as training."""
 
