@@ -4,6 +4,7 @@ import gzip
 import json
 import random
 import zipfile
+from contextlib import nullcontext
 from xml.dom import minidom
 
 import mido
@@ -187,6 +188,37 @@ def test_an_id_or_a_copy_of_the_label_is_refused_with_the_key_to_add(tmp_path, n
         with pytest.raises(DataError, match=rf"(?i){fault}.*ignore: \[{name}\]"):
             shard(tmp_path, **table)
     assert shard(tmp_path, **table, ignore=[name] * bool(fault))[0]["findings"] == []
+
+
+@pytest.mark.parametrize(
+    ("classes", "flags", "blank", "is_copy"),
+    [(3, "01", 0, True), (4, "01", 0, False), (2, "1", None, True)],
+)
+def test_flags_that_give_away_every_class_are_refused(tmp_path, classes, flags, blank, is_copy):
+    rows = pd.DataFrame({"x": np.random.RandomState(0).rand(60), "label": np.arange(60) % classes})
+    for flag in flags:
+        rows[f"is{flag}"] = [1 if label == int(flag) else blank for label in rows["label"]]
+    rows.to_csv(tmp_path / "a.csv", index=False)
+    table = {"kind": "table", "source": tmp_path / "a.csv", "missing": "zero"}
+    with pytest.raises(DataError, match=r"ignore: \[.*is1\]") if is_copy else nullcontext():
+        shard(tmp_path, **table)
+
+
+@pytest.mark.parametrize("corner", [{}, {"startrow": 2, "startcol": 1}])
+def test_a_cell_that_is_merged_over_rows_is_in_each(tmp_path, corner):
+    rows = pd.DataFrame({"dose": [5, 5, 5, 7, 9, 9], "x": [1, 2, 3, 1, 1, 2], "label": [0, 1] * 3})
+    rows.set_index(["dose", "x"]).to_excel(tmp_path / "a.xlsx", **corner)
+    samples = in_source_order(shard(tmp_path, kind="table", source=tmp_path / "a.xlsx")[1])
+    assert [s["features"].tolist() for s in samples] == rows[["dose", "x"]].values.tolist()
+
+
+def test_dots_that_may_mark_thousands_between_tabs_need_the_decimal_setting(tmp_path):
+    (tmp_path / "a.tsv").write_text("rent\tlabel\n2.661\t0\n921\t1\n1.050\t1\n")
+    table = {"kind": "table", "source": tmp_path / "a.tsv"}
+    with pytest.raises(DataError, match=r"2\.661 can be read in two ways"):
+        shard(tmp_path, **table)
+    samples = in_source_order(shard(tmp_path, **table, decimal=",")[1])
+    assert [sample["features"].item() for sample in samples] == [2661, 921, 1050]
 
 
 @pytest.mark.parametrize("form", ["with a repeated row", "split afterwards"])

@@ -121,6 +121,15 @@ def test_repeated_rows_stay_together_and_coarse_rows_stay_apart(tmp_path):
     assert (record["splits"], record["findings"]) == ({"train": 800, "test": 200}, [])
 
 
+def test_the_copies_of_an_oversampled_class_stay_together(tmp_path):
+    rows = people(1000, 0).assign(bmi=lambda rows: rows["bmi"] % 4, label=np.arange(1000) < 100)
+    more = pd.concat([rows, *[rows[:100]] * 8])
+    for name, frame, stay_together in (("plain", rows, False), ("more", more, True)):
+        _, splits = shard(tmp_path / name, **table(tmp_path / name / "s", all=frame))
+        train, test = ({s["features"].tobytes() for s in splits[n]} for n in ("train", "test"))
+        assert train.isdisjoint(test) == stay_together
+
+
 def people(count, seed):
     dice, ranges = np.random.RandomState(seed), {"age": 50, "sex": 2, "bmi": 17, "kids": 2}
     return pd.DataFrame(
@@ -243,6 +252,16 @@ def test_baselines_are_those_of_scikit_learn(tmp_path):
     rmse = reference.root_mean_squared_error(tested["label"], mean)
     assert found["baseline_rmse"] == pytest.approx(rmse)
     assert found["baseline_r2"] == pytest.approx(reference.r2_score(tested["label"], mean))
+
+
+def test_the_baseline_of_f1_is_what_guessing_would_score(tmp_path):
+    rows = rows_of(400, share=0.3)
+    dataset = table(tmp_path / "s", train=rows[:200], test=rows[200:])
+    study = sharded_study(tmp_path, {"d": dataset}, {"e": MLP | {"metrics": ["f1"]}})
+    found = train_here(study)["metrics"]
+    written = pd.read_csv(study.run("e").folder / "test_predictions.csv")
+    shares = written[["label", "prediction"]].mean()
+    assert found["baseline_f1"] == pytest.approx(2 * shares.prod() / shares.sum(), abs=0.02)
 
 
 def test_a_language_models_baseline_is_the_unigram_model(tmp_path):

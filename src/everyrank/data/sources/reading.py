@@ -15,7 +15,7 @@ from everyrank.data.shards.writer import write_split
 from everyrank.data.sources import archives, review, splits
 from everyrank.data.sources.base import Reader, Source
 from everyrank.data.sources.causes import by_cause
-from everyrank.data.sources.duplicates import SampleHashes, chance_of_equal
+from everyrank.data.sources.duplicates import SampleHashes, are_copies, chance_of_equal, repeats_in
 from everyrank.data.sources.listing import only_shards, source_files
 from everyrank.data.sources.parts import Part
 from everyrank.data.sources.sample_buffer import FRAMES, SampleBuffer, Transform
@@ -31,7 +31,7 @@ from everyrank.utils.storage import Record, read_record, sha256_of, write_record
 
 UNPACKED = "unpacked"
 _PART = "part.json"
-_ROWS_TO_JUDGE_CHANCE_BY = 2000
+_ROWS_TO_JUDGE_CHANCE_BY, _MOST_CLASSES_TO_JUDGE = 2000, 20
 
 
 @dataclass(frozen=True)
@@ -64,14 +64,33 @@ class ReadResult:
             for cause in by_cause([r for r in self.buffer.rejected if r.fails == fails]):
                 code.report(f"left out {cause}")
 
+    def _chance_among(self, places: np.ndarray) -> float:
+        some = places[first_of_permutation(len(places), _ROWS_TO_JUDGE_CHANCE_BY, "chance")]
+        return chance_of_equal(map(self.buffer.sample, some.tolist()))
+
+    def _has_oversampled_class(self) -> bool:
+        """Among all coarse rows, the copies in one class would pass for chance."""
+        rows = self.buffer.rows
+        labels = np.where(
+            np.isin(rows["split"], (splits.VALIDATION, splits.TEST)), -1, rows["label"]
+        )
+        classes = np.unique(labels[labels >= 0]).tolist()
+        members = (np.flatnonzero(labels == label) for label in classes)
+        return 1 < len(classes) <= _MOST_CLASSES_TO_JUDGE and any(
+            (repeats := repeats_in(rows["content"][own]))
+            and (chance := self._chance_among(own))
+            and are_copies(repeats, len(own), chance)
+            for own in members
+        )
+
     @cached_property
     def splitter(self) -> splits.Splitter:
         buffer, keys = self.buffer, self.buffer.split_keys
-        some = first_of_permutation(len(buffer.rows), _ROWS_TO_JUDGE_CHANCE_BY, "chance")
-        chance = chance_of_equal(map(buffer.sample, some.tolist()))
+        chance = self._chance_among(np.arange(len(buffer.rows)))
         groups = keys.get(GROUP, ()) if len(keys.get(GROUP, ())) == len(buffer.rows) else ()
         hashes = SampleHashes.of(buffer.rows, buffer.origins.rows, splits.groups_of(groups), chance)
-        return splits.Splitter(buffer.rows, keys, hashes, self.dataset.split)
+        is_oversampled = bool(chance) and self._has_oversampled_class()
+        return splits.Splitter(buffer.rows, keys, hashes, self.dataset.split, is_oversampled)
 
     @property
     def keeps_own_split(self) -> bool:

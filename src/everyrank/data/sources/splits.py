@@ -85,17 +85,23 @@ def _without_chains(apart: Identities, together: Identities, contents: Identitie
 
 
 class Splitter:
-    """Labels decide nothing but strata, so a test label cannot change what is trained on."""
+    """Labels decide only strata and `is_oversampled`, so a test label changes no training set."""
 
-    def __init__(self, rows: np.ndarray, keys: Keys, hashes: SampleHashes, split: Split) -> None:
+    def __init__(
+        self,
+        rows: np.ndarray,
+        keys: Keys,
+        hashes: SampleHashes,
+        split: Split,
+        is_oversampled: bool = False,
+    ) -> None:
         if split.keep_duplicates_together:
             hashes = replace(hashes, chance=0.0)
         self.rows, self.keys, self.hashes, self.split = rows, keys, hashes, split
         self.has_own_split = has_named_splits(rows["split"])
         self._repeats = duplicates.repeats_in(hashes.contents)
-        self._are_by_chance = bool(self._repeats) and not duplicates.are_copies(
-            self._repeats, len(rows), hashes.chance
-        )
+        are_copies = duplicates.are_copies(self._repeats, len(rows), hashes.chance)
+        self._are_by_chance = bool(self._repeats) and not (are_copies or is_oversampled)
 
     @cached_property
     def units(self) -> Identities:

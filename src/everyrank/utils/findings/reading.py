@@ -57,8 +57,9 @@ REPEATED_ID = Code(
 LABEL_COPY = Code(
     "label_copy",
     "error",
-    "A feature is the label under another name: it has one value for each class, or is the same "
-    "number in another unit or as a logarithm.",
+    "A feature is the label under another name: it has one value for each class, is one of its "
+    "one-hot columns, is filled for just one of two classes, or is the same number in another "
+    "unit or as a logarithm.",
     is_guess=True,
 )
 COLUMN_TYPE = Code(

@@ -2,6 +2,7 @@
 
 import itertools
 import zipfile
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,19 @@ def _as_text(value: Any) -> str:
 def _rows(sheet: Any) -> Iterator[Row]:
     rows = sheet.iter_rows() if sheet.start else ()
     return enumerate((list(map(_as_text, cells)) for cells in rows), 1)
+
+
+def _filled_down(sheet: Any, header_line: int) -> Iterator[Row]:
+    """A cell that is merged over several rows, as pandas writes a MultiIndex, is in each."""
+    starting, merged = defaultdict[int, dict[int, int]](dict), dict[int, tuple[str, int]]()
+    for (top, column), (bottom, _) in (sheet.start and sheet.merged_cell_ranges) or ():
+        if top >= header_line and sheet.start[1] <= column <= sheet.end[1]:
+            starting[top + 1][column - sheet.start[1]] = bottom + 1
+    for line, cells in _rows(sheet):
+        for column, (value, last) in merged.items() if any(cells) else ():
+            cells[column] = value if line <= last else cells[column]
+        merged |= {column: (cells[column], last) for column, last in starting.pop(line, {}).items()}
+        yield line, cells
 
 
 class Workbook(Grid):
@@ -73,7 +87,7 @@ class Workbook(Grid):
 
     def chunks(self) -> Iterator[list[Row]]:
         self._refuse_repeated_names()
-        rows = _rows(self._sheet)
+        rows = _filled_down(self._sheet, self.header_line)
         return iter(lambda: list(itertools.islice(rows, _ROWS_AT_ONCE)), [])
 
     def _cut(self, chunk: list[Row]) -> Iterator[Row]:

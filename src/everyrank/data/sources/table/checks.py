@@ -92,6 +92,30 @@ def _is_copy(values: np.ndarray, labels: np.ndarray, are_classes: bool) -> bool:
         return any(abs(np.corrcoef(*pair)[0, 1]) > 1 - closest for pair in pairs)
 
 
+def _class_marked(values: np.ndarray, labels: np.ndarray) -> float | None:
+    """Return the one class whose rows are just those with a flag, or with a cell that is filled."""
+    marks = gaps if (gaps := np.isnan(values)).any() else values == values[0]
+    if not (gaps.any() or len(np.unique(values)) == 2):
+        return None
+    if min(marks.sum(), (~marks).sum()) < _FEWEST_IN_A_CLASS:
+        return None
+    found = (
+        labels[side][0]
+        for side in (marks, ~marks)
+        if np.array_equal(side, labels == labels[side][0])
+    )
+    return next(found, None)
+
+
+def _dummies(some: dict[str, np.ndarray], features: list[str], labels: np.ndarray) -> list[str]:
+    """Flags that give away every class. One alone may be a fair sign, as milk is of mammals."""
+    if len(labels) < _FEWEST_ROWS:
+        return []
+    found = {name: _class_marked(some[name], labels) for name in features}
+    marked = {name: label for name, label in found.items() if label is not None}
+    return list(marked) if len(set(marked.values())) + 1 >= len(np.unique(labels)) else []
+
+
 def check_features(
     table: ParsedTable, files: Collection[str], columns: Columns, dataset: Table
 ) -> None:
@@ -128,10 +152,12 @@ def check_features(
             )
     some = some if len(files) == 1 else _some_rows(table, files, columns)
     are_classes = dataset.label_type != "number"
+    labels = some[columns.label]
+    dummies = _dummies(some, features, labels) if are_classes else []
     copies = [
         name
         for name in features
-        if name not in ids and _is_copy(some[name], some[columns.label], are_classes)
+        if name not in ids and (name in dummies or _is_copy(some[name], labels, are_classes))
     ]
     ignore = f"Add  ignore: {as_setting([*dataset.ignore, *ids, *copies])}"
     for code, names, fault in (

@@ -19,6 +19,7 @@ from everyrank.data.sources.table.columns import Block, Columns
 from everyrank.utils.errors import DataError
 
 _FINEST_SHARE_OF_RANGE = 1e-4
+_HUNDREDS = re.compile(r"[1-9]\d\d")
 _DOLLARS_OR_POUNDS = re.compile(r"[-( ]*[$\xa3]")
 
 
@@ -35,13 +36,17 @@ def _first_plain_number(columns: Columns) -> tuple[str | None, str]:
             continue
         cells = table.cells_in(chunk)
         for name in columns.numeric if cells.lines else ():
+            # Beside 921, a 2.661 may well be in the thousands.
+            has_hundreds = delimiter != "," and any(map(_HUNDREDS.fullmatch, cells.columns[name]))
             for line, cell in zip(cells.lines, cells.columns[name], strict=True):
                 if ("." in cell or "," in cell) and (marks := numbers.marks_that_fit(cell)):
                     place = f"{table.path}, line {line}: {cell}"
                     if len(marks) == 1:
                         return marks[0], place
                     has_odd_comma = "," in cell and not _DOLLARS_OR_POUNDS.match(cell)
-                    doubtful = doubtful or place * (has_odd_comma or delimiter == ";")
+                    doubtful = doubtful or place * (
+                        has_odd_comma or delimiter == ";" or (has_hundreds and "." in cell)
+                    )
     return None, doubtful
 
 
