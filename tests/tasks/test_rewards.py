@@ -55,6 +55,7 @@ from everyrank.utils.findings.training import UNMATCHABLE_ANSWERS
         ("<answer>Paris</answer> and not Rome", "Paris", "Rome"),
         ("<answer>x^2+1</answer> in 2 steps", "1+x^2", "2"),
         (r"\boxed{2024-03-01}", "2024-3-1", "2024-02-02"),
+        (r"\boxed{4:5}", "4:5", "4:05"),
         (r"\boxed{5 hours}", "5 hrs", "5 minutes"),
         (r"\boxed{0.00001}", "1e-05", "1e-06"),
         (r"\boxed{2e-1}", "-1+2e", "0.2"),

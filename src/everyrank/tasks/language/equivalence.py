@@ -164,7 +164,10 @@ def same(given: str, expected: str) -> bool:
         units = [_MEASURE.findall(_plain(answer))[:1] for answer in (given, expected)]
         return numbers[0] == numbers[1] and (units[0] == units[1] or not all(units))
     if _TIME_OR_DATE.fullmatch(_spelling(expected)):
-        return len({re.sub(r"\b0(?=\d)", "", _spelling(own)) for own in (given, expected)}) == 1
+        return (
+            len({re.sub(r"(?<![\d:])0(?=\d)", "", _spelling(own)) for own in (given, expected)})
+            == 1
+        )
     if (words := as_words(expected)) and (said := as_words(given)):
         return words == said
     formulas = formula_of(expected), formula_of(given)
