@@ -85,7 +85,7 @@ def _without_chains(apart: Identities, together: Identities, contents: Identitie
 
 
 class Splitter:
-    """Labels decide only strata and `is_oversampled`, so a test label changes no training set."""
+    """Labels decide nothing but the strata, and whether the table counts as oversampled."""
 
     def __init__(
         self,
