@@ -43,27 +43,31 @@ def _run_file(path: Path, content: bytes) -> ModuleType:
     spec = importlib.util.spec_from_file_location(_PREFIX + path.stem, path)
     assert spec
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    before = _users_modules()
+    before = set(sys.modules)
     # Not through the loader, whose cached bytecode can miss an edit made within a second.
     exec(compile(content, path, "exec"), vars(module))
-    new = (file for name, file in _users_modules().items() if name not in before)
-    _imported_as.update({file: file.read_bytes() for file in new})
+    for file in _users_files(set(sys.modules) - before).values():
+        _imported_as[file] = file.read_bytes()
     return module
 
 
-def _users_modules() -> dict[str, Path]:
-    plain = (item for item in sys.modules.copy().items() if type(item[1]) is ModuleType)
-    files = {name: str(vars(module).get("__file__")) for name, module in plain}
-    own = {
-        n: Path(file) for n, file in files.items() if file.endswith(".py") and is_users_file(file)
-    }
-    return {name: path.resolve() for name, path in own.items() if path.is_file()}
+def _users_files(names: set[str]) -> dict[str, Path]:
+    """Return the source file of each of these imported modules that is a user's."""
+    files = {}
+    for name in names:
+        if type(module := sys.modules.get(name)) is ModuleType and _is_a_users(module):
+            file = Path(vars(module).get("__file__") or "")
+            if file.suffix == ".py" and file.is_file():
+                files[name] = file.resolve()
+    return files
 
 
 def forget_if_edited(files: set[Path]) -> None:
     """Have these modules imported anew, unless all are known to be as they are on the disk."""
-    loaded = {name: file for name, file in _users_modules().items() if file in files}
-    helpers = {n: f for n, f in loaded.items() if n != "__main__" and not n.startswith(_PREFIX)}
+    names = {
+        name for name in list(sys.modules) if name != "__main__" and not name.startswith(_PREFIX)
+    }
+    helpers = {name: file for name, file in _users_files(names).items() if file in files}
     if any(_imported_as.get(file) != file.read_bytes() for file in helpers.values()):
         _run_file.cache_clear()
         for name in helpers:

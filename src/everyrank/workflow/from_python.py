@@ -66,7 +66,8 @@ def run_study(study: str | Path | Mapping[str, Any], cores: int | None = None) -
     `EveryrankError` with the job's message. After an interrupt, the same call resumes.
     """
     if not isinstance(study, Mapping):
-        return _run_file(Path(study).expanduser(), cores)
+        path = Path(study).expanduser()
+        return _run_pipeline(path, load_study(path).layout.root, cores)
     text = json.dumps(dict(study), default=_as_json, ensure_ascii=False)
     results = load_study(overrides=json.loads(text)).layout.root
     results.mkdir(parents=True, exist_ok=True)
@@ -74,13 +75,12 @@ def run_study(study: str | Path | Mapping[str, Any], cores: int | None = None) -
     try:
         path.touch(0o600)  # It may hold a URL's password.
         path.write_text(text, encoding="utf-8")
-        return _run_file(path, cores)
+        return _run_pipeline(path, results, cores)
     finally:
         path.unlink(missing_ok=True)
 
 
-def _run_file(path: Path, cores: int | None) -> Tables:
-    results = load_study(path).layout.root
+def _run_pipeline(path: Path, results: Path, cores: int | None) -> Tables:
     command = [sys.executable, "-m", "snakemake", "all", "--snakefile", SNAKEFILE]
     command += ["--cores", str(cores or "all"), "--quiet", "rules", "progress", "host"]
     status, output = _run([*command, "--configfile", str(path)])

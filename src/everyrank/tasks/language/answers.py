@@ -119,8 +119,12 @@ def of_completion(text: str, is_number: bool) -> list[str]:
     if (answer := marked(text)) is not None:
         return [answer]
     text = _answering_part(text)
-    readings, (*before, rest) = [_in_prose(text)], _ANSWER_IS.split(text)
+    readings = [_in_prose(text)]
     if not is_number:  # A word or a formula such as (1, 8) needs no delimiters.
-        readings += [rest.partition("\n")[0], _first_sentence(rest)] if before else [text]
-        readings += [choice[1]] if before and (choice := _CHOICE.match(rest)) else []
+        *before, rest = _ANSWER_IS.split(text)
+        if before:
+            choice = _CHOICE.match(rest)
+            readings += [rest.partition("\n")[0], _first_sentence(rest), choice and choice[1]]
+        else:
+            readings.append(text)
     return [reading for reading in readings if reading]

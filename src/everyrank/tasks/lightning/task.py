@@ -32,6 +32,11 @@ def _nested(values: Any) -> Any:
     return values
 
 
+def _loss_in(output: Any) -> Tensor | None:
+    loss = output.get("loss") if isinstance(output, Mapping) else output
+    return loss if isinstance(loss, Tensor) and loss.numel() == 1 else None
+
+
 class LightningTask(ScheduledTask):
     def __init__(self, settings: Experiment, info: dict[str, Any], kind: type) -> None:
         super().__init__(settings, info)
@@ -107,8 +112,7 @@ class LightningTask(ScheduledTask):
 
     def loss(self, model: nn.Module, batch: tuple[Any, int]) -> Loss:
         output, logged = self._call(model, "training_step", batch)
-        loss = output.get("loss") if isinstance(output, Mapping) else output
-        if not (isinstance(loss, Tensor) and loss.numel() == 1):
+        if (loss := _loss_in(output)) is None:
             raise StudyError(f"{self.settings.task}: training_step has to return its mean loss.")
         metrics = logged.for_training()
         metrics.pop("loss", None)
@@ -120,13 +124,13 @@ class LightningTask(ScheduledTask):
         ]
         base = lightning_base(self._kind)
         own = (name for name in wanted if getattr(self._kind, name) is not getattr(base, name))
-        output, logged = self._call(model, method := next(own, "training_step"), batch)
-        if not (isinstance(output, Mapping) or logged.values or method == "training_step"):
-            output, logged = self._call(model, method := "training_step", batch)
-        # A bare number from another step method may as well be an accuracy.
-        bare = output if method == "training_step" else None
-        loss = output.get("loss") if isinstance(output, Mapping) else bare
-        found = {"loss": loss * batch[1]} if isinstance(loss, Tensor) and loss.numel() == 1 else {}
+        method = next(own, "training_step")
+        output, logged = self._call(model, method, batch)
+        if method != "training_step" and not isinstance(output, Mapping):
+            output = None  # A bare number may as well be an accuracy.
+            if not logged.values:
+                output, logged = self._call(model, "training_step", batch)
+        found = {} if (loss := _loss_in(output)) is None else {"loss": loss * batch[1]}
         return found | logged.for_evaluation(self._metrics)
 
     def summarise(self, results: dict[str, Any]) -> dict[str, Any]:

@@ -99,12 +99,11 @@ def _class_marked(values: np.ndarray, labels: np.ndarray) -> float | None:
         return None
     if min(marks.sum(), (~marks).sum()) < _FEWEST_IN_A_CLASS:
         return None
-    found = (
-        labels[side][0]
-        for side in (marks, ~marks)
-        if np.array_equal(side, labels == labels[side][0])
-    )
-    return next(found, None)
+    for side in (marks, ~marks):
+        label = labels[side][0]
+        if np.array_equal(side, labels == label):
+            return label
+    return None
 
 
 def _dummies(some: dict[str, np.ndarray], features: list[str], labels: np.ndarray) -> list[str]:
